@@ -1,0 +1,7 @@
+- id: gradlint
+  name: gradlint
+  description: Find lost gradients in PyTorch scripts, notebooks and their launch files
+  entry: gradlint check
+  language: python
+  files: '(\.(py|ipynb|sh|bash|slurm|sbatch|json|ya?ml)|(^|/)Makefile)$'
+  require_serial: true

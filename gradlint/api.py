@@ -1,0 +1,65 @@
+"""gradlint from Python."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gradlint.confirm import judge
+from gradlint.core.finding import Finding
+from gradlint.core.observation import ParameterState, Trace
+from gradlint.core.survey import Survey
+from gradlint.lint import isolated
+from gradlint.lint.request import Request
+from gradlint.trace import require_torch
+
+PathLike = str | os.PathLike[str]
+
+
+def check(paths: PathLike | Iterable[PathLike]) -> list[Finding]:
+    """Lint files and folders, as the `gradlint` command does."""
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return isolated.lint(Request([Path(path) for path in listed])).findings
+
+
+@dataclass
+class Report:
+    """What `watch` saw. It is filled in when the block ends."""
+
+    findings: list[Finding] = field(default_factory=list)
+    parameters: list[ParameterState] = field(default_factory=list)
+    _trace: Trace | None = field(default=None, repr=False)
+
+    def assert_healthy(self) -> None:
+        """Raise AssertionError if there was a fault, or if too little was traced to tell."""
+        if self._trace is None:
+            raise AssertionError("the report is ready only after the `with gradlint.watch()` block")
+        if any(finding.fails for finding in self.findings) or self._trace.gaps:
+            raise AssertionError(str(self))
+        if not self._trace.backward_passes:
+            raise AssertionError("no backward pass ran in the block, so nothing was checked")
+
+    def __str__(self) -> str:
+        from click import unstyle
+
+        from gradlint.report import terminal
+
+        return unstyle(terminal.full(self.findings, self._trace))
+
+
+@contextmanager
+def watch() -> Iterator[Report]:
+    """Trace a block as it really runs."""
+    require_torch()
+    from gradlint.trace.tracer import Tracer
+
+    report, tracer = Report(), Tracer()
+    try:
+        with tracer:
+            yield report
+    finally:
+        report.findings = judge(Survey(), tracer.trace)
+        report.parameters, report._trace = tracer.trace.parameters, tracer.trace

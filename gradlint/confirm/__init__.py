@@ -1,0 +1,84 @@
+"""Static findings + observations -> verdicts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gradlint.core.catalog import rule
+from gradlint.core.finding import Finding, Related, Severity, Span, Verdict, in_order
+from gradlint.core.observation import Observation, Trace, Weight
+from gradlint.core.survey import Survey
+
+VERDICTS = {
+    Weight.FAULT: Verdict.CONFIRMED,
+    Weight.SYMPTOM: Verdict.CONFIRMED,
+    Weight.HARMLESS: Verdict.REFUTED,
+    Weight.UNCLEAR: Verdict.INCONCLUSIVE,
+}
+# The source may not show why a `.grad` is None. The run does, and its cause replaces the guess.
+SAME_SYMPTOM = ({"GL401", "GL402"},)
+
+
+def judge(survey: Survey, trace: Trace) -> list[Finding]:
+    """Give each static finding a verdict, and add the faults that only the run showed."""
+    findings: list[Finding] = []
+    claimed: set[Observation] = set()
+    for finding in survey.findings:
+        if "tracer" not in rule(finding.code).found_by:
+            findings.append(finding)
+            continue
+        about = [each for each in trace.observations if _bears_on(each, finding)]
+        claimed.update(about)
+        findings.append(_with_verdict(finding, about, trace))
+    for observation in trace.observations:
+        if observation.finding and observation not in claimed:
+            findings.append(_confirmed(_with_freeze(observation, survey), observation))
+    return in_order(dict.fromkeys([*findings, *_gaps(trace)]))
+
+
+def _bears_on(observation: Observation, finding: Finding) -> bool:
+    codes = {observation.code, finding.code}
+    if len(codes) > 1 and not (codes in SAME_SYMPTOM and observation.weight is Weight.FAULT):
+        return False
+
+    def touches(span: Span) -> bool:
+        return any(span.shares_a_row(place) for place in finding.spans)
+
+    if observation.through and not touches(observation.through):
+        return False
+    return any(map(touches, observation.spans)) or not observation.spans
+
+
+def _with_verdict(finding: Finding, about: list[Observation], trace: Trace) -> Finding:
+    if not about:
+        verdict = Verdict.INCONCLUSIVE if trace.gaps else Verdict.NOT_RUN
+        return replace(finding, verdict=verdict, evidence="the traced run was not seen to reach this")
+    seen = min(about, key=lambda each: list(Weight).index(each.weight))
+    if VERDICTS[seen.weight] is not Verdict.CONFIRMED:
+        return replace(finding, verdict=VERDICTS[seen.weight], evidence=seen.evidence)
+    if seen.finding and seen.code != finding.code:
+        finding = seen.finding
+    elif finding.severity is Severity.POSSIBLE:
+        settled = seen.finding or replace(finding, severity=Severity.WARNING)
+        finding = replace(finding, severity=settled.severity, message=settled.message)
+    return _confirmed(finding, seen)
+
+
+def _confirmed(finding: Finding, observation: Observation) -> Finding:
+    return replace(finding, verdict=Verdict.CONFIRMED, evidence=observation.evidence)
+
+
+def _with_freeze(observation: Observation, survey: Survey) -> Finding:
+    """Where a freeze ran before the trace began, the source still shows it."""
+    finding = observation.finding
+    assert finding
+    if observation.code != "GL301" or observation.spans or not survey.freezes:
+        return finding
+    symptom = Related(finding.span, "nothing is left to train here")
+    return replace(finding, span=survey.freezes[-1], label=rule("GL301").label, related=(symptom,))
+
+
+def _gaps(trace: Trace) -> Iterator[Finding]:
+    for gap in trace.gaps:
+        yield rule("GL005").finding("gap", trace.start, gap=gap)

@@ -1,0 +1,1 @@
+"""What both halves share: findings, events, observations, rules and library facts."""

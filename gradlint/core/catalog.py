@@ -1,0 +1,58 @@
+"""The rules: every word that a finding says, read from rules/GL*.toml."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache
+
+from gradlint.core import data
+from gradlint.core.events import CutKind
+from gradlint.core.finding import MOST_RELATED, Finding, Related, Severity, Span
+
+CUT_CODES = {CutKind.DETACH: "GL101", CutKind.GENERATE: "GL201", CutKind.NO_GRAD: "GL202"}
+
+
+@dataclass(frozen=True)
+class Rule:
+    code: str
+    name: str
+    severity: Severity  # the gravest that it is reported with
+    found_by: list[str]  # "linter", "tracer"
+    summary: str
+    explanation: str
+    messages: dict[str, str]
+    help: str = ""
+    label: str = ""
+    flagged: list[str] = field(default_factory=list)
+    accepted: list[str] = field(default_factory=list)
+
+    def finding(
+        self,
+        message: str,
+        span: Span,
+        severity: Severity | None = None,
+        related: Iterable[Related] = (),
+        **words: object,
+    ) -> Finding:
+        """A finding with the named one of this rule's messages, filled in with `words`."""
+        return Finding(
+            code=self.code,
+            name=self.name,
+            severity=severity or self.severity,
+            message=self.messages[message].format(**words),
+            span=span,
+            label=self.label,
+            help=self.help.format(**words),
+            related=tuple(dict.fromkeys(related))[:MOST_RELATED],
+        )
+
+
+@cache
+def rules() -> dict[str, Rule]:
+    tables = [data.read(path) for path in sorted(data.RULES.glob("GL*.toml"))]
+    return {table["code"]: Rule(**{**table, "severity": Severity(table["severity"])}) for table in tables}
+
+
+def rule(code: str) -> Rule:
+    return rules()[code]

@@ -1,0 +1,104 @@
+"""What libraries do to gradients, read from rules/libraries/. docs/architecture.md has the format."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cache
+
+from gradlint.core import data
+
+
+@dataclass(frozen=True, eq=False)
+class Fact:
+    id: str
+    library: str
+    effect: str
+    calls: list[str] = field(default_factory=list)  # globs over qualified names
+    methods: list[str] = field(default_factory=list)  # on any object whose class is not in the source
+    operations: list[str] = field(default_factory=list)  # both `torch.name(t)` and `t.name()`
+    attributes: list[str] = field(default_factory=list)
+    roles: dict[str, list[int | str]] = field(default_factory=dict)  # where an argument may stand
+    keywords: list[str] = field(default_factory=list)  # arguments by which such a call is known
+    children: dict[str, str] = field(default_factory=dict)  # submodule path -> class
+    bypasses: list[str] = field(default_factory=list)  # children that `forward` never calls
+    receives: list[str] = field(default_factory=list)  # what a framework passes to a hook
+
+
+@cache
+def _files() -> list[tuple[list[str], list[Fact]]]:
+    tables = [data.read(path) for path in sorted((data.RULES / "libraries").glob("*.toml"))]
+    return [
+        (table["packages"], [Fact(library=table["packages"][0], **entry) for entry in table["fact"]])
+        for table in tables
+    ]
+
+
+@cache
+def every() -> list[Fact]:
+    return [fact for _, listed in _files() for fact in listed]
+
+
+@cache
+def packages() -> frozenset[str]:
+    """The top-level packages that the facts describe."""
+    return frozenset(package for names, _ in _files() for package in names)
+
+
+@cache
+def for_call(qualified: str) -> Fact | None:
+    """The first fact, in file order, about a function, class or `Class.method`.
+
+    A `*` also covers inner modules, but a pattern that ends in a class never matches its methods.
+    """
+    owner, _, last = qualified.rpartition(".")
+    is_member = owner.rpartition(".")[2][:1].isupper()
+    for fact in every():
+        for pattern in fact.calls:
+            if fnmatchcase(qualified, pattern) and (not is_member or pattern.endswith(f".{last}")):
+                return fact
+    return None
+
+
+@cache
+def for_method(name: str) -> Fact | None:
+    return next((fact for fact in every() if name in fact.methods), None)
+
+
+@cache
+def of_operation(name: str) -> str:
+    """The effect of a tensor operation or attribute; most just compute."""
+    return next((fact.effect for fact in every() if name in fact.operations), "compute")
+
+
+@cache
+def of_attribute(name: str) -> str:
+    return next((fact.effect for fact in every() if name in fact.attributes), "")
+
+
+@cache
+def with_effect(effect: str) -> list[Fact]:
+    return [fact for fact in every() if fact.effect == effect]
+
+
+@cache
+def words(*effects: str) -> frozenset[str]:
+    """The names by which source code would mention these effects."""
+    return frozenset(
+        name.rpartition(".")[2]
+        for effect in effects
+        for fact in with_effect(effect)
+        for name in (*fact.calls, *fact.methods, *fact.operations, *fact.attributes)
+    )
+
+
+@cache
+def unimported(name: str) -> str | None:
+    """What a name means in a fragment that leaves out its imports, if it is a library's own."""
+    if name in packages():
+        return name
+    for fact in every():
+        for pattern in fact.calls:
+            if pattern.replace("*", "").endswith(f".{name}") and (name[0].isupper() or "_" in name):
+                return pattern.replace("*", "")
+    return None

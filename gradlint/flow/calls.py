@@ -1,0 +1,246 @@
+"""Calls: into the project's functions, or over to what is known of a library."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from gradlint.flow import (
+    containers,
+    expressions,
+    library,
+    members,
+    models,
+    sharding,
+    statements,
+    stdlib,
+    tensors,
+)
+from gradlint.flow.machine import Arguments, Frame, Machine
+from gradlint.flow.values import (
+    NONE,
+    REST,
+    Ambient,
+    Cells,
+    Class,
+    Const,
+    Either,
+    Func,
+    Grad,
+    Graph,
+    Manager,
+    Map,
+    Obj,
+    Param,
+    Partial,
+    Ref,
+    Scope,
+    Seq,
+    Source,
+    Super,
+    Tensor,
+    Value,
+    data,
+    join_all,
+    options,
+    unknown,
+)
+from gradlint.syntax import tree
+
+DEEPEST = 30
+
+
+def call(m: Machine, callee: Value, args: Arguments) -> Value:
+    match callee:
+        case Func():
+            return _function(m, callee, args)
+        case Class():
+            return construct(m, callee, args)
+        case Partial():
+            positional, keywords = (
+                [*callee.positional, *args.positional],
+                dict(callee.keywords) | args.keywords,
+            )
+            return call(m, callee.function, Arguments(args.site, positional, keywords, args.spread))
+        case Ref():
+            return stdlib.call(m, callee.name, args) or library.call(m, callee.name, args)
+        case Either():
+            return m.either(*(partial(call, m, each, args) for each in callee.options if each != NONE))
+        case Obj():
+            if own := members.own(m, callee, "__call__", args.site):
+                return call(m, own, args)
+            if callee.parent and not callee.is_module:
+                return library.method(m, callee.parent, callee.label, args)
+            if callee.is_module or callee.type:
+                return models.call(m, callee, args)
+    return library.opaque(m, args)
+
+
+def method(m: Machine, receiver: Value, name: str, args: Arguments) -> Value:
+    match receiver:
+        case Either():
+            return m.either(
+                *(partial(method, m, each, name, args) for each in receiver.options if each != NONE)
+            )
+        case Tensor() | Param() | Grad():
+            return tensors.method(m, receiver, name, args)
+        case Seq() | Map():
+            return containers.method(m, receiver, name, args)
+        case Const():
+            return data()
+        case Manager() if name == "__enter__":
+            return enter(m, receiver, args.site)
+        case Obj() | Super() | Class():
+            if own := members.own(m, receiver, name, args.site):
+                return call(m, own, args)
+            inherits = receiver.receiver if isinstance(receiver, Super) else receiver
+            if isinstance(inherits, Class):
+                return library.class_method(m, inherits, name, args)
+            if isinstance(inherits, Obj):
+                return library.method(m, inherits, name, args)
+    return call(m, members.read(m, receiver, name, args.site), args)
+
+
+def construct(m: Machine, cls: Class, args: Arguments) -> Obj:
+    made = instance(cls, Source.BUILT)
+    made.site = args.site
+    if initialiser := members.own(m, made, "__init__", args.site):
+        call(m, initialiser, args)
+    else:
+        _fill_fields(m, made, cls, args)
+        library.method(m, made, "__init__", args)
+        if finish := members.own(m, made, "__post_init__", args.site):
+            call(m, finish, Arguments(args.site))
+    if made.is_module:
+        sharding.built(m, made)
+    return made
+
+
+def instance(cls: Class, source: Source) -> Obj:
+    has_forward = cls.is_foreign and any("forward" in each.cells for each in (cls, *cls.ancestors))
+    return Obj(source, type=cls.type, cls=cls, is_module=has_forward or models.is_module_type(cls.type))
+
+
+def enter(m: Machine, manager: Value, site: tree.Node) -> Value:
+    """Apply a context manager. Where it is one of several, whatever any of them gathers is gathered."""
+    before, results, ambients = m.ambient, [], []
+    for option in options(manager):
+        m.ambient = before
+        if isinstance(option, Manager):
+            m.ambient = _applied(before, option)
+            results.append(option.value)
+        elif isinstance(option, Obj) and (own := members.own(m, option, "__enter__", site)):
+            results.append(call(m, own, Arguments(site)))
+        else:
+            if isinstance(option, Obj) and library.HOLDS in option.attrs:
+                m.ambient = _applied(before, Manager(gathered=(unknown(),)))
+            results.append(option)
+        ambients.append(m.ambient)
+    joined = join_all(ambients)
+    assert isinstance(joined, Ambient)
+    m.ambient = joined
+    return join_all(results)
+
+
+def _applied(ambient: Ambient, manager: Manager) -> Ambient:
+    return replace(
+        ambient,
+        grad=ambient.grad if manager.grad is None else manager.grad,
+        gathered=ambient.gathered + manager.gathered,
+        partitions=manager.partitions or ambient.partitions,
+    )
+
+
+def _function(m: Machine, function: Func, args: Arguments) -> Value:
+    node = function.node
+    recurs = sum(bool(frame.function and frame.function.node is node) for frame in m.frames)
+    is_wrapper = any(parameter.kind == "*" for parameter in node.parameters)  # one may wrap many functions
+    if recurs > 2 * is_wrapper or len(m.frames) > DEEPEST or m.exhausted:
+        return library.opaque(m, args)
+    m.program.called.add(node)
+    positional = [function.receiver, *args.positional] if function.receiver else args.positional
+    scope = Scope(function.scope, function.scope.module)
+    frame = Frame(scope, m.state.checkpoint(), function, positional[0] if positional else None)
+    before = m.ambient
+    with m.entering(frame):
+        _bind(m, node, positional, args)
+        for manager in reversed(function.managers):
+            m.ambient = _applied(m.ambient, manager)
+        if statements.run(m, node.body):
+            frame.returns.append((m.state.changes(frame.start), NONE))
+    m.state.merge(frame.start, [changes for changes, _ in frame.returns])
+    m.state.keep(scope.cells, frame.start)
+    if function.managers or node.is_generator:
+        m.ambient = before
+    if function.kind == "contextmanager":
+        return _manager(before, frame)
+    if node.is_generator:
+        return Seq.of((value for value, _ in frame.yields), exact=False)
+    return join_all(value for _, value in frame.returns)
+
+
+def _manager(outside: Ambient, frame: Frame) -> Value:
+    """What a generator-based context manager has in force where it yields."""
+    if not frame.yields:
+        return unknown()
+    inside = join_all(ambient for _, ambient in frame.yields)
+    assert isinstance(inside, Ambient)
+    grad = None if inside.grad == outside.grad else inside.grad
+    return Manager(grad, inside.gathered, inside.partitions, join_all(value for value, _ in frame.yields))
+
+
+def _bind(m: Machine, node: tree.FunctionDef, positional: list[Value], args: Arguments) -> None:
+    cells, remaining, keywords = m.frame.scope.cells, list(positional), dict(args.keywords)
+    for parameter in node.parameters:
+        name = parameter.name
+        if parameter.kind == "*":
+            spread = containers.iterate(m, args.spread).values if args.spread else ()
+            cells[name], remaining = Seq.of([*remaining, *spread], exact=not spread), []
+        elif parameter.kind == "**":
+            cells[name] = Map(Cells([*keywords.items(), *([(REST, args.spread)] if args.spread else [])]))
+        elif remaining and not parameter.kind:
+            cells[name] = remaining.pop(0)
+        elif name in keywords:
+            cells[name] = keywords.pop(name)
+        else:
+            cells[name] = _missing(m, parameter, args.spread)
+
+
+def _missing(m: Machine, parameter: tree.Parameter, spread: Value | None) -> Value:
+    """A parameter's default or, where a spread argument could fill it, what that could hold."""
+    default = expressions.evaluate(m, parameter.default) if parameter.default else None
+    if spread is None and default:
+        return default
+    is_batch = isinstance(spread, Obj) and spread.graph is Graph.NONE
+    if isinstance(default, Const) and default != NONE:
+        return default if is_batch else data()
+    if is_batch:
+        return data()
+    if isinstance(spread, Tensor | Seq | Either):
+        return join_all(containers.iterate(m, spread).values)
+    return _annotated(m, parameter.annotation)
+
+
+def _annotated(m: Machine, annotation: tree.Node | None) -> Value:
+    kind = expressions.evaluate(m, annotation) if isinstance(annotation, tree.Name | tree.Attribute) else None
+    if isinstance(kind, Class):
+        return instance(kind, Source.GIVEN)
+    if isinstance(kind, Ref):
+        if kind.name in stdlib.SCALAR_TYPES:
+            return data()
+        return Obj(type=kind.name, is_module=models.is_module_type(kind.name))
+    return Obj()
+
+
+def _fill_fields(m: Machine, made: Obj, cls: Class, args: Arguments) -> None:
+    """Give a dataclass or named tuple its fields."""
+    names = [
+        target.id
+        for each in reversed([cls, *cls.ancestors])
+        for statement in each.node.body
+        if isinstance(statement, tree.Assign) and isinstance(target := statement.targets[0], tree.Name)
+    ]
+    given = dict(zip(dict.fromkeys(names), args.positional, strict=False)) | args.keywords
+    for name in names:
+        if name in given or args.spread:
+            members.write(m, made, name, given.get(name) or Obj(), args.site)

@@ -1,0 +1,152 @@
+"""Deciding a test, or else working out what each of its outcomes would tell."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from gradlint.core import facts
+from gradlint.flow import expressions, paths, tensors
+from gradlint.flow.machine import Machine
+from gradlint.flow.paths import Equals, Guard, Wary
+from gradlint.flow.values import (
+    NONE,
+    Class,
+    Cond,
+    Const,
+    Either,
+    Func,
+    Grad,
+    Map,
+    Obj,
+    Param,
+    Seq,
+    Source,
+    Tensor,
+    Value,
+    options,
+)
+from gradlint.syntax import tree
+
+Test = bool | Cond
+
+
+def about(claim: Hashable) -> Cond:
+    return Cond(frozenset({(claim, True)}), frozenset({(claim, False)}))
+
+
+def about_deepspeed() -> Cond:
+    return about(Wary())
+
+
+def has_grad(parameter: Param) -> Cond:
+    return about(Guard(parameter.identity, "grad"))
+
+
+def as_value(test: Test) -> Value:
+    return Const(test) if isinstance(test, bool) else test
+
+
+def negated(test: Test) -> Test:
+    return not test if isinstance(test, bool) else Cond(test.if_false, test.if_true)
+
+
+def test(m: Machine, node: tree.Node) -> Test:
+    if isinstance(node, tree.Not):
+        return negated(test(m, node.operand))
+    if not isinstance(node, tree.Logical):
+        return truth(m, expressions.evaluate(m, node))
+    # `a or b` is `not (not a and not b)`.
+    as_and = (lambda each: each) if node.is_and else negated
+    left = as_and(test(m, node.left))
+    if left is False:
+        return as_and(False)
+    before = m.path
+    if isinstance(left, Cond):
+        m.path = before | left.if_true
+    right = as_and(test(m, node.right))
+    m.path = before
+    if isinstance(left, bool) or right is False:
+        return as_and(right)
+    if isinstance(right, bool):
+        return as_and(left)
+    wary = any(isinstance(claim, Wary) for claim, _ in left.if_true | right.if_true)
+    failed = Wary() if wary else (left, right)
+    return as_and(Cond(left.if_true | right.if_true, frozenset({(failed, False)})))
+
+
+def truth(m: Machine, value: Value) -> Test:
+    match value:
+        case Const():
+            return bool(value.value)
+        case Func() | Class():
+            return True
+        case Seq() if value.items.exact and value.items.values:
+            return True
+        case Either() if all(isinstance(option, Const) for option in value.options):
+            truths = {truth(m, option) for option in value.options}
+            return truths.pop() if len(truths) == 1 else decided(m, about(value))
+        case Cond():
+            return decided(m, value)
+        case Obj() if _asks_deepspeed(value):
+            return about_deepspeed()
+        case Obj() | Either():
+            return decided(m, about(value))
+    return about(object())
+
+
+def decided(m: Machine, condition: Cond) -> Test:
+    """A condition that recurs is settled by the branch that was taken on it before."""
+    if any(isinstance(claim, Wary) for claim, _ in condition.if_true):
+        return condition
+    if condition.if_true <= m.path or paths.contradicts(condition.if_false, m.path):
+        return True
+    return False if paths.contradicts(condition.if_true, m.path) else condition
+
+
+def compare(m: Machine, node: tree.Compare, left: Value, right: Value) -> Value:
+    if any(_asks_deepspeed(side) for side in (left, right)):
+        return about_deepspeed()
+    if node.operator in ("is", "=="):
+        if isinstance(left, Const) and not isinstance(right, Const):
+            left, right = right, left
+        if isinstance(right, Const) and (node.operator == "is" or not isinstance(left, Tensor)):
+            return as_value(_equals(m, left, right))
+    if node.operator == "in" and isinstance(left, Const):
+        if isinstance(right, Map) and left.value in right.cells:
+            return about(object())  # it may have been set on one path only
+        if isinstance(right, Seq) and right.items.exact and left in right.items.values:
+            return Const(True)
+    if any(isinstance(side, Tensor | Param | Grad) for side in (left, right)):
+        return tensors.compared(m, [left, right], node)
+    return about((node.operator, left, right))
+
+
+def _equals(m: Machine, value: Value, constant: Const) -> Test:
+    match value:
+        case Grad() if constant == NONE:
+            return decided(m, Cond(has_grad(value.parameter).if_false, has_grad(value.parameter).if_true))
+        case Cond() if isinstance(constant.value, bool):
+            return value if constant.value else negated(value)
+    answers = {_is_constant(option, constant) for option in options(value)}
+    if len(answers) == 1 and (answer := answers.pop()) is not None:
+        return answer
+    return decided(m, about(Equals(value if isinstance(value, Obj | Either) else object(), constant)))
+
+
+def _is_constant(value: Value, constant: Const) -> bool | None:
+    if isinstance(value, Const):
+        return value == constant
+    is_built = (
+        isinstance(value, Obj) and value.parent is None and value.source in (Source.BUILT, Source.LOADED)
+    )
+    return False if is_built or isinstance(value, Func | Class | Seq | Map) else None
+
+
+def _asks_deepspeed(value: Value | None) -> bool:
+    while isinstance(value, Obj):
+        if facts.of_attribute(value.label) in ("asks-deepspeed", "partition-metadata"):
+            return True
+        value = value.parent
+    if isinstance(value, Cond):
+        return any(isinstance(claim, Wary) for claim, _ in value.if_true)
+    return isinstance(value, Either) and any(map(_asks_deepspeed, value.options))

@@ -1,0 +1,240 @@
+"""Lists, tuples, sets and dicts, and the same operations on whatever else supports them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+from gradlint.core import facts
+from gradlint.flow import calls, members, models, tensors
+from gradlint.flow.machine import Arguments, Machine
+from gradlint.flow.values import (
+    NONE,
+    REST,
+    Cells,
+    Const,
+    Either,
+    Grad,
+    Graph,
+    Items,
+    Map,
+    Obj,
+    Param,
+    Seq,
+    Tensor,
+    Value,
+    data,
+    items,
+    join,
+    join_all,
+    options,
+    unknown,
+)
+from gradlint.sources.shell import UNKNOWN
+from gradlint.syntax import tree
+
+
+def key_of(index: Value) -> Hashable:
+    return index.value if isinstance(index, Const) else REST
+
+
+def in_unknown_folder(name: Const) -> Const:
+    return Const(f"{UNKNOWN}/{name.value}", name.site)
+
+
+def iterate(m: Machine, iterable: Value) -> Items:
+    match iterable:
+        case Seq() if iterable.items.values:  # one that looks empty may have been filled out of sight
+            return iterable.items
+        case Map():
+            return items((data() if key is REST else Const(key) for key in iterable.cells), exact=False)
+        case Tensor():
+            return Items((iterable,), exact=False)
+        case Obj() if contents := models.contents(iterable):
+            return iterate(m, contents)
+        case Obj():
+            return Items((models.some_part(iterable),), exact=False)
+        case Either():
+            return items(
+                (each for o in iterable.options if o != NONE for each in iterate(m, o).values), False
+            )
+    return Items((unknown(),), exact=False)
+
+
+def concatenate(m: Machine, parts: list[Value]) -> Seq:
+    found = [part.items if isinstance(part, Seq) else iterate(m, part) for part in parts]
+    return Seq.of((settled(m, v) for each in found for v in each.values), all(each.exact for each in found))
+
+
+def unpack(m: Machine, value: Value, count: int, star: int | None) -> list[Value]:
+    if isinstance(value, Either):
+        ways = [unpack(m, option, count, star) for option in value.options if option != NONE]
+        return [join_all(column) for column in zip(*ways, strict=True)]
+    found = iterate(m, value)
+    values = list(found.values)
+    if found.exact and star is None and len(values) == count:
+        return values
+    if found.exact and star is not None and len(values) >= count - 1:
+        end = len(values) - (count - star - 1)
+        return [*values[:star], Seq.of(values[star:end]), *values[end:]]
+    if isinstance(value, Obj):
+        return [value.part(f"[{position}]") for position in range(count)]
+    return [picked(join_all(values))] * count
+
+
+def item(m: Machine, holder: Value, index: Value, site: tree.Subscript) -> Value:
+    key = key_of(index)
+    match holder:
+        case Seq():
+            values, exact = holder.items.values, holder.items.exact
+            if exact and isinstance(key, int) and -len(values) <= key < len(values):
+                return values[key]
+            if isinstance(site.index, tree.Opaque):  # a slice
+                return Seq.of(map(picked, values), exact=False)
+            return picked(join_all(values))
+        case Map():
+            return _entry(holder, key) or unknown()
+        case Tensor() | Obj() if isinstance(key, str) and facts.of_attribute(key) == "model-output":
+            return members.read(m, holder, key, site)
+        case Tensor() | Param() | Grad():
+            return tensors.operate(m, "index", [holder], site)
+        case Obj() if contents := models.contents(holder):
+            return item(m, contents, index, site)
+        case Obj() if own := members.own(m, holder, "__getitem__", site):
+            return calls.call(m, own, Arguments(site, [index]))
+        case Obj():
+            return holder.attrs.get(f"[{key}]") or (
+                models.some_part(holder) if key is REST else holder.part(f"[{key}]")
+            )
+        case Either():
+            return join_all(item(m, option, index, site) for option in holder.options if option != NONE)
+    return unknown()
+
+
+def store(m: Machine, holder: Value, index: Value, value: Value, site: tree.Node) -> Value:
+    """Do `holder[index] = value`, and return what the holder now is."""
+    key, value = key_of(index), settled(m, value)
+    match holder:
+        case Map():
+            earlier = holder.cells.get(REST) if key is REST else None
+            m.state.set(holder.cells, key, join(earlier, value) if earlier else value)
+        case Seq():
+            values = list(holder.items.values)
+            if holder.items.exact and isinstance(key, int) and -len(values) <= key < len(values):
+                values[key] = value
+                m.state.set(holder.cells, REST, items(values, exact=True))
+            else:
+                m.state.set(holder.cells, REST, items([*values, value], exact=False))
+        case Param() | Grad():
+            tensors.of(m, holder, site)
+        case Obj() if contents := models.contents(holder):
+            models.adopt(holder, value)
+            store(m, contents, index, value, site)
+        case Obj() if isinstance(key, str):
+            m.state.set(holder.attrs, f"[{key}]", value)
+        case Tensor() | Obj() if tensors.changes_in_place(holder):
+            return tensors.operate(m, "setitem", [holder, value], site)
+        case Either():
+            changed = [store(m, option, index, value, site) for option in holder.options]
+            return holder if tuple(changed) == holder.options else join_all(changed)
+    return holder
+
+
+def entries(m: Machine, source: Value) -> Cells:
+    """What `dict(source)` would hold."""
+    if isinstance(source, Map):
+        return Cells(source.cells.items())
+    return mapping_of(m, source).cells if isinstance(source, Seq) else Cells([(REST, source)])
+
+
+def mapping_of(m: Machine, pairs: Value) -> Map:
+    mapping = Map()
+    for pair in iterate(m, pairs).values:
+        index, value = unpack(m, pair, 2, None)
+        earlier = mapping.cells.get(key_of(index))
+        mapping.cells[key_of(index)] = join(earlier, value) if earlier else value
+    return mapping
+
+
+def method(m: Machine, holder: Seq | Map, name: str, args: Arguments) -> Value:
+    given = [settled(m, value) for value in args.positional]
+    if isinstance(holder, Map):
+        return _map_method(m, holder, name, given, args)
+    if name in ("append", "add", "insert", "extend", "update") and given:
+        added = given[-1] if name in ("extend", "update") else Seq.of(given[-1:])
+        # Inside a loop, this one call stands for any number of them.
+        exact = name in ("append", "extend") and not any(frame.loops for frame in m.frames)
+        grown = concatenate(m, [holder, added]).items
+        m.state.set(holder.cells, REST, items(grown.values, grown.exact and exact))
+        return NONE
+    if name == "copy":
+        return Seq.of(holder.items.values, holder.items.exact)
+    if name in ("pop", "remove", "clear", "sort", "reverse"):
+        values = holder.items.values
+        kept = [v for v in values if name != "clear" and not (name == "remove" and v in given)]
+        m.state.set(holder.cells, REST, items(map(picked, kept), exact=False))
+        return picked(join_all(values))
+    return unknown()
+
+
+def _map_method(m: Machine, holder: Map, name: str, given: list[Value], args: Arguments) -> Value:
+    keys = [data() if key is REST else Const(key) for key in holder.cells]
+    exact = REST not in holder.cells
+    match name, given:
+        case "values", []:
+            return Seq.of(holder.cells.values(), exact)
+        case "keys", []:
+            return Seq.of(keys, exact)
+        case "items", []:
+            return Seq.of(map(Seq.of, zip(keys, holder.cells.values(), strict=True)), exact)
+        case "get" | "pop" | "setdefault", [index, *default]:
+            found = _entry(holder, key_of(index))
+            if found is None and name == "setdefault":
+                store(m, holder, index, default[0] if default else NONE, args.site)
+            return found or (default[0] if default else unknown())
+        case "update", _:
+            for key, value in [*(entries(m, given[0]).items() if given else ()), *args.keywords.items()]:
+                m.state.set(holder.cells, key, value)
+            return NONE
+        case "copy" | "to", _:
+            return Map(entries(m, holder), holder.why, holder.is_record)
+    return unknown()
+
+
+def _entry(mapping: Map, key: Hashable) -> Value | None:
+    if key is not REST and key in mapping.cells:
+        return mapping.cells[key]
+    if mapping.is_record and isinstance(key, int):
+        return next(iter(mapping.cells.values()), None) if key == 0 else unknown()
+    candidates = [value for each, value in mapping.cells.items() if key is REST or each is REST]
+    if len(candidates) == 1 and isinstance(only := candidates[0], Obj) and REST in mapping.cells:
+        return data() if only.graph is Graph.NONE else Obj()  # each key may hold something else
+    return picked(join_all(candidates)) if candidates else None
+
+
+def settled(m: Machine, value: Value) -> Value:
+    """A parameter takes the tests that it has passed with it into a container."""
+    return _each_parameter(value, lambda p: replace(p, passed=p.passed | (m.path - p.birth)))
+
+
+def entering_loop(m: Machine, value: Value) -> Value:
+    return _each_parameter(value, lambda p: replace(p, birth=m.path))
+
+
+def picked(value: Value) -> Value:
+    return _each_parameter(value, lambda p: replace(p, picked=True))
+
+
+def _each_parameter(value: Value, change: Callable[[Param], Param], depth: int = 2) -> Value:
+    match value:
+        case Param():
+            return change(value)
+        case Grad():
+            return Grad(change(value.parameter))
+        case Either() if any(isinstance(option, Param | Grad) for option in options(value)):
+            return Either(tuple(_each_parameter(option, change, 0) for option in value.options))
+        case Seq() if depth and value.items.exact:
+            changed = [_each_parameter(each, change, depth - 1) for each in value.items.values]
+            if any(new is not old for new, old in zip(changed, value.items.values, strict=True)):
+                return Seq.of(changed)
+    return value

@@ -1,0 +1,74 @@
+"""`def`, `lambda` and `class`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gradlint.core import facts
+from gradlint.flow import calls, expressions, statements
+from gradlint.flow.machine import Arguments, Frame, Machine
+from gradlint.flow.values import Class, Func, Manager, Ref, Scope, Value, options
+from gradlint.syntax import tree
+
+KINDS = {
+    "builtins.staticmethod": "staticmethod",
+    "builtins.classmethod": "classmethod",
+    "builtins.property": "property",
+    "functools.cached_property": "property",
+    "contextlib.contextmanager": "contextmanager",
+}
+EMPTY_BASES = ("builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol")
+
+
+def define(m: Machine, node: tree.FunctionDef | tree.ClassDef) -> Value:
+    return _class(m, node) if isinstance(node, tree.ClassDef) else _function(m, node)
+
+
+def _function(m: Machine, node: tree.FunctionDef) -> Value:
+    scope, owner = m.frame.scope, m.frame.owner
+    # A method does not see the names of its class's body.
+    plain = function = Func(node, scope.parent if owner and scope.parent else scope, owner)
+    for source in reversed(node.decorators):
+        function = _decorate(m, function, source)
+        if function.node is node:
+            plain = function
+    if node.name:
+        m.functions[node] = plain
+    return function
+
+
+def _decorate(m: Machine, function: Func, source: tree.Node) -> Func:
+    """A decorator that cannot be followed is taken to leave the function as it is."""
+    if isinstance(source, tree.Attribute) and source.name in ("setter", "deleter"):
+        getter = expressions.evaluate(m, source.value)
+        return getter if isinstance(getter, Func) else function
+    decorator = expressions.evaluate(m, source)
+    if isinstance(decorator, Ref):
+        if decorator.name in KINDS:
+            return replace(function, kind=KINDS[decorator.name])
+        if (fact := facts.for_call(decorator.name)) and fact.effect in ("grad-off", "grad-on"):
+            decorator = Manager(grad=fact.effect == "grad-on")
+    if isinstance(decorator, Manager):
+        return replace(function, managers=(*function.managers, decorator))
+    if isinstance(decorator, Func):
+        wrapped = calls.call(m, decorator, Arguments(source, [function]))
+        return wrapped if isinstance(wrapped, Func) else function
+    return function
+
+
+def _class(m: Machine, node: tree.ClassDef) -> Class:
+    bases = [options(expressions.evaluate(m, base))[0] for base in node.bases]
+    ancestors = [each for base in bases if isinstance(base, Class) for each in (base, *base.ancestors)]
+    foreign = [b for b in bases if not isinstance(b, Class) and b not in map(Ref, EMPTY_BASES)]
+    names = [b.name for b in foreign if isinstance(b, Ref)] + [each.type for each in ancestors if each.type]
+    made = Class(
+        node,
+        ancestors=list(reversed(dict.fromkeys(reversed(ancestors)))),  # a shared base comes last
+        type=next(filter(facts.for_call, names), names[0] if names else ""),
+        is_foreign=bool(foreign) or any(each.is_foreign for each in ancestors),
+    )
+    frame = Frame(Scope(m.frame.scope, m.frame.scope.module, made.cells), m.state.checkpoint(), owner=made)
+    with m.entering(frame):
+        statements.run(m, node.body)
+    m.state.keep(made.cells, frame.start)
+    return made

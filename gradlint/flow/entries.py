@@ -1,0 +1,113 @@
+"""What to run: each file's top level, then framework hooks, then the functions that nothing has called."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path as File
+
+from gradlint.core import facts
+from gradlint.core.events import Certainty, Step
+from gradlint.flow import calls, frameworks, losses, statements, tensors
+from gradlint.flow.machine import Arguments, Frame, Machine, Program
+from gradlint.flow.values import Class, Const, Func, Namespace, Obj, Source
+from gradlint.syntax import tree
+
+
+@dataclass
+class Explorer:
+    program: Program
+    failures: dict[File, Exception] = field(default_factory=dict)
+    unfinished: list[File] = field(default_factory=list)  # top levels that ran out of steps
+
+    def explore(self, files: list[File]) -> None:
+        plain = Machine(self.program)
+        machines = [plain]
+        for file in files:
+            self.program.load(file)  # a notebook may launch scripts
+        for file in files:
+            launches = self.program.launches.by_script.get(file, [None])
+            kinds = {zero and (zero.stage, zero.init, zero.via): zero for zero in reversed(launches)}
+            for zero in kinds.values():
+                if zero:
+                    machines.append(Machine(self.program, zero, only_launch=len(kinds) == 1))
+                machine = machines[-1] if zero else plain
+                self._attempt(machine, file, partial(self._top_level, machine, file))
+        called = set(self.program.called)
+        for machine in reversed(machines):
+            self._uncalled(machine, set(called) if machine.launch else self.program.called)
+
+    def _attempt(self, m: Machine, file: File, entry: Callable[[], None]) -> None:
+        """Run one entry and forget what it did. A fault of the interpreter's costs only this entry."""
+        m.begin(file)
+        start = m.state.checkpoint()
+        try:
+            entry()
+        except Exception as error:
+            self.failures.setdefault(file, error)
+        m.state.undo(start)
+
+    def _top_level(self, m: Machine, file: File) -> None:
+        source = self.program.load(file)
+        module = Namespace(file, source.body, source.words)
+        module.scope.cells["__name__"] = Const("__main__")
+        with m.entering(Frame(module.scope, m.state.checkpoint())) as frame:
+            for m.cell, block in source.cells:  # a cell that raises does not stop the next
+                statements.run(m, block)
+        m.state.keep(module.scope.cells, frame.start)
+        if m.exhausted:
+            self.unfinished.append(file)
+
+    def _uncalled(self, m: Machine, done: set[tree.FunctionDef]) -> None:
+        """Callers go first, so that a function is judged alone only if nothing leads to it."""
+        while pending := [function for node, function in m.functions.items() if node not in done]:
+            mentions = Counter(word for each in pending for word in each.node.words - {each.node.name})
+            ready = [each for each in pending if not mentions[each.node.name] or _is_hook(each)] or pending
+            groups: dict[Class | Func, list[Func]] = {}
+            for function in sorted(ready, key=lambda each: not _is_hook(each)):
+                groups.setdefault(function.owner or function, []).append(function)
+            before = set(self.program.called)
+            for group in groups.values():
+                self._attempt(m, group[0].scope.module.file, partial(self._alone, m, group))
+            done |= {function.node for function in ready} | (self.program.called - before)
+
+    def _alone(self, m: Machine, functions: list[Func]) -> None:
+        """Run a function, or some methods of one class, on unknown arguments."""
+        first = functions[0]
+        with m.entering(Frame(first.scope, m.state.checkpoint())):
+            holder = calls.construct(m, first.owner, _unknown(first)) if first.owner else None
+            if holder:
+                holder.source = Source.GIVEN
+                m.ambient = replace(m.ambient, in_forward=holder.is_module)
+            for function in functions:
+                if m.launch or function.node not in self.program.called:
+                    start, m.steps = m.state.checkpoint(), 0
+                    _run(m, function, holder)
+                    m.state.undo(start)
+
+
+def _is_hook(function: Func) -> bool:
+    return function.owner is not None and function.node.name in facts.words(*frameworks.HOOKS)
+
+
+def _unknown(function: Func) -> Arguments:
+    return Arguments(function.node, spread=Obj())
+
+
+def _run(m: Machine, function: Func, holder: Obj | None) -> None:
+    node = function.node
+    if holder and frameworks.hook(holder, node.name):
+        frameworks.start_engine(m, holder, node)
+        frameworks.run_hook(m, holder, node.name, node)
+        return
+    receiver = {"staticmethod": None, "classmethod": function.owner}.get(function.kind, holder)
+    result = calls.call(m, replace(function, receiver=receiver), _unknown(function))
+    # What a function returns is taken for a loss if a loss function made it, or a hook's name says so.
+    loss = frameworks.loss_in(m, result, node)
+    is_named_hook = node.name in facts.words("compute-loss", "loss-hook")
+    if m.last_return and (is_named_hook or any(tensor.is_loss for tensor in tensors.carried([loss]))):
+        losses.report(
+            m, loss, Step(m.last_return, f"returned from `{node.name}` as a loss"), Certainty.UNSETTLED
+        )

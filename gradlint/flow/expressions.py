@@ -1,0 +1,210 @@
+"""Evaluating expressions."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from gradlint.core import facts
+from gradlint.flow import calls, conditions, containers, definitions, imports, members, statements, tensors
+from gradlint.flow.machine import Arguments, Frame, Machine
+from gradlint.flow.paths import Path
+from gradlint.flow.values import (
+    REST,
+    Cond,
+    Const,
+    Map,
+    Obj,
+    Ref,
+    Scope,
+    Seq,
+    Value,
+    data,
+    options,
+    unknown,
+)
+from gradlint.syntax import tree
+
+
+def evaluate(m: Machine, node: tree.Node) -> Value:
+    return EVALUATORS[type(node)](m, node)
+
+
+def look_up(m: Machine, name: str) -> Value:
+    scope: Scope | None = m.frame.scope
+    while scope:
+        if (found := scope.cells.get(name)) is not None:
+            return found
+        scope = scope.parent
+    module = m.frame.scope.module
+    if (found := imports.starred(m, module, name)) is not None:
+        return found
+    if hasattr(builtins, name):
+        return Ref(f"builtins.{name}")
+    if qualified := facts.unimported(name):
+        return Ref(qualified)
+    return module.scope.cells.setdefault(name, Obj())
+
+
+def _call(m: Machine, node: tree.Call) -> Value:
+    if not isinstance(node.function, tree.Attribute):
+        return calls.call(m, evaluate(m, node.function), _arguments(m, node))
+    name = node.function.name
+    receiver = evaluate(m, node.function.value)
+    result = calls.method(m, receiver, name, _arguments(m, node))
+    if name.endswith("_") and not name.startswith("_") and tensors.changes_in_place(receiver):
+        statements.rebind(m, node.function.value, receiver, result)
+    return result
+
+
+def _arguments(m: Machine, node: tree.Call) -> Arguments:
+    arguments = Arguments(node)
+    for item in node.positional:
+        value = evaluate(m, item)
+        if not isinstance(item, tree.Starred):
+            arguments.positional.append(value)
+        elif isinstance(value, Seq) and value.items.exact:
+            arguments.positional += value.items.values
+        else:
+            arguments.spread = value
+    for keyword, item in node.keywords:
+        value = evaluate(m, item)
+        if keyword:
+            arguments.keywords[keyword] = value
+        elif isinstance(value, Map):
+            arguments.keywords.update(
+                {key: each for key, each in value.cells.items() if isinstance(key, str)}
+            )
+            arguments.spread = value.cells.get(REST, arguments.spread)
+        else:
+            arguments.spread = value
+    return arguments
+
+
+def _operation(m: Machine, node: tree.Operation) -> Value:
+    operands = [evaluate(m, operand) for operand in node.operands]
+    match node.name, operands:
+        case "neg", [Const(int() | float() as number)]:
+            return Const(-number)
+        case "add", [Const(str() as left) as first, Const(str() as right)] if len(left) < 1000:
+            return Const(left + right, first.site)
+        case "div", [Obj(), Const(str()) as name]:
+            return containers.in_unknown_folder(name)
+        case "add", [left, right] if any(isinstance(o, Seq) for o in options(left) + options(right)):
+            return containers.concatenate(m, [left, right])
+        case "mul", [Seq() as repeated, _]:
+            return Seq.of(repeated.items.values, exact=False)
+    return tensors.operate(m, node.name, operands, node)
+
+
+def _logical(m: Machine, node: tree.Logical) -> Value:
+    if any(isinstance(side, tree.Compare | tree.Not | tree.Logical) for side in (node.left, node.right)):
+        return conditions.as_value(conditions.test(m, node))
+    left = evaluate(m, node.left)
+    test = conditions.truth(m, left)
+    if isinstance(test, bool):
+        return evaluate(m, node.right) if test == node.is_and else left
+    goes_on = test.if_true if node.is_and else test.if_false
+    return m.either(lambda: left, partial(_assuming, m, goes_on, node.right))
+
+
+def _choice(m: Machine, node: tree.Choice) -> Value:
+    test = conditions.test(m, node.test)
+    if not isinstance(test, Cond):
+        return evaluate(m, node.then if test else node.otherwise)
+    return m.either(
+        partial(_assuming, m, test.if_true, node.then), partial(_assuming, m, test.if_false, node.otherwise)
+    )
+
+
+def _assuming(m: Machine, assumptions: Path, node: tree.Node) -> Value:
+    m.path |= assumptions
+    return containers.settled(m, evaluate(m, node))
+
+
+def _sequence(m: Machine, node: tree.Sequence) -> Value:
+    if not any(isinstance(item, tree.Starred) for item in node.items):
+        return Seq.of(evaluate(m, item) for item in node.items)
+    parts = [evaluate(m, i) if isinstance(i, tree.Starred) else Seq.of([evaluate(m, i)]) for i in node.items]
+    return containers.concatenate(m, parts)
+
+
+def _mapping(m: Machine, node: tree.Mapping) -> Value:
+    mapping = Map()
+    for key, item in node.items:
+        if key is None:
+            mapping.cells.update(containers.entries(m, evaluate(m, item)))
+        else:
+            mapping.cells[containers.key_of(evaluate(m, key))] = evaluate(m, item)
+    return mapping
+
+
+def _comprehension(m: Machine, node: tree.Comprehension) -> Value:
+    outer = m.frame
+    frame = Frame(
+        Scope(outer.scope, outer.scope.module), m.state.checkpoint(), outer.function, outer.receiver
+    )
+    with m.entering(frame):
+        statements.run(m, node.body)
+    m.state.keep(frame.scope.cells, frame.start)
+    made = Seq.of((value for value, _ in frame.yields), exact=False)
+    return containers.mapping_of(m, made) if node.is_mapping else made
+
+
+def _yield(m: Machine, node: tree.Yield) -> Value:
+    value = evaluate(m, node.value)
+    values = containers.iterate(m, value).values if isinstance(node.value, tree.Starred) else (value,)
+    m.frame.yields += [(containers.settled(m, each), m.ambient) for each in values]
+    return unknown()
+
+
+def _text(m: Machine, node: tree.Text) -> Value:
+    parts = [evaluate(m, part) for part in node.parts]
+    for part, source in zip(parts, node.parts, strict=True):
+        tensors.shown(m, part, source)
+    texts = [part.value for part in parts if isinstance(part, Const) and isinstance(part.value, str)]
+    if len(texts) == len(parts) and sum(map(len, texts)) < 1000:
+        return Const("".join(texts), node)
+    return data()
+
+
+def _opaque(m: Machine, node: tree.Opaque) -> Value:
+    for part in node.parts:
+        evaluate(m, part)
+    return data()
+
+
+def _assign(m: Machine, node: tree.Assign) -> Value:
+    value = evaluate(m, node.value)
+    for target in node.targets:
+        statements.assign(m, target, value)
+    return value
+
+
+EVALUATORS: dict[type, Callable[[Machine, Any], Value]] = {
+    tree.Name: lambda m, node: look_up(m, node.id),
+    tree.Literal: lambda m, node: Const(node.value, node),
+    tree.Attribute: lambda m, node: members.read(m, evaluate(m, node.value), node.name, node),
+    tree.Subscript: lambda m, node: containers.item(
+        m, evaluate(m, node.value), evaluate(m, node.index), node
+    ),
+    tree.Starred: lambda m, node: evaluate(m, node.value),
+    tree.Compare: lambda m, node: conditions.compare(
+        m, node, evaluate(m, node.left), evaluate(m, node.right)
+    ),
+    tree.Not: lambda m, node: conditions.as_value(conditions.test(m, node)),
+    tree.FunctionDef: lambda m, node: definitions.define(m, node),
+    tree.Call: _call,
+    tree.Operation: _operation,
+    tree.Logical: _logical,
+    tree.Choice: _choice,
+    tree.Sequence: _sequence,
+    tree.Mapping: _mapping,
+    tree.Comprehension: _comprehension,
+    tree.Yield: _yield,
+    tree.Text: _text,
+    tree.Opaque: _opaque,
+    tree.Assign: _assign,
+}

@@ -1,0 +1,108 @@
+"""What is known about a parameter at the moment its `.grad` is used."""
+
+from __future__ import annotations
+
+from gradlint.core import facts
+from gradlint.core.events import Certainty, GradUse, Site, Step
+from gradlint.flow import losses, models, paths, sharding
+from gradlint.flow.machine import Machine
+from gradlint.flow.values import Grad, Obj, Source
+from gradlint.syntax import tree
+
+
+def use(m: Machine, grad: Grad, site: tree.Node, bears_none: bool = False) -> None:
+    parameter = grad.parameter
+    passed = models.selection(m, parameter)
+    guards = {claim.about for claim, truth in passed | m.path if truth and _guards(claim, grad)}
+    is_selected = parameter.picked or any(not _guards(claim, grad) for claim, _ in passed)
+    freeze, frozen = _freeze(m, parameter.owner)
+    cleared_by, cleared = _cleared(m, parameter.owner)
+    m.emit(
+        GradUse(
+            site,
+            parameter.site,
+            in_loop=not parameter.name and not parameter.picked,
+            bears_none=bears_none or "grad" in guards,
+            trainable="requires_grad" in guards,
+            freeze=freeze,
+            freeze_certainty=Certainty.UNSETTLED if is_selected else frozen,
+            cleared_by=cleared_by,
+            cleared_certainty=cleared,
+        )
+    )
+
+
+def _guards(claim: object, grad: Grad) -> bool:
+    return isinstance(claim, paths.Guard) and claim.parameter == grad.parameter.identity
+
+
+def _cleared(m: Machine, module: Obj) -> tuple[tuple[Step, ...], Certainty]:
+    """Whether a DeepSpeed engine has taken the module's gradients away, and the way to that."""
+    engines = [mark for each in models.above(module) for mark in m.marks(each, sharding.Engine)]
+    for engine in reversed(engines):
+        passes = [each for each in m.marks(m.world, losses.BackwardPass) if each.time > engine.time]
+        stage = engine.setup.zero.stage
+        if not passes or sharding.is_wary(m, engine) or m.mentions(facts.words("full-gradient")):
+            continue
+        if passes[-1].by_accelerate or (stage or 0) >= 2:
+            by_stage = Certainty.ALWAYS
+        elif stage == 0:
+            continue
+        else:  # stage 1 keeps `.grad` between the steps of an accumulation
+            by_stage = Certainty.SOMETIMES if stage else Certainty.UNSETTLED
+        why = Step(passes[-1].site, "DeepSpeed clears every `.grad` in this backward"), *engine.setup.zero.why
+        return why, paths.weakest(by_stage, engine.setup.certainty, paths.certainty(engine.path, m.path))
+    return (), Certainty.UNSETTLED
+
+
+def _freeze(m: Machine, module: Obj) -> tuple[Site | None, Certainty]:
+    """The freeze that most surely still holds for one of the module's parameters."""
+    above, below = models.above(module), models.below(module)
+    family = dict.fromkeys(each for ancestor in above for each in models.below(ancestor))
+    settings = [(each, mark) for each in family for mark in m.marks(each, models.Trainable)]
+    escapes = [mark for each in family for mark in m.marks(each, models.Escaped)]
+    first_backward = next(iter(m.marks(m.world, losses.BackwardPass)), None)
+    found: list[tuple[Site | None, Certainty]] = []
+    for frozen, mark in sorted(settings, key=lambda setting: -setting[1].time):
+        if mark.value or not (frozen in above or frozen in below):
+            continue
+        thaws = [
+            (each, later) for each, later in settings if later.time > mark.time and later.value is not False
+        ]
+        covering = {*above, *models.above(frozen)}
+        if any(
+            each in covering and t.value and t.whole and t.path <= mark.path | m.path for each, t in thaws
+        ):
+            continue
+        doubtful = (
+            mark.value is None
+            or any(escape.time > mark.time for escape in escapes)
+            or (first_backward is not None and first_backward.time < mark.time)  # an old `.grad` may remain
+            or (frozen not in below and (not mark.whole or bool(thaws)))
+            or _may_be_thawed(frozen, mark, thaws)
+        )
+        sure = paths.certainty(mark.path, m.path) if mark.whole else Certainty.SOMETIMES
+        found.append((mark.site, Certainty.UNSETTLED if doubtful else sure))
+    return min(found, key=lambda each: list(Certainty).index(each[1]), default=(None, Certainty.UNSETTLED))
+
+
+def _may_be_thawed(frozen: Obj, mark: models.Trainable, thaws: list[tuple[Obj, models.Trainable]]) -> bool:
+    """Whether later unfreezes may, between them, have reached all that the freeze did."""
+    above, below = models.above(frozen), models.below(frozen)
+    near = [
+        (each, t) for each, t in thaws if each in above or each in below or models.may_be_same(each, frozen)
+    ]
+    if not near:
+        return False
+    if not mark.whole or any(each not in below or thaw.value is None for each, thaw in near):
+        return True
+    if any(
+        thaw.whole and (each is frozen or (each.parent is frozen and "?" in each.label))
+        for each, thaw in near
+    ):
+        return True
+    thawed = {each for each, _ in near}
+    parts = [child for _, child in models.children(frozen) if child.is_module]
+    if parts:
+        return all(thawed.intersection(models.below(part)) for part in parts)
+    return frozen.parent is not None or (frozen.source is Source.BUILT and frozen.type.startswith("torch."))

@@ -1,0 +1,193 @@
+"""The interpreter's state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path as File
+from typing import TypeVar, cast
+
+from gradlint.core.events import Certainty, Event
+from gradlint.core.facts import Fact
+from gradlint.flow import paths
+from gradlint.flow.paths import Path
+from gradlint.flow.state import Changes, Checkpoint, State
+from gradlint.flow.values import (
+    Ambient,
+    Assumed,
+    Cells,
+    Class,
+    Const,
+    Func,
+    Mark,
+    Marks,
+    Namespace,
+    Obj,
+    Scope,
+    Value,
+    data,
+    join_all,
+)
+from gradlint.sources.launch import Launches, Zero
+from gradlint.syntax import tree
+
+M = TypeVar("M", bound=Mark)
+STEPS_PER_ENTRY = 40_000  # statements; past them, calls are no longer followed
+MARKS = object()
+
+
+@dataclass(slots=True)
+class Arguments:
+    site: tree.Node
+    positional: list[Value] = field(default_factory=list)
+    keywords: dict[str, Value] = field(default_factory=dict)
+    spread: Value | None = None  # a `*` or `**` argument that could fill any parameter
+
+    @property
+    def values(self) -> list[Value]:
+        return [*self.positional, *self.keywords.values(), *([self.spread] if self.spread else [])]
+
+    def role(self, fact: Fact, role: str) -> Value | None:
+        """The argument that plays a role which the fact names."""
+        for place in fact.roles.get(role, ()):
+            if isinstance(place, int) and place < len(self.positional):
+                return self.positional[place]
+            if isinstance(place, str) and place in self.keywords:
+                return self.keywords[place]
+        return None
+
+    def is_off(self, fact: Fact, role: str) -> bool:
+        return self.role(fact, role) == Const(False)
+
+
+@dataclass(slots=True)
+class OpenLoop:
+    start: Checkpoint  # of the present round
+    continues: list[Changes] = field(default_factory=list)
+    breaks: list[Changes] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Frame:
+    scope: Scope
+    start: Checkpoint
+    function: Func | None = None
+    receiver: Value | None = None
+    owner: Class | None = None  # the class whose body is running
+    returns: list[tuple[Changes, Value]] = field(default_factory=list)
+    yields: list[tuple[Value, Ambient]] = field(default_factory=list)
+    loops: list[OpenLoop] = field(default_factory=list)
+
+
+@dataclass
+class Program:
+    """What all the machines of one run share."""
+
+    launches: Launches
+    load: Callable[[File], tree.File]
+    events: list[tuple[Event, int | None]] = field(default_factory=list)  # with the cell that was running
+    called: set[tree.FunctionDef] = field(default_factory=set)
+
+
+class Machine:
+    """Runs entries under one launch."""
+
+    def __init__(self, program: Program, launch: Zero | None = None, only_launch: bool = True) -> None:
+        self.program = program
+        self.launch = launch
+        self.launch_certainty = Certainty.ALWAYS if only_launch else Certainty.SOMETIMES
+        self.state = State()
+        self.modules: dict[File, Namespace] = {}
+        self.functions: dict[tree.FunctionDef, Func] = {}  # all that have been defined
+        self.frames: list[Frame] = []
+        self.begin(None)
+
+    def begin(self, script: File | None) -> None:
+        self.script = script
+        self.cell: int | None = None
+        self.world = Obj(attrs=Cells([(Assumed, Assumed(paths.ANYWHERE)), (Ambient, Ambient())]))
+        self.steps = 0
+        self.repeats = 1  # how many times over the open loops run their bodies
+        self.last_return: tree.Node | None = None
+        self.importing = False
+
+    @property
+    def frame(self) -> Frame:
+        return self.frames[-1]
+
+    @property
+    def exhausted(self) -> bool:
+        return self.steps > STEPS_PER_ENTRY
+
+    @property
+    def path(self) -> Path:
+        return cast(Assumed, self.world.attrs[Assumed]).path
+
+    @path.setter
+    def path(self, path: Path) -> None:
+        self.state.set(self.world.attrs, Assumed, Assumed(path))
+
+    @property
+    def ambient(self) -> Ambient:
+        return cast(Ambient, self.world.attrs[Ambient])
+
+    @ambient.setter
+    def ambient(self, ambient: Ambient) -> None:
+        self.state.set(self.world.attrs, Ambient, ambient)
+
+    @contextmanager
+    def under(self, ambient: Ambient) -> Iterator[None]:
+        before, self.ambient = self.ambient, ambient
+        yield
+        self.ambient = before
+
+    @contextmanager
+    def entering(self, frame: Frame) -> Iterator[Frame]:
+        self.frames.append(frame)
+        try:
+            yield frame
+        finally:
+            self.frames.pop()
+
+    def emit(self, event: Event) -> None:
+        # A module's top level is an entry of its own; only a launch can make it run differently.
+        if not self.importing or self.launch:
+            self.program.events.append((event, self.cell))
+
+    def mark(self, target: Obj, mark: Mark) -> None:
+        earlier = cast(Marks, target.attrs.setdefault(MARKS, Marks())).marks
+        self.state.set(target.attrs, MARKS, Marks((*earlier, mark)))
+
+    def marks(self, target: Obj, kind: type[M]) -> list[M]:
+        """The object's marks of one kind that may hold on the present path, oldest first."""
+        every = cast(Marks, target.attrs.get(MARKS, Marks())).marks
+        found = [
+            mark for mark in every if isinstance(mark, kind) and not paths.contradicts(mark.path, self.path)
+        ]
+        return sorted(found, key=lambda mark: mark.time)
+
+    def mentions(self, words: frozenset[str]) -> bool:
+        """Whether the running function, or the top level of the running file, has one of the words."""
+        if function := next((frame.function for frame in reversed(self.frames) if frame.function), None):
+            return bool(function.node.words & words)
+        code = [
+            s for s in self.frame.scope.module.body if not isinstance(s, tree.FunctionDef | tree.ClassDef)
+        ]
+        return tree.mentions(words, code)
+
+    def either(self, *arms: Callable[[], Value]) -> Value:
+        """The joined results of alternatives, each run from the present state."""
+        if len(arms) == 1:
+            return arms[0]()
+        results: list[Value] = []
+
+        def collecting(arm: Callable[[], Value]) -> Callable[[], bool]:
+            def run() -> bool:
+                results.append(arm())
+                return True
+
+            return run
+
+        self.state.fork(*map(collecting, arms))
+        return join_all(results) if results else data()

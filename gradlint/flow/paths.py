@@ -1,0 +1,48 @@
+"""A path is what has been assumed, at the branches still open, to get here."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from gradlint.core.events import Certainty
+
+Path = frozenset[tuple[Hashable, bool]]
+ANYWHERE: Path = frozenset()
+TRAINING = "training"  # `module.training`, taken to be the same for all modules
+
+
+class Equals(NamedTuple):
+    subject: Hashable
+    constant: Hashable
+
+
+class Guard(NamedTuple):
+    """A test of one parameter."""
+
+    parameter: Hashable
+    about: str  # "grad" for `.grad is not None`, or "requires_grad"
+
+
+class Wary:
+    """Marks a branch that the author wrote with DeepSpeed in mind."""
+
+
+def contradicts(one: Path, other: Path) -> bool:
+    for claim, truth in one:
+        if (claim, not truth) in other:
+            return True
+        if truth and isinstance(claim, Equals):
+            rivals = (rival for rival, holds in other if holds and isinstance(rival, Equals))
+            if any(rival.subject == claim.subject and rival != claim for rival in rivals):
+                return True
+    return False
+
+
+def certainty(earlier: Path, now: Path) -> Certainty:
+    """Whether what happened on the earlier path must have happened on the way here."""
+    return Certainty.ALWAYS if earlier <= now else Certainty.SOMETIMES
+
+
+def weakest(*levels: Certainty) -> Certainty:
+    return max(levels, key=list(Certainty).index)

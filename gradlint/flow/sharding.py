@@ -1,0 +1,303 @@
+"""DeepSpeed: when it is on, which modules ZeRO-3 has partitioned, and what a gather covers."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+
+from gradlint.core import facts
+from gradlint.core.events import Certainty, Step, WeightUse
+from gradlint.core.facts import Fact
+from gradlint.flow import containers, models, paths
+from gradlint.flow.machine import Arguments, Machine
+from gradlint.flow.values import (
+    NONE,
+    REST,
+    Cells,
+    Const,
+    Manager,
+    Map,
+    Mark,
+    Namespace,
+    Obj,
+    Param,
+    Seq,
+    Source,
+    Value,
+    data,
+    options,
+)
+from gradlint.sources.launch import Zero
+from gradlint.sources.project import is_config
+from gradlint.syntax import tree
+
+ZERO3_FILE = re.compile(r"(?i)(zero|stage|\bz|_z)[-_]?3[^/]*\.(json|ya?ml)$")
+ANY_LAUNCH = ("accelerate", "--deepspeed", "argument")
+
+
+@dataclass(frozen=True, eq=False)
+class Setup(Mark):
+    """On arguments or an accelerator: it turns DeepSpeed on. On the world: `from_pretrained` partitions."""
+
+    zero: Zero
+    certainty: Certainty
+
+
+@dataclass(frozen=True, eq=False)
+class Partitioned(Mark):
+    setup: Setup
+
+
+@dataclass(frozen=True, eq=False)
+class Engine(Mark):
+    """The module is in a DeepSpeed engine, whose hooks gather each submodule around its call."""
+
+    setup: Setup
+
+
+# Learning the stage
+
+
+def read_config(m: Machine, name: Value) -> Map | None:
+    """A DeepSpeed file as a dict, so that the program's own edits to it count."""
+    if not (isinstance(name, Const) and isinstance(name.value, str)):
+        return None
+    found = m.program.launches.config(name.value, m.frame.scope.module.file)
+    if found is None:
+        return None
+    stage = data() if found[1].stage is None else Const(found[1].stage)
+    return Map(Cells([("zero_optimization", Map(Cells([("stage", stage)])))]), found[1].why)
+
+
+def from_launch(m: Machine, site: tree.Node, *ways: str) -> list[Setup]:
+    return [Setup(site, m.path, m.launch, m.launch_certainty)] if m.launch and m.launch.via in ways else []
+
+
+def from_config(m: Machine, config: Value, site: tree.Node) -> list[Setup]:
+    """The setups that a `deepspeed=` or `config=` argument may stand for."""
+    setups: list[Setup] = []
+    sure = Certainty.ALWAYS if len(options(config)) == 1 else Certainty.SOMETIMES
+    for option in options(config):
+        content = read_config(m, option) or option
+        if isinstance(content, Map):
+            setups += [Setup(site, m.path, zero, sure) for zero in _stages(content, site)]
+        elif isinstance(option, Const):
+            setups += [Setup(site, m.path, Zero(None, ()), sure)] if option.value else []
+        else:
+            unsure = Setup(site, m.path, Zero(None, ()), Certainty.UNSETTLED)
+            setups += from_launch(m, site, *ANY_LAUNCH) or [unsure]
+    return setups
+
+
+def _stages(config: Map, site: tree.Node) -> list[Zero]:
+    section = config.cells.get("zero_optimization")
+    if section is None:
+        return [Zero(None if REST in config.cells else 0, config.why)]
+    stage = (
+        section.cells.get("stage", section.cells.get(REST, Const(0))) if isinstance(section, Map) else data()
+    )
+    return [_stage(stage, site, config.why)]
+
+
+def _stage(stage: Value, site: tree.Node, why: tuple[Step, ...] = ()) -> Zero:
+    if not (isinstance(stage, Const) and isinstance(stage.value, int)):
+        return Zero(None, ())
+    in_code = (Step(stage.site or site, f"ZeRO stage {stage.value}"),)
+    return Zero(stage.value, in_code if stage.site else why or in_code)
+
+
+def plugin(m: Machine, fact: Fact, args: Arguments) -> list[Setup]:
+    config, stage = args.role(fact, "config"), args.role(fact, "stage")
+    if config or stage:
+        found = from_config(m, config, args.site) if config else []
+        found = found or [Setup(args.site, m.path, _stage(stage or data(), args.site), Certainty.ALWAYS)]
+    else:
+        unstated = Setup(args.site, m.path, Zero(None if args.spread else 2, ()), Certainty.ALWAYS)
+        found = from_launch(m, args.site, "accelerate") or [unstated]
+    init = args.role(fact, "init") in (None, NONE, Const(True))
+    return [replace(setup, zero=replace(setup.zero, init=init and setup.zero.init)) for setup in found]
+
+
+def turn_on(m: Machine, holder: Obj, setups: list[Setup]) -> None:
+    for setup in setups:
+        m.mark(holder, setup)
+        m.mark(m.world, setup)
+
+
+# Partitioning
+
+
+def loaded(m: Machine, module: Obj, site: tree.Node) -> None:
+    """`from_pretrained` partitions if the latest setup on this path says so."""
+    for setup in reversed(m.marks(m.world, Setup)):
+        if setup.zero.init:
+            _partition(m, module, setup, site)
+        if setup.path <= m.path and setup.certainty is Certainty.ALWAYS:
+            break
+    built(m, module)
+
+
+def built(m: Machine, module: Obj) -> None:
+    for setup in m.ambient.partitions:
+        assert isinstance(setup, Setup)
+        m.mark(module, Partitioned(setup.site, m.path, setup))
+
+
+def zero_init(m: Machine, fact: Fact, args: Arguments) -> Value:
+    enabled = args.role(fact, "enabled") or Const(True)
+    if enabled == Const(False):
+        return Manager()
+    sure = Certainty.ALWAYS if isinstance(enabled, Const) else Certainty.UNSETTLED
+    setup = Setup(args.site, m.path, Zero(3, ()), sure)
+    if isinstance(module := args.role(fact, "model"), Obj):
+        _partition(m, module, setup, args.site)
+    return Manager(partitions=(setup,))
+
+
+def wrap_in_engine(m: Machine, model: Value, setups: list[Setup], site: tree.Node) -> None:
+    for module in options(model):
+        for setup in setups if isinstance(module, Obj) else ():
+            assert isinstance(module, Obj)
+            module.is_module = True
+            m.mark(module, models.Wrapped(site, m.path))
+            m.mark(module, Engine(site, m.path | setup.path, setup))
+            _partition(m, module, setup, site)
+
+
+def _partition(m: Machine, module: Obj, setup: Setup, site: tree.Node) -> None:
+    if setup.zero.stage in (3, None):
+        m.mark(module, Partitioned(site, m.path | setup.path, setup))
+
+
+# Gathering
+
+
+def gather(m: Machine, fact: Fact, args: Arguments) -> Value:
+    listed = args.role(fact, "parameters")
+    if args.is_off(fact, "enabled"):
+        return Manager()
+    gathered = [
+        each
+        for option in options(listed or data())
+        for each in (containers.iterate(m, option).values if isinstance(option, Seq) else (option,))
+        if not (isinstance(each, Obj) and each.is_module)  # given a module, it silently does nothing
+    ]
+    return Manager(gathered=tuple(option for each in gathered for option in options(each) if option != NONE))
+
+
+def _is_gathered(m: Machine, module: Obj) -> bool:
+    for gathered in m.ambient.gathered:
+        if not isinstance(gathered, Param):
+            return True
+        owner = gathered.owner
+        if (
+            owner in models.above(module)
+            or module in models.above(owner)
+            or models.may_be_same(owner, module)
+        ):
+            return True
+    return False
+
+
+def wariness(m: Machine, arm: tree.Block, other: tree.Block) -> paths.Path:
+    """An arm is the author's way without ZeRO-3 if its sibling gathers, or it returns before a gather."""
+    function, words = m.frame.function, facts.words("gather")
+    if not arm or not (function.node.words & words if function else _hints_at_zero3(m, m.frame.scope.module)):
+        return paths.ANYWHERE
+    if tree.mentions(words, other) or (isinstance(arm[-1], tree.Return) and not tree.mentions(words, arm)):
+        return frozenset({(paths.Wary(), True)})
+    return paths.ANYWHERE
+
+
+def is_wary(m: Machine, since: Mark | None) -> bool:
+    """Whether a branch opened since the mark depends on DeepSpeed."""
+    opened = m.path - since.path if since else m.path
+    return any(isinstance(claim, paths.Wary) for claim, _ in opened)
+
+
+# Using
+
+
+def may_be_empty(m: Machine, weight: Param) -> bool:
+    return _emptiness(m, weight.owner) is not None
+
+
+def use(m: Machine, weight: Param, how: str, site: tree.Node) -> None:
+    found = _emptiness(m, weight.owner)
+    if found is None or (how == "size" and m.mentions(facts.words("partition-metadata"))):
+        return
+    certainty, why = found
+    if _marks_above(m, weight.owner, Engine):
+        if m.ambient.in_forward:
+            return
+        # Once an engine has run, small parameters stay whole; a size is not in the source.
+        if weight.name == "bias" or re.search("Parameter|Norm", weight.owner.type):
+            certainty = Certainty.UNSETTLED
+    elif m.ambient.in_forward and certainty is Certainty.UNSETTLED:
+        return
+    m.emit(WeightUse(site, how, (weight.owner, m.frame.function), certainty, why))
+
+
+def call(m: Machine, module: Obj, site: tree.Node) -> None:
+    """A partitioned module can be called only once an engine has put its hooks on it."""
+    marks = _marks_above(m, module, Partitioned)
+    if not marks and not (module.label.startswith("()") and m.frame.function is None):
+        return
+    if _marks_above(m, module, Engine) or _marks_above(m, module, models.Escaped):
+        return
+    if found := _emptiness(m, module):
+        m.emit(WeightUse(site, "call", (module, m.frame.function), *found))
+
+
+def _marks_above(m: Machine, module: Obj, kind: type[Mark]) -> list[Mark]:
+    return sorted(
+        (mark for each in models.above(module) for mark in m.marks(each, kind)), key=lambda x: x.time
+    )
+
+
+def _emptiness(m: Machine, module: Obj) -> tuple[Certainty, tuple[Step, ...]] | None:
+    """How surely the module's weights are empty placeholders here, and why; None if they are not."""
+    marks = [mark for mark in _marks_above(m, module, Partitioned) if isinstance(mark, Partitioned)]
+    if _is_gathered(m, module) or is_wary(m, marks[0] if marks else None):
+        return None
+    for mark in marks:
+        if mark.setup.zero.stage == 3:
+            certainty = paths.weakest(mark.setup.certainty, paths.certainty(mark.path, m.path))
+            return certainty, (Step(mark.site, "partitioned from here on"), *mark.setup.zero.why)
+    # The source does not settle it. A model that it builds or loads itself is whole until DeepSpeed has it.
+    root = models.above(module)[-1]
+    is_foreign = module.source in (Source.GIVEN, Source.COMPUTED) or root.source is Source.GIVEN
+    setups = m.marks(m.world, Setup)
+    unexplained = not (setups or m.launch) and (is_foreign or _is_only_gathered(m, module))
+    if (marks or unexplained) and _hints_at_zero3(m, m.frame.scope.module):
+        return Certainty.UNSETTLED, ()
+    return None
+
+
+def _is_only_gathered(m: Machine, module: Obj) -> bool:
+    """A loaded model in a file that gathers weights, though nothing in it turns ZeRO-3 on."""
+    starts = facts.words("initialize", "zero-init", "arm-zero-init", "accelerator")
+    return module.source is Source.LOADED and not tree.mentions(starts, m.frame.scope.module.body)
+
+
+def _hints_at_zero3(m: Machine, module: Namespace) -> bool:
+    """Whether the file uses ZeRO-3's API, holds or names a stage-3 configuration, or lies beside one."""
+    if module.hints_at_zero3 is None:
+        launches = m.program.launches
+        api = facts.words("gather", "partition-metadata") | {"is_deepspeed_zero3_enabled"}
+        beside = (p.name for p in launches.project.files if p.parent == module.file.parent and is_config(p))
+        module.hints_at_zero3 = (
+            bool(api & module.words)
+            or any(ZERO3_FILE.search(word) for word in module.words)
+            or ({"zero", "Init"} <= module.words)
+            or ("zero_optimization" in module.words and any(map(_is_stage_3, tree.descend(module.body))))
+            or any((found := launches.config(name, module.file)) and found[1].stage == 3 for name in beside)
+        )
+    return module.hints_at_zero3
+
+
+def _is_stage_3(node: tree.Node) -> bool:
+    pairs = node.items if isinstance(node, tree.Mapping) else []
+    return any(
+        (getattr(key, "value", None), getattr(value, "value", None)) == ("stage", 3) for key, value in pairs
+    )

@@ -1,0 +1,202 @@
+"""Running statements. Each runner says whether control can reach the next statement."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from gradlint.flow import (
+    calls,
+    conditions,
+    containers,
+    definitions,
+    expressions,
+    imports,
+    members,
+    paths,
+    sharding,
+    tensors,
+)
+from gradlint.flow.machine import Machine, OpenLoop
+from gradlint.flow.values import NEVER, Param, Scope, Value, join_all, unknown
+from gradlint.syntax import tree
+
+MOST_REPEATS = 12  # of one statement, by the loops around it
+
+
+def run(m: Machine, block: tree.Block) -> bool:
+    for statement in block:
+        m.steps += 1
+        if not RUNNERS.get(type(statement), _expression)(m, statement):
+            return False
+    return True
+
+
+def assign(m: Machine, target: tree.Node, value: Value) -> None:
+    match target:
+        case tree.Name():
+            bind(m, target.id, value)
+        case tree.Attribute():
+            members.write(m, expressions.evaluate(m, target.value), target.name, value, target)
+        case tree.Subscript():
+            holder = expressions.evaluate(m, target.value)
+            changed = containers.store(m, holder, expressions.evaluate(m, target.index), value, target)
+            rebind(m, target.value, holder, changed)
+        case tree.Sequence():
+            star = next((n for n, item in enumerate(target.items) if isinstance(item, tree.Starred)), None)
+            for item, part in zip(
+                target.items, containers.unpack(m, value, len(target.items), star), strict=True
+            ):
+                assign(m, item.value if isinstance(item, tree.Starred) else item, part)
+
+
+def bind(m: Machine, name: str, value: Value) -> None:
+    scope = m.frame.scope
+    m.state.set(scope.outer.get(name, scope).cells, name, value)
+
+
+def rebind(m: Machine, place: tree.Node, old: Value, new: Value) -> None:
+    """Tensors are values here, so a change in place is an assignment to whatever held the tensor."""
+    if new is old:
+        return
+    if isinstance(place, tree.Name):
+        scope: Scope | None = m.frame.scope
+        while scope and place.id not in scope.cells:
+            scope = scope.parent
+        m.state.set((scope or m.frame.scope).cells, place.id, new)
+    elif isinstance(place, tree.Attribute | tree.Subscript):
+        assign(m, place, new)
+
+
+def _expression(m: Machine, node: tree.Node) -> bool:
+    return expressions.evaluate(m, node) is not NEVER
+
+
+def _if(m: Machine, node: tree.If) -> bool:
+    test = conditions.test(m, node.test)
+    if isinstance(test, bool):
+        return run(m, node.then if test else node.otherwise)
+
+    def arm(assumptions: paths.Path, block: tree.Block, other: tree.Block) -> bool:
+        m.path |= assumptions | sharding.wariness(m, block, other)
+        return run(m, block)
+
+    return m.state.fork(
+        partial(arm, test.if_true, node.then, node.otherwise),
+        partial(arm, test.if_false, node.otherwise, node.then),
+    )
+
+
+def _loop(m: Machine, node: tree.Loop) -> bool:
+    """Run the body for each known item; else twice, the second time from either state."""
+    rounds: list[Value] = [unknown()]
+    exact = False
+    if node.iterable:
+        found = containers.iterate(m, expressions.evaluate(m, node.iterable))
+        rounds, exact = list(found.values), found.exact
+    if len(rounds) * m.repeats > MOST_REPEATS or m.exhausted:
+        rounds, exact = [join_all(rounds)], False
+    if not exact and len(rounds) == 1 and m.repeats < 4 and not m.exhausted:
+        rounds *= 2
+
+    start, path, repeats = m.state.checkpoint(), m.path, m.repeats
+    m.repeats *= max(len(rounds), 1)
+    leaving = []
+    for number, item in enumerate(rounds):
+        if number and not exact:
+            m.state.merge(start, [{}, m.state.changes(start)])
+        loop = OpenLoop(m.state.checkpoint())
+        before = m.state.changes(start)
+        m.frame.loops.append(loop)
+        if node.target:
+            assign(m, node.target, containers.entering_loop(m, item))
+        if run(m, node.body):
+            loop.continues.append(m.state.changes(loop.start))
+        m.frame.loops.pop()
+        leaving += [before | changes for changes in loop.breaks]
+        m.state.merge(loop.start, loop.continues)
+        m.path = path
+    m.state.merge(start, [m.state.changes(start), *leaving])
+    m.path, m.repeats = path, repeats
+    return True
+
+
+def _jump(m: Machine, node: tree.Jump) -> bool:
+    if m.frame.loops and node.kind != "raise":
+        loop = m.frame.loops[-1]
+        (loop.breaks if node.kind == "break" else loop.continues).append(m.state.changes(loop.start))
+    return False
+
+
+def _return(m: Machine, node: tree.Return) -> bool:
+    value = expressions.evaluate(m, node.value)
+    if function := m.frame.function:
+        value = tensors.returned(value, node, function.node.name)
+    m.frame.returns.append((m.state.changes(m.frame.start), value))
+    m.last_return = node
+    return False
+
+
+def _with(m: Machine, node: tree.With) -> bool:
+    before = m.ambient
+    entered = calls.enter(m, expressions.evaluate(m, node.manager), node)
+    if node.target:
+        assign(m, node.target, entered)
+    returns = len(m.frame.returns)
+    jumps = [(listed, len(listed)) for loop in m.frame.loops[-1:] for listed in (loop.breaks, loop.continues)]
+    reached = run(m, node.body)
+    m.ambient = before
+    # A `return`, `break` or `continue` inside the block also leaves it.
+    left = [changes for changes, _ in m.frame.returns[returns:]]
+    for changes in left + [changes for listed, earlier in jumps for changes in listed[earlier:]]:
+        changes[m.world.attrs, type(before)] = before
+    return reached
+
+
+def _try(m: Machine, node: tree.Try) -> bool:
+    def attempt() -> bool:
+        if node.handlers:  # trying one parameter at a time is a way of testing for None
+            held = (value for value in m.frame.scope.cells.values() if isinstance(value, Param))
+            m.path |= {(paths.Guard(value.identity, "grad"), True) for value in held}
+        return run(m, node.body)
+
+    def handle(block: tree.Block) -> bool:
+        m.path |= {(object(), True)}
+        return run(m, block)
+
+    reached = m.state.fork(attempt, *(partial(handle, block) for block in node.handlers))
+    return run(m, node.finally_) and reached
+
+
+def _outer(m: Machine, node: tree.Outer) -> bool:
+    for name in node.names:
+        scope = m.frame.scope
+        while scope.parent and (node.is_global or name not in scope.cells):
+            scope = scope.parent
+        m.frame.scope.outer[name] = scope
+    return True
+
+
+def _import(m: Machine, node: tree.Import) -> bool:
+    imports.run(m, node)
+    return True
+
+
+def _definition(m: Machine, node: tree.FunctionDef | tree.ClassDef) -> bool:
+    bind(m, node.name, definitions.define(m, node))
+    return True
+
+
+RUNNERS: dict[type, Callable[[Machine, Any], bool]] = {
+    tree.If: _if,
+    tree.Loop: _loop,
+    tree.Jump: _jump,
+    tree.Return: _return,
+    tree.With: _with,
+    tree.Try: _try,
+    tree.Outer: _outer,
+    tree.Import: _import,
+    tree.FunctionDef: _definition,
+    tree.ClassDef: _definition,
+}

@@ -1,0 +1,159 @@
+"""The builtins and standard-library functions that carry values which matter here."""
+
+from __future__ import annotations
+
+from gradlint.core import facts
+from gradlint.flow import calls, conditions, containers, members, models, sharding, tensors
+from gradlint.flow.machine import Arguments, Machine
+from gradlint.flow.values import (
+    NEVER,
+    NONE,
+    REST,
+    Cells,
+    Class,
+    Cond,
+    Const,
+    Grad,
+    Graph,
+    Manager,
+    Map,
+    Obj,
+    Param,
+    Partial,
+    Seq,
+    Super,
+    Tensor,
+    Value,
+    data,
+    join_all,
+    unknown,
+)
+
+SCALAR_TYPES = frozenset({"builtins.int", "builtins.float", "builtins.str", "builtins.bool"})
+NUMERIC_PACKAGES = ("math.", "numpy.", "statistics.")
+
+
+def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
+    """None for a function that is not modelled here."""
+    name, given, site = qualified.removeprefix("builtins."), args.positional, args.site
+    match name, given:
+        case "super", _ if m.frame.function and (owner := m.frame.function.owner) and m.frame.receiver:
+            return Super(owner, m.frame.receiver)
+        case "print" | "str" | "repr", _:
+            for value in given:
+                tensors.shown(m, value, site)
+            return given[0] if name == "str" and given and isinstance(given[0], Const) else data()
+        case "float" | "int", [value]:
+            return value if isinstance(value, Const) else tensors.operate(m, "item", [value], site)
+        case "abs" | "round" | "min" | "max" | "pow", _:
+            return tensors.operate(m, name, given, site)
+        case "sum", _:
+            summands = [each for value in given[:1] for each in containers.iterate(m, value).values]
+            return tensors.operate(m, "add", [*summands, *given[1:]], site)
+        case "len", [Param() | Grad() as value]:
+            return tensors.operate(m, "size", [value], site)
+        case "len" | "range" | "any" | "all" | "type" | "id" | "callable", _:
+            return data()
+        case "bool", [value]:
+            return conditions.as_value(conditions.truth(m, value))
+        case "sys.exit" | "exit" | "quit", _:
+            return NEVER
+        case "contextlib.nullcontext", _:
+            return Manager(value=given[0] if given else NONE)
+        case "functools.partial", [function, *bound]:
+            return Partial(function, tuple(bound), tuple(args.keywords.items()))
+        case "copy.deepcopy" | "copy.copy", [value]:
+            return _copy(m, value)
+        case "open" | "pathlib.Path" | "os.path.abspath", [Const(str()) as path, *_]:
+            return path  # enough to find a configuration file by
+        case "os.path.join", [*folders, Const(str()) as path]:
+            if all(isinstance(folder, Const) for folder in folders):
+                return Const(
+                    "/".join(str(part.value) for part in given if isinstance(part, Const)), path.site
+                )
+            return containers.in_unknown_folder(path)
+        case "json.load" | "yaml.safe_load", [source]:
+            return sharding.read_config(m, source) or data()
+        case "argparse.ArgumentParser" | "os.getenv" | "os.environ.get", _:
+            return data()
+        case "types.SimpleNamespace" | "argparse.Namespace", []:
+            return Map(Cells(args.keywords.items()), is_record=True)
+        case _ if name.startswith(NUMERIC_PACKAGES):
+            return tensors.operate(m, "numpy", args.values, site)
+    return _reflection(m, name, args) or _iteration(m, name, args)
+
+
+def _reflection(m: Machine, name: str, args: Arguments) -> Value | None:
+    match name, args.positional:
+        case "isinstance", [Grad() as value, _]:
+            return conditions.has_grad(value.parameter)
+        case "isinstance", [Obj(cls=Class() as cls), Class() as kind] if kind in (cls, *cls.ancestors):
+            return Const(True)
+        case "isinstance" | "issubclass", [value, kind]:
+            return conditions.about((name, object() if isinstance(value, Tensor) else value, kind))
+        case "hasattr", [_, Const(str() as attribute)]:
+            asks = facts.of_attribute(attribute) in ("asks-deepspeed", "partition-metadata")
+            return conditions.about_deepspeed() if asks else data()
+        case "getattr", [holder, Const(str() as attribute), *_]:
+            return members.read(m, holder, attribute, args.site)
+        case "getattr", [Obj() as holder, *_]:
+            return models.some_part(holder)
+        case "setattr", [holder, Const(str() as attribute), value]:
+            members.write(m, holder, attribute, value, args.site)
+            return NONE
+        case "setattr", [Obj() as holder, _, value]:
+            models.escape(m, [holder, value], args.site)
+            return NONE
+    return None
+
+
+def _iteration(m: Machine, name: str, args: Arguments) -> Value | None:
+    def each(iterable: Value) -> tuple[Value, ...]:
+        return containers.iterate(m, iterable).values
+
+    match name, args.positional:
+        case "list" | "tuple" | "set" | "itertools.chain", parts if not args.spread:
+            return containers.concatenate(m, parts)
+        case "iter" | "sorted" | "reversed" | "tqdm.tqdm" | "tqdm.auto.tqdm", [iterable, *_]:
+            return Seq.of(each(iterable), exact=False)
+        case "dict" | "collections.OrderedDict", sources:
+            mapping = Map(containers.entries(m, sources[0]) if sources else Cells())
+            mapping.cells.update([*args.keywords.items(), *([(REST, args.spread)] if args.spread else [])])
+            return mapping
+        case "next", [iterable, *_]:
+            return containers.picked(join_all(each(iterable)))
+        case "enumerate", [iterable, *_]:
+            return Seq.of((Seq.of([data(), value]) for value in each(iterable)), exact=False)
+        case "zip", iterables if not args.spread:
+            columns = [containers.iterate(m, iterable) for iterable in iterables]
+            if all(column.exact for column in columns):
+                return Seq.of(map(Seq.of, zip(*(column.values for column in columns), strict=False)))
+            return Seq.of([Seq.of(join_all(column.values) for column in columns)], exact=False)
+        case "map", [function, iterable]:
+            values = (containers.entering_loop(m, value) for value in each(iterable))
+            return Seq.of([calls.call(m, function, Arguments(args.site, [v])) for v in values], exact=False)
+        case "filter", [function, iterable]:
+            kept = (_passing(m, function, containers.entering_loop(m, v), args) for v in each(iterable))
+            return Seq.of([value for value in kept if value], exact=False)
+    return None
+
+
+def _passing(m: Machine, predicate: Value, value: Value, args: Arguments) -> Value | None:
+    test = conditions.truth(m, calls.call(m, predicate, Arguments(args.site, [value])))
+    if not isinstance(test, Cond):
+        return value if test else None
+    before, m.path = m.path, m.path | test.if_true
+    value = containers.settled(m, value)
+    m.path = before
+    return value
+
+
+def _copy(m: Machine, value: Value) -> Value:
+    match value:
+        case Map():
+            return Map(containers.entries(m, value), value.why, value.is_record)
+        case Obj() if value.is_module:
+            return models.copy(value)
+        case Obj() if value.graph is Graph.NONE:
+            return data()
+    return value if isinstance(value, Const | Tensor) else unknown()

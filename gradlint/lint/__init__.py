@@ -1,0 +1,1 @@
+"""A run of the linter: which files, and in which process."""

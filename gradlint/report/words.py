@@ -1,0 +1,44 @@
+"""Wording that every format shares."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+
+from gradlint.core.finding import KERNEL, Finding, Severity, Span, Verdict
+from gradlint.core.observation import Trace
+from gradlint.core.text import counted
+
+
+def place(span: Span) -> str:
+    if span.filename == KERNEL:
+        return f"In[{span.cell}]:{span.row}:{span.column}"
+    here = os.getcwd() + os.sep
+    cell = f"cell {span.cell}:" if span.cell else ""
+    return f"{span.filename.removeprefix(here)}:{cell}{span.row}:{span.column}"
+
+
+def grade(finding: Finding) -> str:
+    """Such as "error" or "error, confirmed"."""
+    traced = finding.verdict is not Verdict.SUSPECTED
+    return finding.severity.value + (f", {finding.verdict.value}" if traced else "")
+
+
+def summary(findings: Sequence[Finding], trace: Trace | None = None) -> str:
+    standing = Counter(each.severity for each in findings if each.verdict is not Verdict.REFUTED)
+    nouns = {Severity.POSSIBLE: "possible fault"}
+    parts = [counted(standing[level], nouns.get(level, level.value)) for level in Severity if standing[level]]
+    if refuted := len(findings) - standing.total():
+        parts.append(f"{counted(refuted, 'suspicion')} that the run refuted")
+    found = (
+        f"Found {', '.join(parts)}."
+        if parts
+        else "All checks passed!"
+        if trace is None
+        else "No fault found."
+    )
+    if trace is None:
+        return found
+    traced = f"{counted(trace.backward_passes, 'backward pass')} and {counted(trace.steps, 'optimizer step')}"
+    return f"Traced {traced}. {found}"

@@ -1,0 +1,123 @@
+"""A project's root, its files, and which file an import means."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+CODE_SUFFIXES = (".py", ".ipynb")
+SHELL_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
+CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
+SKIPPED_FOLDERS = frozenset(
+    {"__pycache__", "__pypackages__", "_build", "dist", "node_modules", "site-packages", "venv"}
+)
+IMPORT = re.compile(rb"\bimport\s*\([^)]*\)|\bfrom\s+[\w.]+(?=\s+import\b)|\bimport\s[\w., \t]+")
+
+
+def is_code(path: Path) -> bool:
+    return path.suffix in CODE_SUFFIXES
+
+
+def is_shell(path: Path) -> bool:
+    return path.suffix in SHELL_SUFFIXES or path.name == "Makefile"
+
+
+def is_config(path: Path) -> bool:
+    return path.suffix in CONFIG_SUFFIXES
+
+
+def root_of(path: Path) -> Path:
+    """The nearest git root, else the nearest folder with a pyproject.toml, else the path's own folder."""
+    folder = path if path.is_dir() else path.parent
+    upwards = [folder, *folder.parents]
+    marked = (
+        above for marker in (".git", "pyproject.toml") for above in upwards if (above / marker).exists()
+    )
+    return next(marked, folder)
+
+
+def walk(folder: Path, ignored: tuple[tuple[Path, GitIgnoreSpec], ...] = ()) -> Iterator[Path]:
+    """The files below a folder, less hidden folders, environments and what its .gitignore files name."""
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        if (rules := folder / ".gitignore").is_file():
+            lines = rules.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+            ignored = (*ignored, (folder, GitIgnoreSpec.from_lines(lines)))
+    except OSError:
+        return
+    for entry in entries:
+        path, is_folder = Path(entry.path), entry.is_dir(follow_symlinks=False)
+        if not (is_folder or is_code(path) or is_shell(path) or is_config(path)):
+            continue
+        ending = "/" if is_folder else ""
+        if any(spec.match_file(path.relative_to(base).as_posix() + ending) for base, spec in ignored):
+            continue
+        if not is_folder:
+            yield path
+        elif not (entry.name[0] == "." or entry.name in SKIPPED_FOLDERS or (path / "pyvenv.cfg").exists()):
+            yield from walk(path, ignored)
+
+
+class Project:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    @cached_property
+    def files(self) -> list[Path]:
+        return list(walk(self.root))
+
+    def files_at(self, path: Path) -> list[Path]:
+        """A named file, ignored or not; or the project's files below a named folder."""
+        if not path.is_dir():
+            return [path]
+        return [file for file in self.files if file.is_relative_to(path)] or list(walk(path))
+
+    def folders_above(self, file: Path) -> list[Path]:
+        """Where a path or an import in this file may start: its folder, and those up to the root."""
+        return [file.parent, *(above for above in file.parents[1:] if above.is_relative_to(self.root))]
+
+    def find_module(self, name: str, level: int, importer: Path, script: Path | None = None) -> Path | None:
+        """The file, or the folder of a namespace package, that an import names."""
+        if level:
+            starts = list(importer.parents[level - 1 : level])
+        else:
+            beside_script = [script.parent] if script else []
+            starts = [*beside_script, *self.folders_above(importer), self.root / "src"]
+        places = [start.joinpath(*name.split(".")) for start in starts]
+        files = (file for place in places for file in (place / "__init__.py", Path(f"{place}.py")))
+        return next(filter(os.path.isfile, files), None) or next(filter(os.path.isdir, places), None)
+
+    def find_file(self, name: str, mentioned_in: Path, folder: str = "") -> Path | None:
+        """The file that a relative path means, from any folder that the program may be started in."""
+        places = (start / folder / name for start in self.folders_above(mentioned_in))
+        return next((Path(os.path.abspath(place)) for place in places if os.path.isfile(place)), None)
+
+    def dependants(self, files: Iterable[Path]) -> set[Path]:
+        """Code that may import these files, however indirectly, or that names one that is a config.
+
+        Only the text is searched, so the answer errs on the side of too many.
+        """
+        found = set(files)
+        configs = [os.fsencode(path.name) for path in found if is_config(path)]
+        imported: dict[Path, set[bytes]] = {}
+        for path in self.files:
+            if is_code(path) and path not in found and os.path.isfile(path) and os.access(path, os.R_OK):
+                text = path.read_bytes()
+                imported[path] = set(re.findall(rb"\w+", b" ".join(IMPORT.findall(text))))
+                if any(name in text for name in configs):
+                    found.add(path)
+        newest = set(found)
+        while newest:
+            names = {os.fsencode(_module_name(path)) for path in newest if path.suffix == ".py"}
+            newest = {path for path, words in imported.items() if words & names} - found
+            found |= newest
+        return set(filter(is_code, found))
+
+
+def _module_name(path: Path) -> str:
+    return path.parent.name if path.stem == "__init__" else path.stem

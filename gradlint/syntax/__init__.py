@@ -1,0 +1,1 @@
+"""Lowering libcst's tree to a small one, with positions on demand."""

@@ -1,0 +1,304 @@
+"""libcst's tree to the small tree, by reading fields directly: a visitor costs twice the parse."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import libcst as cst
+from libcst.helpers import get_full_name_for_node
+
+from gradlint.syntax import tree as t
+
+N = TypeVar("N", bound=t.Node)
+CONSTANTS = {"True": True, "False": False, "None": None}
+OPERATIONS = {"Add": "add", "Subtract": "sub", "Multiply": "mul", "Divide": "div", "Minus": "neg"}
+COMPARISONS = {"Is": "is", "Equal": "==", "In": "in"}
+NEGATED_COMPARISONS = {"IsNot": "is", "NotEqual": "==", "NotIn": "in"}
+LONGEST_WORD = 200
+
+
+class Lowering:
+    """A method named after a libcst class lowers that class; what has none is opaque."""
+
+    def __init__(self, origin: t.Origin) -> None:
+        self.origin = origin
+        self.sources: list[cst.CSTNode] = []  # by serial
+        self.words: set[str] = set()
+        self.yields = False
+
+    def made(self, source: cst.CSTNode, node: N) -> N:
+        node.origin, node.serial = self.origin, len(self.sources)
+        self.sources.append(source)
+        return node
+
+    def one(self, source: cst.CSTNode) -> t.Node:
+        lower: Callable[[Any], t.Node] | None = getattr(self, type(source).__name__, None)
+        return self.made(source, lower(source) if lower else t.Opaque([]))
+
+    def optional(self, source: cst.CSTNode | None) -> t.Node | None:
+        return None if source is None else self.one(source)
+
+    def or_none(self, source: cst.CSTNode | None, parent: cst.CSTNode) -> t.Node:
+        return self.made(parent, t.Literal(None)) if source is None else self.one(source)
+
+    def block(self, suite: Any) -> t.Block:
+        """The statements of a module, a suite, or a clause that holds one."""
+        if suite is None:
+            return []
+        if isinstance(suite, cst.Else | cst.Finally | cst.ExceptHandler | cst.ExceptStarHandler):
+            return self.block(suite.body)
+        lowered: t.Block = []
+        for statement in suite.body:
+            if isinstance(statement, cst.SimpleStatementLine):
+                lowered += self.block(statement)
+            elif isinstance(statement, cst.Import | cst.ImportFrom):
+                lowered += self.imports(statement)
+            elif isinstance(statement, cst.Expr):
+                lowered.append(self.one(statement.value))
+            else:
+                lowered.append(self.one(statement))
+                if isinstance(statement, cst.For | cst.While) and statement.orelse:
+                    unbroken = self.made(statement, t.Opaque([]))
+                    lowered.append(self.made(statement, t.If(unbroken, self.block(statement.orelse), [])))
+        return lowered
+
+    # Expressions
+
+    def Name(self, node: cst.Name) -> t.Node:
+        if node.value in CONSTANTS:
+            return t.Literal(CONSTANTS[node.value])
+        self.words.add(node.value)
+        return t.Name(node.value)
+
+    def Integer(self, node: cst.Integer | cst.Float) -> t.Node:
+        return t.Literal(float(node.value) if isinstance(node, cst.Float) else int(node.value, 0))
+
+    Float = Integer
+
+    def SimpleString(self, node: cst.SimpleString) -> t.Node:
+        value: str | bytes = node.raw_value
+        if "\\" in node.value:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about the checked code's escape sequences
+                value = node.evaluated_value
+        if isinstance(value, str) and len(value) <= LONGEST_WORD:
+            self.words.add(value)
+        return t.Literal(value)
+
+    def ConcatenatedString(self, node: cst.ConcatenatedString) -> t.Node:
+        return t.Text([self.one(node.left), self.one(node.right)])
+
+    def FormattedString(self, node: cst.FormattedString) -> t.Node:
+        return t.Text([self.one(getattr(part, "expression", part)) for part in node.parts])
+
+    def FormattedStringText(self, node: cst.FormattedStringText) -> t.Node:
+        return t.Literal(node.value)
+
+    def Attribute(self, node: cst.Attribute) -> t.Node:
+        self.words.add(node.attr.value)
+        return t.Attribute(self.one(node.value), node.attr.value)
+
+    def Subscript(self, node: cst.Subscript) -> t.Node:
+        parts = [self.one(element.slice) for element in node.slice]
+        index = parts[0] if len(parts) == 1 else self.made(node, t.Opaque(parts))
+        return t.Subscript(self.one(node.value), index)
+
+    def Index(self, node: cst.Index) -> t.Node:
+        return self.one(node.value)
+
+    def Slice(self, node: cst.Slice) -> t.Node:
+        return t.Opaque([self.one(bound) for bound in (node.lower, node.upper, node.step) if bound])
+
+    def Call(self, node: cst.Call) -> t.Node:
+        call = t.Call(self.one(node.func), [], [])
+        for argument in node.args:
+            value = self.one(argument.value)
+            if argument.keyword or argument.star == "**":
+                call.keywords.append((argument.keyword.value if argument.keyword else None, value))
+            else:
+                call.positional.append(self.made(argument, t.Starred(value)) if argument.star else value)
+        return call
+
+    def BinaryOperation(self, node: cst.BinaryOperation) -> t.Node:
+        return t.Operation(_operation(node.operator), [self.one(node.left), self.one(node.right)])
+
+    def UnaryOperation(self, node: cst.UnaryOperation) -> t.Node:
+        operand = self.one(node.expression)
+        if isinstance(node.operator, cst.Not):
+            return t.Not(operand)
+        return t.Operation(_operation(node.operator), [operand])
+
+    def BooleanOperation(self, node: cst.BooleanOperation) -> t.Node:
+        return t.Logical(isinstance(node.operator, cst.And), self.one(node.left), self.one(node.right))
+
+    def Comparison(self, node: cst.Comparison) -> t.Node:
+        left, *rights = map(self.one, (node.left, *(target.comparator for target in node.comparisons)))
+        if len(rights) > 1:
+            return t.Opaque([left, *rights])
+        name = type(node.comparisons[0].operator).__name__
+        if name in NEGATED_COMPARISONS:
+            return t.Not(self.made(node, t.Compare(NEGATED_COMPARISONS[name], left, rights[0])))
+        return t.Compare(COMPARISONS.get(name, name), left, rights[0])
+
+    def IfExp(self, node: cst.IfExp) -> t.Node:
+        return t.Choice(self.one(node.test), self.one(node.body), self.one(node.orelse))
+
+    def Tuple(self, node: cst.Tuple | cst.List | cst.Set) -> t.Node:
+        return t.Sequence(
+            [self.one(item.value if isinstance(item, cst.Element) else item) for item in node.elements]
+        )
+
+    List = Set = Tuple
+
+    def StarredElement(self, node: cst.StarredElement) -> t.Node:
+        return t.Starred(self.one(node.value))
+
+    def Dict(self, node: cst.Dict) -> t.Node:
+        return t.Mapping([(self.optional(getattr(e, "key", None)), self.one(e.value)) for e in node.elements])
+
+    def ListComp(self, node: cst.ListComp | cst.SetComp | cst.GeneratorExp) -> t.Node:
+        return t.Comprehension(self.clauses(node.for_in, self.one(node.elt)), is_mapping=False)
+
+    SetComp = GeneratorExp = ListComp
+
+    def DictComp(self, node: cst.DictComp) -> t.Node:
+        pair = self.made(node, t.Sequence([self.one(node.key), self.one(node.value)]))
+        return t.Comprehension(self.clauses(node.for_in, pair), is_mapping=True)
+
+    def clauses(self, clause: cst.CompFor, element: t.Node) -> t.Block:
+        inner = clause.inner_for_in
+        body = self.clauses(inner, element) if inner else [self.made(clause, t.Yield(element))]
+        for condition in reversed(clause.ifs):
+            body = [self.made(condition, t.If(self.one(condition.test), body, []))]
+        return [self.made(clause, t.Loop(self.one(clause.target), self.one(clause.iter), body))]
+
+    def NamedExpr(self, node: cst.NamedExpr) -> t.Node:
+        return t.Assign([self.one(node.target)], self.one(node.value))
+
+    def Await(self, node: cst.Await) -> t.Node:
+        return self.one(node.expression)
+
+    def Yield(self, node: cst.Yield) -> t.Node:
+        self.yields = True
+        if isinstance(node.value, cst.From):
+            return t.Yield(self.made(node, t.Starred(self.one(node.value.item))))
+        return t.Yield(self.or_none(node.value, node))
+
+    def Lambda(self, node: cst.Lambda) -> t.Node:
+        return self.function("", node.params, lambda: [self.made(node, t.Return(self.one(node.body)))], [])
+
+    # Statements
+
+    def Assign(self, node: cst.Assign) -> t.Node:
+        return t.Assign([self.one(target.target) for target in node.targets], self.one(node.value))
+
+    def AnnAssign(self, node: cst.AnnAssign) -> t.Node:
+        """A bare annotation stays, as an opaque value, because it declares a dataclass's field."""
+        value = self.one(node.value) if node.value else self.made(node, t.Opaque([]))
+        return t.Assign([self.one(node.target)], value)
+
+    def AugAssign(self, node: cst.AugAssign) -> t.Node:
+        target = self.one(node.target)
+        result = t.Operation(_operation(node.operator), [target, self.one(node.value)])
+        return t.Assign([target], self.made(node, result))
+
+    def If(self, node: cst.If) -> t.Node:
+        otherwise = [self.one(node.orelse)] if isinstance(node.orelse, cst.If) else self.block(node.orelse)
+        return t.If(self.one(node.test), self.block(node.body), otherwise)
+
+    def Assert(self, node: cst.Assert) -> t.Node:
+        return t.If(self.one(node.test), [], [self.made(node, t.Jump("raise"))])
+
+    def Match(self, node: cst.Match) -> t.Node:
+        rest: t.Block = []
+        for case in reversed(node.cases):
+            test = self.made(case, t.Opaque([]))
+            if isinstance(case.pattern, cst.MatchValue) and not case.guard:
+                test = self.made(case, t.Compare("==", self.one(node.subject), self.one(case.pattern.value)))
+            elif isinstance(case.pattern, cst.MatchAs) and not (case.pattern.pattern or case.guard):
+                test = self.made(case, t.Literal(True))
+            rest = [self.made(case, t.If(test, self.block(case.body), rest))]
+        return rest[0]
+
+    def For(self, node: cst.For) -> t.Node:
+        return t.Loop(self.one(node.target), self.one(node.iter), self.block(node.body))
+
+    def While(self, node: cst.While) -> t.Node:
+        leave = self.made(node, t.If(self.one(node.test), [], [self.made(node, t.Jump("break"))]))
+        return t.Loop(None, None, [leave, *self.block(node.body)])
+
+    def With(self, node: cst.With) -> t.Node:
+        body = self.block(node.body)
+        for item in reversed(node.items):
+            target = self.one(item.asname.name) if item.asname else None
+            body = [self.made(item, t.With(self.one(item.item), target, body))]
+        return body[0]
+
+    def Try(self, node: cst.Try | cst.TryStar) -> t.Node:
+        body = self.block(node.body) + self.block(node.orelse)
+        return t.Try(body, [self.block(handler) for handler in node.handlers], self.block(node.finalbody))
+
+    TryStar = Try
+
+    def Return(self, node: cst.Return) -> t.Node:
+        return t.Return(self.or_none(node.value, node))
+
+    def Raise(self, node: cst.Raise | cst.Break | cst.Continue) -> t.Node:
+        return t.Jump(type(node).__name__.lower())
+
+    Break = Continue = Raise
+
+    def Global(self, node: cst.Global | cst.Nonlocal) -> t.Node:
+        return t.Outer([item.name.value for item in node.names], isinstance(node, cst.Global))
+
+    Nonlocal = Global
+
+    def FunctionDef(self, node: cst.FunctionDef) -> t.Node:
+        return self.function(node.name.value, node.params, lambda: self.block(node.body), node.decorators)
+
+    def ClassDef(self, node: cst.ClassDef) -> t.Node:
+        bases = [self.one(base.value) for base in node.bases]
+        decorators = [self.one(line.decorator) for line in node.decorators]
+        return t.ClassDef(node.name.value, bases, self.block(node.body), decorators)
+
+    def function(
+        self, name: str, params: cst.Parameters, body: Callable[[], t.Block], lines: Sequence[cst.Decorator]
+    ) -> t.Node:
+        decorators = [self.one(line.decorator) for line in lines]
+        groups: list[tuple[str, Sequence[object]]] = [
+            ("", (*params.posonly_params, *params.params)),
+            ("*", [params.star_arg]),
+            ("keyword", params.kwonly_params),
+            ("**", [params.star_kwarg]),
+        ]
+        parameters = [
+            self.parameter(p, kind) for kind, group in groups for p in group if isinstance(p, cst.Param)
+        ]
+        outer_words, outer_yields, self.words, self.yields = self.words, self.yields, set(), False
+        lowered = t.FunctionDef(name, parameters, body(), decorators, frozenset(self.words), self.yields)
+        outer_words |= self.words
+        self.words, self.yields = outer_words, outer_yields
+        return lowered
+
+    def parameter(self, node: cst.Param, kind: str) -> t.Parameter:
+        annotation = self.one(node.annotation.annotation) if node.annotation else None
+        return self.made(node, t.Parameter(node.name.value, kind, self.optional(node.default), annotation))
+
+    def imports(self, node: cst.Import | cst.ImportFrom) -> t.Block:
+        if isinstance(node, cst.Import):
+            return [self.made(n, t.Import(n.evaluated_name, 0, None, n.evaluated_alias)) for n in node.names]
+        module = (get_full_name_for_node(node.module) if node.module else None) or ""
+        level = len(node.relative)
+        if isinstance(node.names, cst.ImportStar):
+            return [self.made(node, t.Import(module, level, "*", None))]
+        self.words.update(name.evaluated_name for name in node.names)
+        return [
+            self.made(n, t.Import(module, level, n.evaluated_name, n.evaluated_alias)) for n in node.names
+        ]
+
+
+def _operation(operator: cst.CSTNode) -> str:
+    name = type(operator).__name__.removesuffix("Assign")
+    return OPERATIONS.get(name, name)

@@ -1,0 +1,250 @@
+"""The small tree that the interpreter walks. Sugar is gone: a comprehension is loops around a `Yield`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from typing import Protocol
+
+from gradlint.core.finding import Span
+
+
+class Origin(Protocol):
+    def locate(self, serial: int) -> Span: ...
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    origin: Origin = field(init=False, repr=False)
+    serial: int = field(init=False, repr=False)
+
+    def span(self) -> Span:
+        return self.origin.locate(self.serial)
+
+
+Block = list[Node]
+
+
+@dataclass(slots=True, eq=False)
+class Name(Node):
+    id: str
+
+
+@dataclass(slots=True, eq=False)
+class Literal(Node):
+    value: object
+
+
+@dataclass(slots=True, eq=False)
+class Attribute(Node):
+    value: Node
+    name: str
+
+
+@dataclass(slots=True, eq=False)
+class Subscript(Node):
+    value: Node
+    index: Node
+
+
+@dataclass(slots=True, eq=False)
+class Starred(Node):
+    value: Node
+
+
+@dataclass(slots=True, eq=False)
+class Call(Node):
+    function: Node
+    positional: list[Node]
+    keywords: list[tuple[str | None, Node]]  # None for `**`
+
+
+@dataclass(slots=True, eq=False)
+class Operation(Node):
+    """Arithmetic, named as torch names it: "add", "mul", "neg"."""
+
+    name: str
+    operands: list[Node]
+
+
+@dataclass(slots=True, eq=False)
+class Compare(Node):
+    operator: str  # "is", "==", "in", or another; `a != b` is `Not(Compare("=="))`
+    left: Node
+    right: Node
+
+
+@dataclass(slots=True, eq=False)
+class Not(Node):
+    operand: Node
+
+
+@dataclass(slots=True, eq=False)
+class Logical(Node):
+    is_and: bool
+    left: Node
+    right: Node
+
+
+@dataclass(slots=True, eq=False)
+class Choice(Node):
+    test: Node
+    then: Node
+    otherwise: Node
+
+
+@dataclass(slots=True, eq=False)
+class Sequence(Node):
+    items: list[Node]
+
+
+@dataclass(slots=True, eq=False)
+class Mapping(Node):
+    items: list[tuple[Node | None, Node]]  # None for `**`
+
+
+@dataclass(slots=True, eq=False)
+class Comprehension(Node):
+    body: Block
+    is_mapping: bool
+
+
+@dataclass(slots=True, eq=False)
+class Text(Node):
+    """A formatted string."""
+
+    parts: list[Node]
+
+
+@dataclass(slots=True, eq=False)
+class Opaque(Node):
+    """Something whose parts run but whose value is not followed, such as a slice."""
+
+    parts: list[Node]
+
+
+@dataclass(slots=True, eq=False)
+class Yield(Node):
+    value: Node
+
+
+@dataclass(slots=True, eq=False)
+class Assign(Node):
+    """A statement, or `:=`."""
+
+    targets: list[Node]
+    value: Node
+
+
+@dataclass(slots=True, eq=False)
+class If(Node):
+    test: Node
+    then: Block
+    otherwise: Block
+
+
+@dataclass(slots=True, eq=False)
+class Loop(Node):
+    """`for`; or `while`, with no target and its test at the top of the body."""
+
+    target: Node | None
+    iterable: Node | None
+    body: Block
+
+
+@dataclass(slots=True, eq=False)
+class With(Node):
+    manager: Node
+    target: Node | None
+    body: Block
+
+
+@dataclass(slots=True, eq=False)
+class Try(Node):
+    body: Block
+    handlers: list[Block]
+    finally_: Block
+
+
+@dataclass(slots=True, eq=False)
+class Return(Node):
+    value: Node
+
+
+@dataclass(slots=True, eq=False)
+class Jump(Node):
+    kind: str  # "break", "continue" or "raise"
+
+
+@dataclass(slots=True, eq=False)
+class Import(Node):
+    module: str
+    level: int
+    name: str | None  # after `from module import`; "*" for all
+    alias: str | None
+
+
+@dataclass(slots=True, eq=False)
+class Outer(Node):
+    """`global` or `nonlocal`."""
+
+    names: list[str]
+    is_global: bool
+
+
+@dataclass(slots=True, eq=False)
+class Parameter(Node):
+    name: str
+    kind: str  # "" where it may be positional, "keyword", "*" or "**"
+    default: Node | None
+    annotation: Node | None
+
+
+@dataclass(slots=True, eq=False)
+class FunctionDef(Node):
+    name: str  # empty for a lambda
+    parameters: list[Parameter]
+    body: Block
+    decorators: list[Node]
+    words: frozenset[str]  # the names, attributes and short strings in it
+    is_generator: bool
+
+
+@dataclass(slots=True, eq=False)
+class ClassDef(Node):
+    name: str
+    bases: list[Node]
+    body: Block
+    decorators: list[Node]
+
+
+@dataclass
+class File:
+    cells: list[tuple[int | None, Block]] = field(default_factory=list)  # a script is one, with no number
+    words: frozenset[str] = frozenset()
+
+    @property
+    def body(self) -> Block:
+        return [statement for _, block in self.cells for statement in block]
+
+
+def descend(*roots: object) -> Iterator[Node]:
+    """Every node at or below the given nodes and blocks."""
+    pending = list(roots)
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Node):
+            yield item
+            pending.extend(getattr(item, part.name) for part in fields(item) if part.init)
+        elif isinstance(item, list | tuple):
+            pending.extend(item)
+
+
+def mentions(words: frozenset[str], *roots: object) -> bool:
+    """Whether one of the words stands below the roots as a name, an attribute or a string."""
+    return any(
+        (isinstance(node, Name) and node.id in words)
+        or (isinstance(node, Attribute) and node.name in words)
+        or (isinstance(node, Literal) and node.value in words)
+        for node in descend(*roots)
+    )

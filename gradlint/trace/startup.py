@@ -1,0 +1,59 @@
+"""Starting and ending a traced program. This module does not import torch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+
+class Stop(BaseException):
+    """Ends a traced program early. Not an Exception, so that the program's own handlers let it by."""
+
+
+@contextmanager
+def after_torch_is_imported(action: Callable[[], None]) -> Iterator[None]:
+    """Leave the import to the program, which may first set variables such as OMP_NUM_THREADS."""
+    if "torch" in sys.modules:
+        action()
+        yield
+        return
+    finder = _Finder(action)
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        if finder in sys.meta_path:
+            sys.meta_path.remove(finder)
+
+
+class _Finder(MetaPathFinder):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
+        self.searching = False
+
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if fullname != "torch" or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec = find_spec(fullname)
+        finally:
+            self.searching = False
+        if spec is None or spec.loader is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_then_act(module: ModuleType) -> None:
+            del loader.exec_module
+            execute(module)
+            self.action()
+
+        loader.exec_module = execute_then_act
+        return spec
