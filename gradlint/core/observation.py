@@ -42,3 +42,14 @@ class Trace:
     steps: int = 0
     gaps: list[str] = field(default_factory=list)  # what could not be traced
     start: Span = field(default_factory=lambda: Span(""))  # the place that a gap is reported at
+
+    @classmethod
+    def of_all(cls, traces: list[Trace]) -> Trace:
+        return cls(
+            observations=[each for trace in traces for each in trace.observations],
+            parameters=traces[-1].parameters,
+            backward_passes=sum(trace.backward_passes for trace in traces),
+            steps=sum(trace.steps for trace in traces),
+            gaps=[gap for trace in traces for gap in trace.gaps],
+            start=traces[-1].start,
+        )

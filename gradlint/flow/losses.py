@@ -42,7 +42,9 @@ def report(m: Machine, loss: Value, end: Step, is_loss: Certainty) -> None:
     assert isinstance(end.site, tree.Node)
     tensor = tensors.of(m, loss, end.site)
     training = m.path | {(paths.TRAINING, True)}
-    for whole, cuts in ((False, tensor.terms), (True, tensor.cuts)):
+    # One fault gives one finding, and `generate` is a likelier culprit than a target's `no_grad`.
+    causes = [cut for cut in tensor.cuts if cut.kind is CutKind.GENERATE] or tensor.cuts[:1]
+    for whole, cuts in ((False, tensor.terms), (True, causes)):
         for cut in cuts:
             if paths.contradicts(cut.path, training):
                 continue

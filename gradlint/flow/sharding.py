@@ -235,7 +235,7 @@ def use(m: Machine, weight: Param, how: str, site: tree.Node) -> None:
             certainty = Certainty.UNSETTLED
     elif m.ambient.in_forward and certainty is Certainty.UNSETTLED:
         return
-    m.emit(WeightUse(site, how, (weight.owner, m.frame.function), certainty, why))
+    m.emit(WeightUse(site, how, _subject(m, weight.owner, certainty), certainty, why))
 
 
 def call(m: Machine, module: Obj, site: tree.Node) -> None:
@@ -246,7 +246,13 @@ def call(m: Machine, module: Obj, site: tree.Node) -> None:
     if _marks_above(m, module, Engine) or _marks_above(m, module, models.Escaped):
         return
     if found := _emptiness(m, module):
-        m.emit(WeightUse(site, "call", (module, m.frame.function), *found))
+        m.emit(WeightUse(site, "call", _subject(m, module, found[0]), *found))
+
+
+def _subject(m: Machine, module: Obj, certainty: Certainty) -> object:
+    """One function's uses of one module are one fault; what is only possible is said once a function."""
+    function = m.frame.function.node if m.frame.function else m.frame.scope.module
+    return function if certainty is Certainty.UNSETTLED else (function, module)
 
 
 def _marks_above(m: Machine, module: Obj, kind: type[Mark]) -> list[Mark]:
@@ -284,7 +290,7 @@ def _hints_at_zero3(m: Machine, module: Namespace) -> bool:
     """Whether the file uses ZeRO-3's API, holds or names a stage-3 configuration, or lies beside one."""
     if module.hints_at_zero3 is None:
         launches = m.program.launches
-        api = facts.words("gather", "partition-metadata") | {"is_deepspeed_zero3_enabled"}
+        api = facts.words("gather") | {word for word in facts.words("asks-deepspeed") if "zero3" in word}
         beside = (p.name for p in launches.project.files if p.parent == module.file.parent and is_config(p))
         module.hints_at_zero3 = (
             bool(api & module.words)

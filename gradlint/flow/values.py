@@ -314,7 +314,7 @@ def join(a: Value, b: Value) -> Value:
                 distinct_cuts(a.terms + b.terms),
                 a.fed | b.fed,
                 a.scalar and b.scalar,
-                a.is_loss or b.is_loss,
+                a.is_loss and b.is_loss,
             )
         case Assumed(), Assumed():
             return Assumed(a.path & b.path)

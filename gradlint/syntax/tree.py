@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Protocol
 
 from gradlint.core.finding import Span
@@ -235,16 +236,17 @@ def descend(*roots: object) -> Iterator[Node]:
         item = pending.pop()
         if isinstance(item, Node):
             yield item
-            pending.extend(getattr(item, part.name) for part in fields(item) if part.init)
+            pending.extend(getattr(item, part) for part in item.__match_args__)
         elif isinstance(item, list | tuple):
             pending.extend(item)
 
 
-def mentions(words: frozenset[str], *roots: object) -> bool:
-    """Whether one of the words stands below the roots as a name, an attribute or a string."""
-    return any(
-        (isinstance(node, Name) and node.id in words)
-        or (isinstance(node, Attribute) and node.name in words)
-        or (isinstance(node, Literal) and node.value in words)
-        for node in descend(*roots)
-    )
+def mentions(words: frozenset[str], block: Block) -> bool:
+    """Whether one of the words stands in the block as a name, an attribute or a string."""
+    return any(not words.isdisjoint(_words(statement)) for statement in block)
+
+
+@lru_cache(maxsize=10_000)
+def _words(statement: Node) -> frozenset[object]:
+    holds = {Name: "id", Attribute: "name", Literal: "value"}
+    return frozenset(getattr(node, holds[type(node)]) for node in descend(statement) if type(node) in holds)

@@ -1,0 +1,134 @@
+"""The notebook as it now stands, worked out from the cells that the kernel has run."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import re
+import sys
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from types import CodeType
+from typing import Any
+
+from gradlint.core.finding import KERNEL, Span
+from gradlint.sources import documents
+from gradlint.trace.frames import Cell
+
+OWN_LINES = re.compile(r"^[ \t]*%(gradcheck|(re)?load_ext[ \t]+gradlint)\b.*", re.MULTILINE)
+REPLAYED = re.compile(r"<replay of In\[(\d+)\]>")
+
+
+def has_code(text: str) -> bool:
+    return any(line.strip()[:1] not in ("", "#") for line in OWN_LINES.sub("", text).splitlines())
+
+
+@dataclass
+class RunCell:
+    number: int
+    text: str
+    id: str | None
+
+    @cached_property
+    def python(self) -> str:
+        return documents.cell(KERNEL, self.number, OWN_LINES.sub("", self.text)).python
+
+    @cached_property
+    def code(self) -> CodeType | None:
+        """Compiled with its rows as the user sees them; None if it is not valid Python."""
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                name = f"<replay of In[{self.number}]>"
+                return compile(self.python, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        except (SyntaxError, ValueError):
+            return None
+
+    @cached_property
+    def names(self) -> tuple[set[str], set[str]]:
+        """The variables that it needs from earlier cells, and those that it sets other than by import."""
+        needs: set[str] = set()
+        sets: set[str] = set()
+        imports: set[str] = set()
+        previous = ""
+        for each in dis.get_instructions(self.code) if self.code else ():
+            if each.opname == "STORE_NAME":
+                (imports if previous.startswith("IMPORT") else sets).add(each.argval)
+            elif each.opname == "LOAD_NAME" and each.argval not in sets | imports:
+                needs.add(each.argval)
+            previous = each.opname
+        return needs, sets
+
+    @cached_property
+    def definitions(self) -> dict[str, range]:
+        body = ast.parse(self.python).body if self.code else []
+        kinds = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+        return {n.name: range(n.lineno, (n.end_lineno or 0) + 1) for n in body if isinstance(n, kinds)}
+
+    def replaces(self, older: RunCell) -> bool:
+        """A re-run or an edit. Not every client sends ids, so setting the same variables anew counts too."""
+        needs, sets = self.names
+        if (self.id and self.id == older.id) or self.text == older.text:
+            return True
+        return bool(sets) and sets == older.names[1] and not needs & sets
+
+
+class History:
+    def __init__(self, shell: Any) -> None:
+        self.shell = shell
+        self.ids: dict[int, str] = {}  # known for the cells run since the extension was loaded
+
+    def texts(self) -> dict[int, str]:
+        return {number: text for _, number, text in self.shell.history_manager.get_range(raw=True)}
+
+    def cell(self, number: int) -> RunCell | None:
+        text = self.texts().get(number)
+        return None if text is None else RunCell(number, text, self.ids.get(number))
+
+    def current(self) -> list[RunCell]:
+        """Each cell as it last ran. A new version takes the old one's place, if what it needs is above."""
+        cells: list[RunCell] = []
+        for number, text in self.texts().items():
+            cell = RunCell(number, text, self.ids.get(number))
+            if not has_code(text):
+                continue
+            place = next((n for n in reversed(range(len(cells))) if cell.replaces(cells[n])), None)
+            if place is not None:
+                del cells[place]
+            if place is None or any(cell.names[0] & later.names[1] for later in cells[place:]):
+                place = len(cells)
+            cells.insert(place, cell)
+        return cells
+
+    def just_failed(self, cells: list[RunCell]) -> RunCell | None:
+        """The latest cell, if the last traceback is its own; Python keeps that traceback indefinitely."""
+        latest = max(cells, key=lambda cell: cell.number, default=None)
+        entry = getattr(sys, "last_traceback", None)
+        while entry and latest:
+            if found := self.find(entry.tb_frame.f_code.co_filename):
+                return latest if found.number == latest.number else None
+            entry = entry.tb_next
+        return None
+
+    def find(self, filename: str) -> Cell | None:
+        """The cell that code with this file name came from."""
+        replayed = REPLAYED.fullmatch(filename)
+        named = self.shell.compile.format_code_name(filename)
+        found = replayed or (named and re.fullmatch(r"In\[(\d+)\]", named[1]))
+        if not found or (text := self.texts().get(int(found[1]))) is None:
+            return None
+        return Cell(int(found[1]), text, 0 if replayed else documents.leading_blank_rows(text))
+
+
+def is_outdated(span: Span, cells: list[RunCell]) -> bool:
+    """Whether the span lies in a function or class that a later cell has defined again."""
+    names = {
+        n
+        for cell in cells
+        if cell.number == span.cell
+        for n, rows in cell.definitions.items()
+        if span.row in rows
+    }
+    later = (cell for cell in cells if cell.number > (span.cell or 0))
+    return span.filename == KERNEL and any(names & cell.definitions.keys() for cell in later)

@@ -1,0 +1,150 @@
+"""Stops a replay before it does to the world what a rollback could not undo."""
+
+from __future__ import annotations
+
+import http.client
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from gradlint.core import facts
+from gradlint.trace.frames import Frames, outwards, package_of
+from gradlint.trace.intercept import wrap
+from gradlint.trace.startup import Stop
+
+DELETIONS = ("os.remove", "os.rmdir", "os.truncate", "shutil.rmtree")
+PROCESSES = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn", "os.forkpty")
+WATCHED = frozenset({"open", "os.mkdir", "os.rename", *DELETIONS, *PROCESSES})
+_guards: list[Guard] = []
+
+
+class Guard:
+    """New files and appended logs are let through, since loggers make them before training starts."""
+
+    def __init__(self, frames: Frames) -> None:
+        self.frames = frames
+        self.touched: dict[str, bool] = {}  # path -> whether the replay created it
+        self._owner = os.getpid(), threading.get_ident()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        _install()
+        with ExitStack() as stack:
+            # These write from C++ and Rust, which Python's audit events do not cover.
+            wrap(stack, torch.serialization, "_open_zipfile_writer", self._save)
+            if safetensors := sys.modules.get("safetensors.torch"):
+                wrap(stack, safetensors, "serialize_file", self._save_file)
+            wrap(stack, http.client.HTTPConnection, "putrequest", self._request)
+            for client in filter(None, map(sys.modules.get, ("httpx", "httpx2"))):
+                wrap(stack, client.Client, "send", self._request)
+            _guards.append(self)
+            stack.callback(_guards.remove, self)
+            yield
+
+    def left_behind(self) -> list[str]:
+        return [path for path in self.touched if os.path.isfile(path) and not _is_scratch(path)]
+
+    def audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event in PROCESSES:
+            callers = (f for f in outwards(sys._getframe(2)) if package_of(f) not in sys.stdlib_module_names)
+            caller = next(callers, None)
+            # Libraries start compilers and probes of their own; only the user's commands are a risk.
+            if caller and (self.frames.is_user(caller) or package_of(caller) in ("IPython", "ptyprocess")):
+                raise Stop("before a shell command")
+            return
+        if isinstance(args[0], int) or (event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR)):
+            return
+        path = os.path.abspath(os.fsdecode(args[0]))
+        if any(
+            frame.f_code.co_name in facts.words("save") and not self.frames.is_user(frame)
+            for frame in outwards(sys._getframe())
+        ):
+            raise Stop("before writing a checkpoint")
+        if event == "os.rename":
+            target = os.path.abspath(os.fsdecode(args[1]))
+            self._protect(path, "moving")
+            self._protect(target, "overwriting")
+            self.touched[target] = True
+        elif event in DELETIONS:
+            self._protect(path, "deleting")
+        elif not os.path.lexists(path):
+            self.touched[path] = True
+        elif event == "open" and args[2] & os.O_APPEND:
+            self.touched.setdefault(path, False)
+        elif event == "open" and not args[2] & os.O_EXCL and os.path.isfile(path):
+            self._protect(path, "overwriting")
+
+    def _protect(self, path: str, verb: str) -> None:
+        if os.path.lexists(path) and not self.touched.get(path) and not _is_scratch(path):
+            raise Stop(f"before {verb} {path}")
+
+    def is_replaying(self) -> bool:
+        return self._owner == (os.getpid(), threading.get_ident())
+
+    def _save(self, save: Callable[..., Any], target: Any, *args: Any, **kwargs: Any) -> Any:
+        is_file = isinstance(target, str | os.PathLike) or hasattr(target, "name")
+        return self._save_file(save, target, *args, **kwargs) if is_file else save(target, *args, **kwargs)
+
+    def _save_file(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.is_replaying():
+            raise Stop("before writing a checkpoint")
+        return save(*args, **kwargs)
+
+    def _request(self, send: Callable[..., Any], client: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.is_replaying() and getattr(request, "method", request) not in ("GET", "HEAD"):
+            raise Stop("before an upload")
+        return send(client, request, *args, **kwargs)
+
+
+@contextmanager
+def time_limit(seconds: float, is_progressing: Callable[[], bool]) -> Iterator[None]:
+    """Stop the block if it makes no progress for this long. Windows and other threads have no alarm."""
+
+    def ring(number: int, frame: object) -> None:
+        if not is_progressing():
+            raise Stop(f"after {seconds:g} seconds with no optimizer step")
+
+    with handling(getattr(signal, "SIGALRM", None), ring) as is_set:
+        earlier = signal.setitimer(signal.ITIMER_REAL, seconds, seconds) if is_set else None
+        try:
+            yield
+        finally:
+            if earlier:
+                signal.setitimer(signal.ITIMER_REAL, *earlier)
+
+
+@contextmanager
+def handling(number: int | None, handler: Any) -> Iterator[bool]:
+    """Handle a signal for a while, where that can be done."""
+    if number is None or threading.current_thread() is not threading.main_thread():
+        yield False
+        return
+    before = signal.signal(number, handler)
+    try:
+        yield True
+    finally:
+        signal.signal(number, before)
+
+
+def _is_scratch(path: str) -> bool:
+    return "__pycache__" in path or (
+        path.endswith(".lock") and not (os.path.isfile(path) and os.path.getsize(path))
+    )
+
+
+@cache
+def _install() -> None:
+    """An audit hook cannot be removed, so there is one for the process, idle between replays."""
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if _guards and event in WATCHED and _guards[-1].is_replaying():
+            _guards[-1].audit(event, args)
+
+    sys.addaudithook(hook)

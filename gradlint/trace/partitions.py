@@ -1,0 +1,78 @@
+"""Uses of a weight that ZeRO-3 holds partitioned. Only attributes are read, so no collective starts."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from gradlint.core import facts
+from gradlint.core.finding import Span
+from gradlint.core.observation import Weight
+from gradlint.trace import frames
+from gradlint.trace.log import Log
+from gradlint.trace.models import Models, held_by, named_parameters
+
+# These are not uses of its values, or not yet: only the linter can tell what becomes of the result.
+HARMLESS_ALONE = frozenset({"data", "detach", "to", "cuda", "cpu", "__repr__", "__format__", "__reduce_ex__"})
+NOT_USES = frozenset({"grad", "requires_grad_"})
+OWN_FRAMES = ("gradlint", "torch")
+
+
+def is_partitioned(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "ds_id") and getattr(parameter, "ds_status").name == "NOT_AVAILABLE"  # noqa: B009
+
+
+class Partitions:
+    def __init__(self, log: Log, models: Models, places: frames.Frames, watched: Sequence[Span]) -> None:
+        self.log, self.models, self.frames, self.watched = log, models, places, watched
+        self._reported: dict[object, Span] = {}
+
+    def note(self, name: str, parameters: list[torch.Tensor], raised: bool) -> None:
+        empty = next(filter(is_partitioned, parameters), None)
+        if (empty is None and not self.watched) or name in NOT_USES or name.endswith("="):
+            return
+        is_direct, is_call = True, False
+        for frame in frames.outwards(sys._getframe(1)):
+            if self.frames.is_user(frame):
+                break
+            module = str(frame.f_globals.get("__name__"))
+            if frames.package_of(frame) not in OWN_FRAMES and not raised:
+                return  # DeepSpeed, or a library that knows about it
+            is_call = is_call or frame.f_code.co_name == "_call_impl"
+            is_direct = is_direct and not module.startswith(
+                ("torch.nn.modules", "torch.nn.utils", "torch.optim")
+            )
+        else:
+            return
+        span = self.frames.span(frame)
+        if empty is None:
+            if any(span.shares_a_row(place) for place in self.watched):
+                if hasattr(parameters[0], "ds_id"):
+                    self.log.note("GL801", Weight.HARMLESS, "under ZeRO-3, the weight was whole here", span)
+                else:
+                    self.log.note(
+                        "GL801", Weight.UNCLEAR, "ZeRO-3 did not hold this weight in this run", span
+                    )
+            return
+        is_size = facts.of_operation(name) == "size"
+        if (is_size and frames.mentions(frame, facts.words("partition-metadata"))) or not (
+            is_direct or raised
+        ):
+            return
+        is_fault = raised or name not in HARMLESS_ALONE
+        if (span, is_fault) in self._reported:
+            return
+        self._reported[span, is_fault] = span
+        models = self.models.roots(beside=held_by(frame))
+        named = (n for root in models for n, each in named_parameters([root]) if each is empty)
+        shape = list(getattr(empty, "ds_shape", ()))
+        evidence = f"`{next(named, 'the weight')}` was partitioned, with shape [0] in place of {shape}"
+        if not is_fault:
+            self.log.note("GL801", Weight.SYMPTOM, evidence, span)
+        # One function's uses of one weight are one fault.
+        elif self._reported.setdefault((frame.f_code, id(empty)), span) == span:
+            self.log.fault("GL801", "call" if is_call else "size" if is_size else "compute", span, evidence)
+        else:
+            self.log.note("GL801", Weight.SYMPTOM, evidence, span)

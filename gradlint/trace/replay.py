@@ -1,0 +1,118 @@
+"""Running code under the tracer for a few steps, and leaving the process as it was."""
+
+from __future__ import annotations
+
+import dis
+import signal
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+import psutil
+import torch
+
+from gradlint.core.finding import Finding, Span
+from gradlint.core.observation import Trace
+from gradlint.core.text import listed
+from gradlint.trace.frames import CellFinder
+from gradlint.trace.guard import Guard, handling, time_limit
+from gradlint.trace.snapshot import CannotReplay, Snapshot
+from gradlint.trace.startup import Stop
+from gradlint.trace.tracer import Tracer
+
+MOST_IDLE_PASSES = 8
+MOST_IDLE_SECONDS = 60.0
+REMOTE_LOGGERS = ("wandb", "mlflow", "comet_ml", "neptune", "clearml")
+
+
+@dataclass
+class Replay:
+    trace: Trace
+    ending: str = "ran to its end"
+    not_undone: list[str] = field(default_factory=list)
+
+
+def replay(
+    code: CodeType,
+    namespace: dict[str, Any],
+    hidden: Iterable[str],
+    suspected: Sequence[Finding],
+    steps: int,
+    find_cell: CellFinder,
+    start: Span,
+) -> Replay:
+    _check_room_for_copies(code, namespace)
+    iterators = [name for name in _names(code, "LOAD") if isinstance(namespace.get(name), Iterator)]
+    snapshot = Snapshot(namespace, hidden)
+    tracer = Tracer(suspected, steps, MOST_IDLE_PASSES, find_cell, start)
+    guard, outcome = Guard(tracer.frames), Replay(tracer.trace)
+    counts = [0]
+
+    def is_progressing() -> bool:
+        counts.append(tracer.trace.steps)
+        return counts[-1] > counts[-2]
+
+    error: BaseException | None = None
+    try:
+        snapshot.push_on()
+        tracer.start()
+        with guard.active(), time_limit(MOST_IDLE_SECONDS, is_progressing):
+            exec(code, namespace)
+    except BaseException as raised:
+        error = raised
+    finally:
+        with handling(signal.SIGINT, signal.SIG_IGN):  # a second Ctrl-C must not cut the rollback short
+            try:
+                tracer.stop(error)
+            finally:
+                outcome.not_undone = snapshot.restore()
+    if error is not None:
+        outcome.ending = _ending(error)
+    if iterators:
+        outcome.not_undone.append(f"items may have been taken from {listed(iterators)}")
+    if files := guard.left_behind():
+        outcome.not_undone.append(f"the cell created or added to {listed(files)}")
+    if loggers := [name for name in REMOTE_LOGGERS if name in sys.modules]:
+        outcome.not_undone.append(f"anything that the cell logged to {listed(loggers)} stays logged")
+    return outcome
+
+
+def _ending(error: BaseException) -> str:
+    if isinstance(error, Stop):
+        return f"was stopped {error}"
+    if isinstance(error, KeyboardInterrupt):
+        return "was interrupted"
+    return f"raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def _names(code: CodeType, action: str) -> list[str]:
+    wanted = (f"{action}_NAME", f"{action}_GLOBAL")
+    return list(dict.fromkeys(each.argval for each in dis.get_instructions(code) if each.opname in wanted))
+
+
+def _check_room_for_copies(code: CodeType, namespace: dict[str, Any]) -> None:
+    """A cell that builds a model anew would hold it beside the old one, which the snapshot keeps alive."""
+    first_uses: dict[str, str] = {}
+    for each in dis.get_instructions(code):
+        if each.opname in ("LOAD_NAME", "STORE_NAME"):
+            first_uses.setdefault(each.argval, each.opname)
+    rebuilt = [namespace.get(name) for name, use in first_uses.items() if use == "STORE_NAME"]
+    parameters = {
+        id(p): p for model in rebuilt if isinstance(model, torch.nn.Module) for p in model.parameters()
+    }
+    sizes: Counter[torch.device] = Counter()
+    for parameter in parameters.values():
+        sizes[parameter.device] += parameter.numel() * parameter.element_size()
+    for device, size in sizes.items():
+        if device.type != "meta" and size > _free_bytes(device):
+            raise CannotReplay(f"the cell builds a model, and a second copy would not fit on {device}")
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
