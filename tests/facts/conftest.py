@@ -1,0 +1,46 @@
+import inspect
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+from gradlint.core import facts
+
+with patch.dict(os.environ, DS_ACCELERATOR="cpu"):  # it picks its device on import
+    import deepspeed  # noqa: F401
+
+
+@pytest.fixture
+def fact(request):
+    """The fact that the test is named after: "grad-off" in torch.toml for test_torch.py::test_grad_off."""
+    library = request.path.stem.removeprefix("test_")
+    name = request.node.originalname.removeprefix("test_").partition("__")[0].replace("_", "-")
+    return next(each for each in facts.every() if (each.library, each.id) == (library, name))
+
+
+@pytest.fixture(scope="session")
+def rank():
+    """The process of rank.py. It ends when its input is closed."""
+    command = [sys.executable, "-m", "facts.rank"]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, cwd=Path(__file__).parents[1], stdin=pipe, stdout=pipe) as process:
+        yield process
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """A test that is marked `on_one_rank` runs there."""
+    if (process := pyfuncitem.funcargs.get("rank")) is None:
+        return None
+    pickle.dump((str(pyfuncitem.path), pyfuncitem.originalname, _arguments(pyfuncitem)), process.stdin)
+    process.stdin.flush()
+    if failure := pickle.load(process.stdout):
+        pytest.fail(failure, pytrace=False)
+    return True
+
+
+def _arguments(item):
+    return {name: item.funcargs[name] for name in inspect.signature(item.obj).parameters}

@@ -1,0 +1,158 @@
+import json
+import os
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from accelerate import Accelerator, DeepSpeedPlugin, DistributedType
+from accelerate.commands import launch as command
+from facts.support import (
+    called,
+    is_partitioned,
+    llama,
+    loads_partitioned,
+    mlp,
+    on_one_rank,
+    settings,
+    zero_config,
+)
+
+pytestmark = on_one_rank
+
+
+def prepared(stage, accumulation=1):
+    config = zero_config(stage, gradient_accumulation_steps=accumulation, zero_allow_untested_optimizer=True)
+    plugin = None if stage is None else DeepSpeedPlugin(config)
+    accelerator = Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=accumulation)
+    model = mlp()
+    wrapper, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    return accelerator, model, wrapper
+
+
+def launch(*options, **deepspeed_config):
+    """Take on the environment that `accelerate launch` gives a script."""
+    content = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "DEEPSPEED", "num_processes": 1}
+    content["deepspeed_config"] = {"gradient_accumulation_steps": 1, **deepspeed_config}
+    Path("launch.yaml").write_text(yaml.safe_dump(content))
+    with socket.socket() as held:  # the launcher probes its port
+        held.bind(("127.0.0.1", 0))
+        words = [
+            *(options or ["--config_file", "launch.yaml"]),
+            f"--main_process_port={held.getsockname()[1]}",
+        ]
+        args = command.launch_command_parser().parse_args([*words, "train.py"])
+        args, defaults, _ = command._validate_launch_command(args)
+        args.deepspeed_fields_from_accelerate_config = ",".join(defaults.deepspeed_config if defaults else ())
+        os.environ.update(command.prepare_deepspeed_cmd_env(args)[1])
+
+
+@pytest.mark.parametrize("keyword", ["deepspeed_plugin", "deepspeed_plugins"])
+def test_accelerator(fact, keyword):
+    assert keyword in fact.roles["plugin"]
+    llama().save_pretrained(".")
+    plugin = DeepSpeedPlugin(zero_stage=3)
+    assert not loads_partitioned()
+    assert Accelerator(**{keyword: plugin}).distributed_type == DistributedType.DEEPSPEED
+    assert loads_partitioned()
+
+
+def test_deepspeed_plugin(fact):
+    def meaning(plugin):
+        return plugin.deepspeed_config["zero_optimization"]["stage"], plugin.zero3_init_flag
+
+    for cls in called(fact).values():
+        assert meaning(cls()) == (2, False)
+        assert meaning(cls(zero_stage=3)) == (3, True)
+        assert meaning(cls(zero_stage=3, zero3_init_flag=False)) == (3, False)
+        assert meaning(cls(zero_config(3))) == (3, True)
+        assert meaning(cls(zero_config(1), zero_stage=3)) == (1, False)
+
+
+def test_zero3_init_flag_does_not_keep_from_pretrained_from_partitioning():
+    llama().save_pretrained(".")
+    accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(zero_stage=3, zero3_init_flag=False))
+    assert not accelerator.deepspeed_plugin.zero3_init_flag
+    assert loads_partitioned()
+
+
+@pytest.mark.parametrize("start", ["Accelerator", "TrainingArguments"])
+@pytest.mark.parametrize(
+    ("section", "stage", "flag"),
+    [
+        ({}, 2, False),
+        ({"zero_stage": 3}, 3, True),
+        ({"zero_stage": 3, "zero3_init_flag": False}, 3, False),
+    ],
+)
+def test_launch_file_defaults(start, section, stage, flag):
+    llama().save_pretrained(".")
+    launch(**section)
+    assert not loads_partitioned()
+    started = Accelerator() if start == "Accelerator" else settings()
+    assert (started.deepspeed_plugin.zero_stage, started.deepspeed_plugin.zero3_init_flag) == (stage, flag)
+    assert loads_partitioned() == (stage == 3)
+
+
+def test_use_deepspeed_defaults_to_stage_2():
+    launch("--use_deepspeed", "--num_processes=1")
+    assert Accelerator().deepspeed_plugin.zero_stage == 2
+
+
+def test_launch_with_a_deepspeed_file_takes_its_stage():
+    Path("zero.json").write_text(json.dumps(zero_config(3)))
+    launch("--use_deepspeed", "--num_processes=1", "--deepspeed_config_file=zero.json")
+    plugin = Accelerator().deepspeed_plugin
+    assert (plugin.zero_stage, plugin.zero3_init_flag) == (3, True)
+
+
+@pytest.mark.parametrize("stage", [None, 2, 3])
+def test_prepare(stage):
+    _, model, wrapper = prepared(stage)
+    assert getattr(wrapper, "module", wrapper) is model
+    assert is_partitioned(model) == (stage == 3)
+    assert wrapper(torch.ones(1, 4)).requires_grad
+
+
+@pytest.mark.parametrize("stage", [None, 0, 1, 2, 3])
+def test_backward_steps_the_engine(stage):
+    accelerator, model, wrapper = prepared(stage)
+    loss = wrapper(torch.ones(1, 4)).sum()
+    accelerator.backward(loss)
+    assert (model[0].weight.grad is None) == (stage is not None)
+    assert (wrapper(torch.ones(1, 4)).sum() != loss) == (stage is not None)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_grad_in_the_middle_of_an_accumulation(stage):
+    accelerator, model, wrapper = prepared(stage, accumulation=2)
+    has_grad = []
+    for _ in range(2):
+        with accelerator.accumulate(wrapper):
+            accelerator.backward(wrapper(torch.ones(1, 4)).sum())
+            has_grad.append(model[0].weight.grad is not None)
+    assert has_grad == [stage < 2, False], has_grad
+
+
+def test_unwrap_model(fact):
+    accelerator, model, wrapper = prepared(3)
+    for name in fact.methods:
+        assert getattr(accelerator, name)(wrapper) is model
+        assert is_partitioned(model)
+
+
+@pytest.mark.parametrize("stage", [None, 3])
+def test_deepspeed_state(stage):
+    accelerator, *_ = prepared(stage)
+    assert getattr(accelerator.state.deepspeed_plugin, "zero_stage", None) == stage
+    assert (accelerator.distributed_type == DistributedType.DEEPSPEED) == bool(stage)
+
+
+def test_save_state(fact):
+    accelerator, model, wrapper = prepared(None)
+    accelerator.backward(wrapper(torch.ones(1, 4)).sum())
+    for name in fact.methods:
+        getattr(accelerator, name)(name)
+        assert list(Path(name).glob("model.*"))
+        assert all(each.requires_grad and each.grad is not None for each in model.parameters())

@@ -1,0 +1,144 @@
+import deepspeed
+import pytest
+import torch
+from facts.support import called, is_partitioned, mlp, on_one_rank, zero_config
+from torch import nn
+
+pytestmark = on_one_rank
+X = torch.ones(1, 4)
+
+
+def start(model, config):
+    optimizer = torch.optim.AdamW(model.parameters())
+    return deepspeed.initialize(None, model, optimizer, config=config)[0]
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_initialize(fact, stage):
+    for keyword in fact.roles["config"]:
+        model = mlp()
+        optimizer = torch.optim.AdamW(model.parameters())
+        engine, _, _, _ = deepspeed.initialize(None, model, optimizer, **{keyword: zero_config(stage)})
+        assert engine.module is model
+        assert is_partitioned(model) == (stage == 3)
+        assert engine(X).requires_grad and model[0](X).requires_grad
+
+
+@pytest.mark.parametrize("section", [{}, {"zero_optimization": {}}])
+def test_the_default_stage_is_0(section):
+    assert start(mlp(), {"train_batch_size": 1, **section}).zero_optimization_stage() == 0
+
+
+def test_zero_init(fact):
+    for init in called(fact).values():
+        with init(enabled=False):
+            whole = mlp()
+        with init():
+            built = mlp()
+        assert is_partitioned(built) and not is_partitioned(whole) and not is_partitioned(mlp())
+        init(whole)
+        assert is_partitioned(whole)
+
+
+def test_zero_init_partitions_whatever_the_stage():
+    with deepspeed.zero.Init(config_dict_or_path=zero_config(2)):
+        assert is_partitioned(mlp())
+
+
+def test_own_parameters_are_whole_until_init_ends():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.own, self.child = nn.Parameter(torch.ones(4)), nn.Linear(4, 4)
+            assert (self.own.numel(), self.child.weight.numel()) == (4, 0)
+
+    with deepspeed.zero.Init():
+        assert is_partitioned(Model())
+
+
+def test_a_partitioned_module_runs_only_in_an_engine():
+    with deepspeed.zero.Init(config_dict_or_path=zero_config(3)):
+        model = mlp()
+    with pytest.raises(RuntimeError):
+        model(X)
+    start(model, zero_config(3))
+    assert model(X).shape == (1, 1)
+
+
+def test_a_childs_weight_is_whole_inside_forward():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.child = nn.Linear(4, 4)
+
+        def forward(self, x):
+            assert is_partitioned(self.child)  # only access by attribute gathers
+            return x @ self.child.weight
+
+    assert start(Model(), zero_config(3))(X).shape == (1, 4)
+
+
+def test_small_parameters_stay_whole_after_a_step():
+    model, config = mlp(), zero_config(3)
+    del config["zero_optimization"]["stage3_param_persistence_threshold"]
+    engine = start(model, config)
+    assert is_partitioned(model)
+    engine.backward(engine(X).sum())
+    engine.step()
+    assert model[0].bias.shape == (4,)
+
+
+def test_gather(fact):
+    model = mlp()
+    values = model[0].weight.detach().clone()
+    start(model, zero_config(3))
+    for gather in called(fact).values():
+        for given in (model[0].weight, [model[0].weight], model[0].parameters()):
+            with gather(given):
+                taken = model[0].weight.data
+                assert is_partitioned(model[1])
+            assert is_partitioned(model) and torch.equal(taken, values)
+        with gather(model.parameters(), enabled=False):
+            assert is_partitioned(model)
+
+
+def test_gathering_a_module_does_nothing():
+    model = mlp()
+    start(model, zero_config(3))
+    for module in (model, model[0]):
+        with deepspeed.zero.GatheredParameters(module):
+            assert is_partitioned(model)
+
+
+def test_partition_metadata(fact):
+    model = mlp()
+    weight = model[0].weight
+    assert not any(hasattr(weight, name) for name in fact.attributes)
+    start(model, zero_config(3))
+    assert all(hasattr(weight, name) for name in fact.attributes)
+    assert (weight.ds_shape, weight.ds_numel, weight.shape) == ((4, 4), 16, (0,))
+    assert (weight.dtype, weight.requires_grad, weight.sum()) == (torch.float32, True, 0)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_full_gradient(fact, stage):
+    model = mlp()
+    (expected,) = torch.autograd.grad(model(X).sum(), model[0].weight)
+    engine = start(model, zero_config(stage))
+    engine.backward(engine(X).sum())
+    for full_gradient in called(fact).values():
+        torch.testing.assert_close(full_gradient(model[0].weight), expected)
+
+
+@pytest.mark.parametrize(
+    ("stage", "expected"), [(0, [True, True]), (1, [True, False]), (2, [False, False]), (3, [False, False])]
+)
+def test_grad_after_each_backward_of_an_accumulation(stage, expected):
+    model, has_grad = mlp(), []
+    engine = start(model, zero_config(stage, gradient_accumulation_steps=2))
+    for _ in range(2):
+        engine.backward(engine(X).sum())
+        has_grad.append(model[0].weight.grad is not None)
+        engine.step()
+    assert has_grad == expected, has_grad
+    assert model[0].weight.grad is None

@@ -1,0 +1,86 @@
+import importlib
+
+import pytest
+import torch
+from facts.support import called, is_module_class
+from torch import nn
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+BATCHES = torch.utils.data.DataLoader([torch.ones(4)])
+
+
+@pytest.fixture(params=["lightning", "pytorch_lightning"])
+def package(request):
+    return importlib.import_module(request.param)
+
+
+@pytest.fixture
+def trainer(package, tmp_path):
+    off = dict.fromkeys(
+        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+    )
+    return package.Trainer(accelerator="cpu", devices=1, max_epochs=1, default_root_dir=tmp_path, **off)
+
+
+def module(package, **members):
+    members.setdefault("training_step", lambda self, batch: self.layer(batch).sum())
+    members["configure_optimizers"] = lambda self: torch.optim.SGD(self.parameters(), lr=0.1)
+    made = type("Model", (package.LightningModule,), members)()
+    made.layer = nn.Linear(4, 1)
+    return made
+
+
+def with_gradient(model):
+    return {name for name, each in model.layer.named_parameters() if each.grad is not None}
+
+
+def test_module(fact):
+    assert all(map(is_module_class, called(fact).values()))
+
+
+def test_fit(package, trainer):
+    model = module(package)
+    before = model.layer.bias.item()
+    trainer.fit(model, BATCHES)
+    assert model.layer.bias.item() == pytest.approx(before - 0.1, abs=1e-6)
+
+
+@pytest.mark.parametrize("in_dict", [False, True])
+def test_training_step(package, trainer, in_dict):
+    def training_step(self, batch, index):
+        assert batch.shape == (1, 4) and index == 0
+        loss = self.layer.bias.sum()
+        return {"other": self.layer.weight.sum(), "loss": loss} if in_dict else loss
+
+    model = module(package, training_step=training_step)
+    trainer.fit(model, BATCHES)
+    assert with_gradient(model) == {"bias"}
+
+
+def test_manual_backward(fact, package, trainer):
+    def training_step(self, batch):
+        for name in fact.methods:
+            getattr(self, name)(self.layer.bias.sum())
+        return self.layer.weight.sum()  # not back-propagated
+
+    model = module(package, training_step=training_step, automatic_optimization=False)
+    trainer.fit(model, BATCHES)
+    assert with_gradient(model) == {"bias"}
+
+
+def test_evaluation(fact, package, trainer):
+    loops = {"validation_step": trainer.validate, "test_step": trainer.test, "predict_step": trainer.predict}
+    modes = []
+    for pattern in fact.calls:
+        hook = pattern.rpartition(".")[2]
+        loops[hook](module(package, **{hook: lambda *_: modes.append(torch.is_grad_enabled())}), BATCHES)
+    assert modes == [False] * len(fact.calls)
+
+
+def test_save_checkpoint(fact, package, trainer, tmp_path):
+    model = module(package)
+    trainer.fit(model, BATCHES)
+    for name in fact.methods:
+        getattr(trainer, name)(tmp_path / name)
+        assert torch.equal(torch.load(tmp_path / name)["state_dict"]["layer.bias"], model.layer.bias)
+        assert with_gradient(model) == {"weight", "bias"}
