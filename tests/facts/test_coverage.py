@@ -82,6 +82,8 @@ def test_keywords_exist(fact):
 @each_fact_with("roles")
 def test_roles_agree_with_signatures(fact):
     signatures = {name: parameter_names(each) for name, each in (called(fact) | methods(fact)).items()}
+    if fact.effect == "loss-module":  # the roles are those of the module's call
+        signatures = {name: parameter_names(cls.forward) for name, cls in called(fact).items()}
     for places in fact.roles.values():
         keywords = {place for place in places if isinstance(place, str)}
         assert keywords <= {keyword for names in signatures.values() for keyword in names}

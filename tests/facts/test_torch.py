@@ -1,4 +1,5 @@
 import inspect
+from contextlib import suppress
 from pkgutil import resolve_name
 
 import pytest
@@ -35,6 +36,23 @@ def check_children(fact, module, *inputs):
         module.get_submodule(path).register_forward_hook(lambda *_, path=path: ran.add(path))
     module(*inputs)
     assert set(fact.children) - ran == set(fact.bypasses), type(module)
+
+
+def loss_module(cls):
+    sizes = {"in_features": 4, "num_classes": 4, "n_classes": 4, "cutoffs": [2]}
+    return cls(**{key: sizes[key] for key in inspect.signature(cls).parameters if key in sizes})
+
+
+def check_classification(losses):
+    """With class indices as labels, the only graph is the prediction's."""
+    x, labels = live(), torch.tensor([1, 2])
+
+    def holds(loss):
+        with suppress(RuntimeError, TypeError):  # it takes no class indices
+            result = loss(input=x, target=labels)
+            return result.ndim == 0 and reaches(result, x) and not loss(x.detach(), labels).requires_grad
+
+    assert not [name for name, loss in losses.items() if not holds(loss)]
 
 
 # Grad mode
@@ -135,16 +153,16 @@ def test_containers(fact):
     assert torch.equal(model(x), model[1](model[0](x)))
 
 
+def test_classification_modules(fact):
+    check_classification({name: loss_module(cls) for name, cls in called(fact).items()})
+
+
 def test_loss_modules(fact):
     x = live()
     assert reaches(nn.MSELoss()(x, x.detach()), x)
     assert not nn.MSELoss()(x.detach(), x.detach()).requires_grad
     assert nn.MSELoss(reduction="none")(x, x).shape == x.shape
-    sizes = {"in_features": 4, "num_classes": 4, "n_classes": 4, "cutoffs": [2]}
-    losses = {
-        name: cls(**{key: sizes[key] for key in inspect.signature(cls).parameters if key in sizes})
-        for name, cls in called(fact).items()
-    }
+    losses = {name: loss_module(cls) for name, cls in called(fact).items()}
     assert not [name for name, loss in losses.items() if list(loss.parameters())]
     assert not [name for name, loss in losses.items() if loss.reduction == "none"]
 
@@ -266,6 +284,10 @@ def test_data_loader(fact):
 
 
 # Tensors
+
+
+def test_classification_losses(fact):
+    check_classification(called(fact))
 
 
 def test_losses(fact):

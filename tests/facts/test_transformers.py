@@ -176,9 +176,15 @@ def test_deepspeed_queries(fact, stage):
     config = stage and zero_config(stage, train_micro_batch_size_per_gpu="auto")
     built = trainer(args=settings(deepspeed=config))
     built.train()
-    assert {query() for query in called(fact).values()} == {stage == 3}
     assert {bool(getattr(built, name)) for name in fact.attributes} == {bool(stage)}
     assert is_partitioned(built.model) == (stage == 3)
+
+
+@on_one_rank
+@pytest.mark.parametrize("stage", [None, 2, 3])
+def test_zero3_query(fact, stage):
+    _alive = settings(deepspeed=stage and zero_config(stage))
+    assert {query() for query in called(fact).values()} == {stage == 3}
 
 
 @on_one_rank
@@ -261,17 +267,38 @@ def test_trainer_evaluation():
 
 
 @on_one_rank
-@pytest.mark.parametrize("stage", [None, 0, 2])
-def test_callback_before_step(stage):
+def test_add_callback():
     seen = []
 
     class Callback(hf.TrainerCallback):
-        def on_pre_optimizer_step(self, args, state, control, model, **_):
-            seen.append(model.lm_head.weight.grad is not None)
+        def on_step_end(self, *_, **__):
+            seen.append(self)
 
+    given, added = Callback(), Callback()
+    built = trainer(callbacks=[given])
+    built.add_callback(added)
+    built.train()
+    assert seen == [given, added]
+
+
+@on_one_rank
+@pytest.mark.parametrize("stage", [None, 0, 2])
+def test_callbacks(fact, stage):
+    """Each is given the model after a backward pass; only those around the step may see a `.grad`."""
+    has_grad, hooks = {}, {pattern.rpartition(".")[2] for pattern in fact.calls}
+
+    def recorder(name):
+        def hook(self, args, state, control, model, **_):
+            assert model is built.model
+            has_grad[name] = model.lm_head.weight.grad is not None
+
+        return hook
+
+    callback = type("Callback", (hf.TrainerCallback,), {name: recorder(name) for name in hooks})
     config = None if stage is None else zero_config(stage, train_micro_batch_size_per_gpu="auto")
-    trainer(args=settings(deepspeed=config), callbacks=[Callback()]).train()
-    assert seen == [stage is None]
+    built = trainer(args=settings(deepspeed=config), callbacks=[callback()])
+    built.train()
+    assert has_grad == {name: stage is None and "optimizer_step" in name for name in hooks}, has_grad
 
 
 @on_one_rank
