@@ -1,6 +1,6 @@
 """What the checks share."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from gradlint.core.events import Certainty, Site, Step
@@ -19,10 +19,10 @@ def related(steps: Iterable[Step]) -> list[Related]:
 
 
 def faults(
-    events: Iterable[E], fault: Callable[[E], Hashable], site: Callable[[E], Site], rank: Callable[[E], int]
+    events: Iterable[E], fault: Callable[[E], object], site: Callable[[E], Site], rank: Callable[[E], int]
 ) -> list[tuple[E, list[Site]]]:
     """For each fault, its gravest event and its other sites. A line belongs to one fault only."""
-    groups: dict[Hashable, list[E]] = {}
+    groups: dict[object, list[E]] = {}
     seen = set()
     for event in sorted(events, key=rank):
         line = site(event).span().order[:3]

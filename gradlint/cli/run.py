@@ -8,7 +8,7 @@ import signal
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING
 
 import click
@@ -72,7 +72,10 @@ class Program:
         if self.is_module:
             runpy.run_module(self.name, run_name="__main__", alter_sys=True)
         else:
-            runpy.run_path(os.path.abspath(self.name), run_name="__main__")
+            # `runpy.run_path` cannot keep `sys.argv[0]` as typed while making `__file__` absolute.
+            main = sys.modules["__main__"] = ModuleType("__main__")
+            main.__file__ = os.path.abspath(self.name)
+            exec(compile(Path(self.name).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
 
 
 def trace(program: Program, lint: bool, steps: int | None, output: Output) -> int:

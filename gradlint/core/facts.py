@@ -15,6 +15,7 @@ class Fact:
     library: str
     effect: str
     calls: list[str] = field(default_factory=list)  # globs over qualified names
+    excepts: list[str] = field(default_factory=list)  # globs that `calls` must not cover
     methods: list[str] = field(default_factory=list)  # on any object whose class is not in the source
     operations: list[str] = field(default_factory=list)  # both `torch.name(t)` and `t.name()`
     attributes: list[str] = field(default_factory=list)
@@ -54,6 +55,8 @@ def for_call(qualified: str) -> Fact | None:
     owner, _, last = qualified.rpartition(".")
     is_member = owner.rpartition(".")[2][:1].isupper()
     for fact in every():
+        if any(fnmatchcase(qualified, pattern) for pattern in fact.excepts):
+            continue
         for pattern in fact.calls:
             if fnmatchcase(qualified, pattern) and (not is_member or pattern.endswith(f".{last}")):
                 return fact
@@ -85,7 +88,7 @@ def with_effect(effect: str) -> list[Fact]:
 def words(*effects: str) -> frozenset[str]:
     """The names by which source code would mention these effects."""
     return frozenset(
-        name.rpartition(".")[2]
+        name.rpartition(".")[2].lstrip("*")
         for effect in effects
         for fact in with_effect(effect)
         for name in (*fact.calls, *fact.methods, *fact.operations, *fact.attributes)

@@ -31,8 +31,10 @@ def _targets(m: Machine, model: Obj, config: Obj, site: tree.Node) -> Iterator[T
     fact = facts.for_call(config.type)
     if not fact or fact.effect != "adapter-config":
         return
-    wanted, excluded = (config.attrs.get(fact.roles[role][0], NONE) for role in ("targets", "excluded"))
-    patterns, exclusions = _patterns(m, wanted), _patterns(m, excluded)
+    roles = ("targets", "excluded", "saved")
+    patterns, exclusions, saved = (
+        _patterns(m, config.attrs.get(fact.roles[role][0], NONE)) for role in roles
+    )
     if None in exclusions:
         return
 
@@ -46,6 +48,8 @@ def _targets(m: Machine, model: Obj, config: Obj, site: tree.Node) -> Iterator[T
         parent = lineage[-1]
         for name, child in models.children(parent):
             path = prefix + name
+            if any(each and _matches(*each, path, child) for each in saved):
+                continue  # trained whole, and never adapted
             if pattern := selecting(path, child):
                 bypassed = parent.site if name in _bypassed(parent) else None
                 yield Target(pattern.site or site, str(pattern.value), path, bypassed)
@@ -74,7 +78,7 @@ def _patterns(m: Machine, value: Value) -> list[tuple[Const, bool] | None]:
 def _matches(pattern: Const, is_regex: bool, path: str, module: Obj) -> bool:
     if not is_regex:
         return f".{path}".endswith(f".{pattern.value}")
-    if pattern.value == "all-linear":
+    if str(pattern.value).lower() == "all-linear":
         return module.type.endswith(".Linear")
     try:
         return re.fullmatch(str(pattern.value), path) is not None

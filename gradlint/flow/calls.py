@@ -224,7 +224,7 @@ def _missing(m: Machine, parameter: tree.Parameter, spread: Value | None) -> Val
 def _annotated(m: Machine, annotation: tree.Node | None) -> Value:
     kind = expressions.evaluate(m, annotation) if isinstance(annotation, tree.Name | tree.Attribute) else None
     if isinstance(kind, Class):
-        return instance(kind, Source.GIVEN)
+        return instance(kind, Source.COMPUTED)
     if isinstance(kind, Ref):
         if kind.name in stdlib.SCALAR_TYPES:
             return data()

@@ -38,6 +38,15 @@ def about_deepspeed() -> Cond:
     return about(Wary())
 
 
+def about_zero3() -> Cond:
+    """Where ZeRO-3 is known to be on, an ungathered weight is as wrong as anywhere."""
+    return Cond(frozenset({("zero3", True)}), frozenset({(Wary(), False)}))
+
+
+def _is_wary(*conditions: Cond) -> bool:
+    return any(isinstance(claim, Wary) for each in conditions for claim, _ in each.if_true | each.if_false)
+
+
 def has_grad(parameter: Param) -> Cond:
     return about(Guard(parameter.identity, "grad"))
 
@@ -69,8 +78,7 @@ def test(m: Machine, node: tree.Node) -> Test:
         return as_and(right)
     if isinstance(right, bool):
         return as_and(left)
-    wary = any(isinstance(claim, Wary) for claim, _ in left.if_true | right.if_true)
-    failed = Wary() if wary else (left, right)
+    failed = Wary() if _is_wary(left, right) else (left, right)
     return as_and(Cond(left.if_true | right.if_true, frozenset({(failed, False)})))
 
 
@@ -96,7 +104,7 @@ def truth(m: Machine, value: Value) -> Test:
 
 def decided(m: Machine, condition: Cond) -> Test:
     """A condition that recurs is settled by the branch that was taken on it before."""
-    if any(isinstance(claim, Wary) for claim, _ in condition.if_true):
+    if _is_wary(condition):
         return condition
     if condition.if_true <= m.path or paths.contradicts(condition.if_false, m.path):
         return True
@@ -148,5 +156,5 @@ def _asks_deepspeed(value: Value | None) -> bool:
             return True
         value = value.parent
     if isinstance(value, Cond):
-        return any(isinstance(claim, Wary) for claim, _ in value.if_true)
+        return _is_wary(value)
     return isinstance(value, Either) and any(map(_asks_deepspeed, value.options))

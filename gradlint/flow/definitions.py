@@ -17,7 +17,7 @@ KINDS = {
     "functools.cached_property": "property",
     "contextlib.contextmanager": "contextmanager",
 }
-EMPTY_BASES = ("builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol")
+EMPTY_BASES = (Ref("builtins.object"), Ref("abc.ABC"), Ref("typing.Protocol"))
 
 
 def define(m: Machine, node: tree.FunctionDef | tree.ClassDef) -> Value:
@@ -59,7 +59,7 @@ def _decorate(m: Machine, function: Func, source: tree.Node) -> Func:
 def _class(m: Machine, node: tree.ClassDef) -> Class:
     bases = [options(expressions.evaluate(m, base))[0] for base in node.bases]
     ancestors = [each for base in bases if isinstance(base, Class) for each in (base, *base.ancestors)]
-    foreign = [b for b in bases if not isinstance(b, Class) and b not in map(Ref, EMPTY_BASES)]
+    foreign = [b for b in bases if not isinstance(b, Class) and b not in EMPTY_BASES]
     names = [b.name for b in foreign if isinstance(b, Ref)] + [each.type for each in ancestors if each.type]
     made = Class(
         node,

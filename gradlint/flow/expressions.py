@@ -15,11 +15,14 @@ from gradlint.flow.values import (
     REST,
     Cond,
     Const,
+    Grad,
     Map,
     Obj,
+    Param,
     Ref,
     Scope,
     Seq,
+    Tensor,
     Value,
     data,
     options,
@@ -85,18 +88,32 @@ def _arguments(m: Machine, node: tree.Call) -> Arguments:
 
 def _operation(m: Machine, node: tree.Operation) -> Value:
     operands = [evaluate(m, operand) for operand in node.operands]
-    match node.name, operands:
+    match node.name.rstrip("_"), operands:
         case "neg", [Const(int() | float() as number)]:
             return Const(-number)
         case "add", [Const(str() as left) as first, Const(str() as right)] if len(left) < 1000:
             return Const(left + right, first.site)
-        case "div", [Obj(), Const(str()) as name]:
-            return containers.in_unknown_folder(name)
+        case "div", [Const(str() as folder), Const(str() as name) as last]:
+            return Const(f"{folder}/{name}"[-1000:], last.site)
+        case "div", [Obj(), Const(str()) as last]:
+            return containers.in_unknown_folder(last)
         case "add", [left, right] if any(isinstance(o, Seq) for o in options(left) + options(right)):
             return containers.concatenate(m, [left, right])
         case "mul", [Seq() as repeated, _]:
             return Seq.of(repeated.items.values, exact=False)
-    return tensors.operate(m, node.name, operands, node)
+    result = tensors.operate(m, node.name, operands, node)
+    return operands[0] if node.name.endswith("_") and isinstance(operands[0], Param | Grad) else result
+
+
+def _not(m: Machine, node: tree.Not) -> Value:
+    if not isinstance(node.operand, tree.Compare):
+        return conditions.as_value(conditions.test(m, node))
+    value = evaluate(m, node.operand)  # `a != b` on tensors is a mask
+    return (
+        value
+        if isinstance(value, Tensor)
+        else conditions.as_value(conditions.negated(conditions.truth(m, value)))
+    )
 
 
 def _logical(m: Machine, node: tree.Logical) -> Value:
@@ -194,7 +211,7 @@ EVALUATORS: dict[type, Callable[[Machine, Any], Value]] = {
     tree.Compare: lambda m, node: conditions.compare(
         m, node, evaluate(m, node.left), evaluate(m, node.right)
     ),
-    tree.Not: lambda m, node: conditions.as_value(conditions.test(m, node)),
+    tree.Not: _not,
     tree.FunctionDef: lambda m, node: definitions.define(m, node),
     tree.Call: _call,
     tree.Operation: _operation,

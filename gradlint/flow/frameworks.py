@@ -25,7 +25,7 @@ from gradlint.flow.values import (
 from gradlint.syntax import tree
 
 TRAINER = "transformers.Trainer"
-HOOKS = ("training-step", "compute-loss", "loss-hook", "evaluation-hook", "after-backward")
+HOOKS = ("training-step", "compute-loss", "loss-hook", "evaluation-hook", "callback")
 LOSS_FUNCTION = object()
 CALLBACKS = object()
 
@@ -63,6 +63,13 @@ def set_up_trainer(m: Machine, fact: Fact, trainer: Obj, args: Arguments) -> Non
         m.state.set(trainer.attrs, key, value)
 
 
+def add_callbacks(m: Machine, trainer: Obj, added: Seq) -> Value:
+    m.state.set(
+        trainer.attrs, CALLBACKS, containers.concatenate(m, [trainer.attrs.get(CALLBACKS, NONE), added])
+    )
+    return NONE
+
+
 def start_engine(m: Machine, trainer: Obj, site: tree.Node) -> None:
     if isinstance(accelerator := trainer.attrs.get("accelerator"), Obj):
         sharding.wrap_in_engine(m, _model(m, trainer, site), m.marks(accelerator, sharding.Setup), site)
@@ -74,7 +81,7 @@ def train(m: Machine, trainer: Obj, site: tree.Node) -> Value:
     calls.method(m, trainer, "training_step", Arguments(site, [model, data()]))
     for listed in containers.iterate(m, trainer.attrs.get(CALLBACKS, NONE)).values:
         for callback in options(listed):
-            for name in facts.words("after-backward"):
+            for name in sorted(facts.words("callback")):
                 if isinstance(callback, Obj) and hook(callback, name):
                     run_hook(m, callback, name, site, model=model)
     return data()

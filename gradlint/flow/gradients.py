@@ -13,17 +13,20 @@ from gradlint.syntax import tree
 def use(m: Machine, grad: Grad, site: tree.Node, bears_none: bool = False) -> None:
     parameter = grad.parameter
     passed = models.selection(m, parameter)
-    guards = {claim.about for claim, truth in passed | m.path if truth and _guards(claim, grad)}
+    known = passed | m.path
     is_selected = parameter.picked or any(not _guards(claim, grad) for claim, _ in passed)
     freeze, frozen = _freeze(m, parameter.owner)
+    bears_none = bears_none or (paths.Guard(parameter.identity, "grad"), True) in known
     cleared_by, cleared = _cleared(m, parameter.owner)
+    if cleared_by and bears_none and m.mentions(facts.words("full-gradient")):
+        return  # it has a fallback for DeepSpeed
     m.emit(
         GradUse(
             site,
             parameter.site,
             in_loop=not parameter.name and not parameter.picked,
-            bears_none=bears_none or "grad" in guards,
-            trainable="requires_grad" in guards,
+            bears_none=bears_none,
+            trainable=(paths.Guard(parameter.identity, "requires_grad"), True) in known,
             freeze=freeze,
             freeze_certainty=Certainty.UNSETTLED if is_selected else frozen,
             cleared_by=cleared_by,
@@ -42,17 +45,25 @@ def _cleared(m: Machine, module: Obj) -> tuple[tuple[Step, ...], Certainty]:
     for engine in reversed(engines):
         passes = [each for each in m.marks(m.world, losses.BackwardPass) if each.time > engine.time]
         stage = engine.setup.zero.stage
-        if not passes or sharding.is_wary(m, engine) or m.mentions(facts.words("full-gradient")):
+        if not passes or sharding.is_wary(m, engine):
             continue
-        if passes[-1].by_accelerate or (stage or 0) >= 2:
+        if (stage or 0) >= 2:
             by_stage = Certainty.ALWAYS
-        elif stage == 0:
+        elif passes[-1].by_accelerate and not _is_accumulating(m):
+            by_stage = Certainty.SOMETIMES
+        elif passes[-1].by_accelerate or stage == 0:
             continue
         else:  # stage 1 keeps `.grad` between the steps of an accumulation
             by_stage = Certainty.SOMETIMES if stage else Certainty.UNSETTLED
         why = Step(passes[-1].site, "DeepSpeed clears every `.grad` in this backward"), *engine.setup.zero.why
         return why, paths.weakest(by_stage, engine.setup.certainty, paths.certainty(engine.path, m.path))
     return (), Certainty.UNSETTLED
+
+
+def _is_accumulating(m: Machine) -> bool:
+    """Whether the path says that the last backward did not step."""
+    flags = (claim for claim, truth in m.path if isinstance(claim, Obj) and not truth)
+    return any(facts.of_attribute(flag.label) == "backward-and-step" for flag in flags)
 
 
 def _freeze(m: Machine, module: Obj) -> tuple[Site | None, Certainty]:

@@ -83,7 +83,7 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
     if facts.of_operation(name) != "compute" and not (receiver.type or receiver.cls):
         return tensors.method(m, receiver, name, args)
     if receiver.graph is Graph.NONE and not tensors.carried(args.values):
-        return data()
+        return conditions.about(object()) if name in ("startswith", "endswith") else data()
     if receiver.is_module:
         models.escape(m, [receiver], args.site)
     return opaque(m, args, receiver)
@@ -94,17 +94,16 @@ def class_method(m: Machine, cls: Class, name: str, args: Arguments) -> Value:
     fact = facts.for_call(f"{cls.type}.{name}")
     if not fact or fact.effect != "load-model":
         return opaque(m, args)
-    model = calls.construct(m, cls, Arguments(args.site, [data()], spread=data()))
-    sharding.loaded(m, model, args.site)
-    return model
+    with m.under(sharding.while_loading(m, args.site)):
+        return calls.construct(m, cls, Arguments(args.site, [data()], spread=data()))
 
 
 def opaque(m: Machine, args: Arguments, receiver: Obj | None = None) -> Value:
     """A call of which nothing is known but its arguments."""
     values = args.values
-    if any(keyword in fact.keywords for fact in facts.with_effect("forward") for keyword in args.keywords):
-        if tensors.carried(values):
-            return tensors.through_module(m, values, args.site)
+    is_forward = any(name in fact.keywords for fact in facts.with_effect("forward") for name in args.keywords)
+    if is_forward and tensors.carried(values):
+        return tensors.through_module(m, values, args.site)
     for value in values:
         if not isinstance(value, Param):  # a helper may gather its argument
             tensors.shown(m, value, args.site)
@@ -116,9 +115,9 @@ def opaque(m: Machine, args: Arguments, receiver: Obj | None = None) -> Value:
 
 def _unknown_member(m: Machine, module: Obj, name: str, args: Arguments) -> Value:
     """A submodule, if it is given data; else a method that could do anything."""
-    if any(not isinstance(option, Const) for value in args.values for option in options(value)):
-        if m.marks(module, sharding.Engine) or not models.escape(m, args.values, args.site):
-            return tensors.through_module(m, args.values, args.site)
+    gets_data = any(not isinstance(option, Const) for value in args.values for option in options(value))
+    if gets_data and not models.escape(m, args.values, args.site):
+        return tensors.through_module(m, args.values, args.site)
     models.escape(m, [module], args.site)
     return module.part(f"(){name}")
 
@@ -173,12 +172,10 @@ def _function(m: Machine, fact: Fact, name: str, args: Arguments) -> Value | Non
     match fact.effect:
         case "operation":
             return tensors.function(m, name.rpartition(".")[2], args)
-        case "loss" if prediction := args.role(fact, "prediction"):
-            others = [value for value in args.values if value is not prediction]
-            return tensors.loss(m, prediction, others, args.role(fact, "reduction") != Const("none"), site)
+        case "loss":
+            return tensors.loss(m, fact, args, reduced=args.role(fact, "reduction") != Const("none"))
         case "grad-off":
-            mode = args.role(fact, "enabled")
-            return Manager(grad=False if mode in (None, Const(True)) else None)
+            return Manager(grad=args.role(fact, "enabled") not in (None, Const(True)))
         case "grad-on":
             return Manager(grad=True)
         case "grad-set":  # a statement as well as a context manager; `with` restores what came before
@@ -212,7 +209,8 @@ def _function(m: Machine, fact: Fact, name: str, args: Arguments) -> Value | Non
             return role("model")
         case "load-model":
             model = Obj(Source.LOADED, site=site, is_module=True)
-            sharding.loaded(m, model, site)
+            with m.under(sharding.while_loading(m, site)):
+                sharding.built(m, model)
             return model
         case "inject":
             return adapters.inject(m, role("model"), args.role(fact, "config"), site)
@@ -224,15 +222,15 @@ def _function(m: Machine, fact: Fact, name: str, args: Arguments) -> Value | Non
             return parsed
         case "initialize":
             setups = sharding.from_config(m, args.role(fact, "config") or data(), site)
-            model = role("model")
-            sharding.wrap_in_engine(m, model, setups, site)
-            return Seq.of([model, unknown(), data(), unknown()])
+            engine = role("model")
+            sharding.wrap_in_engine(m, engine, setups, site)
+            return Seq.of([engine, unknown(), data(), unknown()])
         case "zero-init":
             return sharding.zero_init(m, fact, args)
         case "gather":
             return sharding.gather(m, fact, args)
-        case "asks-deepspeed":
-            return conditions.about_deepspeed()
+        case "asks-zero3":
+            return conditions.about_zero3()
         case "full-gradient":
             return unknown()
     return None
@@ -256,7 +254,7 @@ def _method(m: Machine, fact: Fact, receiver: Obj, name: str, args: Arguments) -
             return tensors.method(m, receiver, name, args)
         case "generate":
             return losses.generate(m, fact, receiver, args)
-        case "backward" if not args.positional and "loss" not in args.keywords:
+        case "backward" if receiver.graph is Graph.LIVE or not args.role(fact, "loss"):
             return losses.backward(m, receiver, args.site)
         case "prepare":
             for value in args.positional:
@@ -267,6 +265,8 @@ def _method(m: Machine, fact: Fact, receiver: Obj, name: str, args: Arguments) -
             return (
                 args.positional[0] if len(args.positional) == 1 else Seq.of(args.positional, not args.spread)
             )
+        case "add-callback":
+            return frameworks.add_callbacks(m, receiver, Seq.of(args.values))
         case "train":
             return frameworks.train(m, receiver, args.site)
         case "training-step":

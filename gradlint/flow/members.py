@@ -20,6 +20,7 @@ from gradlint.flow.values import (
     Obj,
     Param,
     Ref,
+    Source,
     Super,
     Tensor,
     Value,
@@ -64,6 +65,8 @@ def own(m: Machine, holder: Obj | Class | Super, name: str, site: tree.Node) -> 
         after = holder.after
         classes = classes[classes.index(after) + 1 :] if after in classes else after.ancestors
     found = next((each.cells[name] for each in classes if name in each.cells), None)
+    if isinstance(receiver, Obj) and receiver.source is Source.COMPUTED and not isinstance(found, Func):
+        return None  # it was made out of sight, so the class's default may not hold
     if not isinstance(found, Func) or found.kind == "staticmethod":
         return found
     if found.kind == "classmethod":

@@ -229,8 +229,8 @@ def call(m: Machine, module: Obj, args: Arguments) -> Value:
 
 def library_forward(m: Machine, module: Obj, args: Arguments) -> Value:
     effect = effect_of(module.type)
-    if effect == "loss-module" and args.values:
-        return tensors.loss(m, args.values[0], args.values[1:], REDUCES in module.attrs, args.site)
+    if effect == "loss-module" and (fact := facts.for_call(module.type)):
+        return tensors.loss(m, fact, args, reduced=REDUCES in module.attrs)
     if effect == "stateless-module":
         return tensors.operate(m, "forward", args.values, args.site)
     if not module.is_module:
@@ -280,7 +280,8 @@ def escape(m: Machine, values: Iterable[Value], site: tree.Node) -> bool:
         for value in values
         for each in (value.items.values if isinstance(value, Seq) else (value,))
         for option in options(each)
-        if isinstance(option, Param) or (isinstance(option, Obj) and option.is_module)
+        if isinstance(option, Param)
+        or (isinstance(option, Obj) and (option.is_module or m.marks(option, Trainable)))
     ]
     for module in reached:
         m.mark(module, Escaped(site, m.path))

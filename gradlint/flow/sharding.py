@@ -6,13 +6,14 @@ import re
 from dataclasses import dataclass, replace
 
 from gradlint.core import facts
-from gradlint.core.events import Certainty, Step, WeightUse
+from gradlint.core.events import Certainty, Site, Step, WeightUse
 from gradlint.core.facts import Fact
 from gradlint.flow import containers, models, paths
 from gradlint.flow.machine import Arguments, Machine
 from gradlint.flow.values import (
     NONE,
     REST,
+    Ambient,
     Cells,
     Const,
     Manager,
@@ -124,23 +125,31 @@ def turn_on(m: Machine, holder: Obj, setups: list[Setup]) -> None:
         m.mark(m.world, setup)
 
 
+def discarded(m: Machine, value: Value, site: tree.Node) -> None:
+    """transformers holds an `HfDeepSpeedConfig` weakly, so one that is not kept turns nothing on."""
+    if isinstance(value, Obj) and models.effect_of(value.type) == "arm-zero-init":
+        m.mark(m.world, Setup(site, m.path, Zero(0, ()), Certainty.ALWAYS))
+
+
 # Partitioning
 
 
-def loaded(m: Machine, module: Obj, site: tree.Node) -> None:
-    """`from_pretrained` partitions if the latest setup on this path says so."""
+def while_loading(m: Machine, site: tree.Node) -> Ambient:
+    """`from_pretrained` builds under `zero.Init` if the latest setup on this path says so."""
+    partitions = list(m.ambient.partitions)
     for setup in reversed(m.marks(m.world, Setup)):
-        if setup.zero.init:
-            _partition(m, module, setup, site)
+        # Some releases of accelerate partition here even with `zero3_init_flag` off.
+        sure = setup.certainty if setup.zero.init else Certainty.UNSETTLED
+        partitions.append(replace(setup, site=site, certainty=sure))
         if setup.path <= m.path and setup.certainty is Certainty.ALWAYS:
             break
-    built(m, module)
+    return replace(m.ambient, partitions=tuple(partitions))
 
 
 def built(m: Machine, module: Obj) -> None:
     for setup in m.ambient.partitions:
         assert isinstance(setup, Setup)
-        m.mark(module, Partitioned(setup.site, m.path, setup))
+        _partition(m, module, setup, setup.site)
 
 
 def zero_init(m: Machine, fact: Fact, args: Arguments) -> Value:
@@ -164,7 +173,7 @@ def wrap_in_engine(m: Machine, model: Value, setups: list[Setup], site: tree.Nod
             _partition(m, module, setup, site)
 
 
-def _partition(m: Machine, module: Obj, setup: Setup, site: tree.Node) -> None:
+def _partition(m: Machine, module: Obj, setup: Setup, site: Site) -> None:
     if setup.zero.stage in (3, None):
         m.mark(module, Partitioned(site, m.path | setup.path, setup))
 
@@ -266,14 +275,14 @@ def _emptiness(m: Machine, module: Obj) -> tuple[Certainty, tuple[Step, ...]] | 
     marks = [mark for mark in _marks_above(m, module, Partitioned) if isinstance(mark, Partitioned)]
     if _is_gathered(m, module) or is_wary(m, marks[0] if marks else None):
         return None
-    for mark in marks:
+    for mark in sorted(marks, key=lambda mark: mark.setup.certainty is Certainty.UNSETTLED):
         if mark.setup.zero.stage == 3:
             certainty = paths.weakest(mark.setup.certainty, paths.certainty(mark.path, m.path))
             return certainty, (Step(mark.site, "partitioned from here on"), *mark.setup.zero.why)
     # The source does not settle it. A model that it builds or loads itself is whole until DeepSpeed has it.
     root = models.above(module)[-1]
     is_foreign = module.source in (Source.GIVEN, Source.COMPUTED) or root.source is Source.GIVEN
-    setups = m.marks(m.world, Setup)
+    setups = [setup for setup in m.marks(m.world, Setup) if setup.zero.stage is not None]
     unexplained = not (setups or m.launch) and (is_foreign or _is_only_gathered(m, module))
     if (marks or unexplained) and _hints_at_zero3(m, m.frame.scope.module):
         return Certainty.UNSETTLED, ()
@@ -290,7 +299,7 @@ def _hints_at_zero3(m: Machine, module: Namespace) -> bool:
     """Whether the file uses ZeRO-3's API, holds or names a stage-3 configuration, or lies beside one."""
     if module.hints_at_zero3 is None:
         launches = m.program.launches
-        api = facts.words("gather") | {word for word in facts.words("asks-deepspeed") if "zero3" in word}
+        api = facts.words("gather", "asks-zero3")
         beside = (p.name for p in launches.project.files if p.parent == module.file.parent and is_config(p))
         module.hints_at_zero3 = (
             bool(api & module.words)

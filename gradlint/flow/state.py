@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradlint.flow.values import Cells, Const, Value, clock, data, join, join_all
 
-Changes = dict[tuple[Cells, Hashable], Value]
+Changes = dict[tuple[Cells, Any], Value]
 
 
 class Checkpoint(NamedTuple):

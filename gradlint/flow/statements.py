@@ -70,7 +70,10 @@ def rebind(m: Machine, place: tree.Node, old: Value, new: Value) -> None:
 
 
 def _expression(m: Machine, node: tree.Node) -> bool:
-    return expressions.evaluate(m, node) is not NEVER
+    value = expressions.evaluate(m, node)
+    if isinstance(node, tree.Call):
+        sharding.discarded(m, value, node)
+    return value is not NEVER
 
 
 def _if(m: Machine, node: tree.If) -> bool:

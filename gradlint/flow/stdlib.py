@@ -52,8 +52,15 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             return tensors.operate(m, "add", [*summands, *given[1:]], site)
         case "len", [Param() | Grad() as value]:
             return tensors.operate(m, "size", [value], site)
-        case "len" | "range" | "any" | "all" | "type" | "id" | "callable", _:
+        case "len" | "range" | "type" | "id", _:
             return data()
+        case "any" | "all" | "callable" | "re.search" | "re.match" | "re.fullmatch", _:
+            return conditions.about(object())
+        case "dataclasses.field", _:
+            factory = args.keywords.get("default_factory")
+            return (
+                calls.call(m, factory, Arguments(site)) if factory else args.keywords.get("default", data())
+            )
         case "bool", [value]:
             return conditions.as_value(conditions.truth(m, value))
         case "sys.exit" | "exit" | "quit", _:

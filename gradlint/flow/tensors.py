@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from gradlint.core import facts
 from gradlint.core.events import CutKind, Site, Step
+from gradlint.core.facts import Fact
 from gradlint.flow import conditions, gradients, losses, models, paths, sharding
 from gradlint.flow.machine import Arguments, Machine
 from gradlint.flow.values import (
@@ -142,12 +143,14 @@ def operate(m: Machine, name: str, operands: Sequence[Value], site: tree.Node) -
         result = replace(result, scalar=len(operands) == 1 or result.scalar)
     if effect == "detach":
         return _detached(m, replace(result, scalar=name == "item" or result.scalar), site, CutKind.DETACH)
+    if effect == "convert" or name.endswith("_") or name in ("forward", "setitem"):
+        return result  # these may return their operand itself, graph and all, even with gradients off
     return result if m.ambient.grad else _detached(m, result, site, CutKind.NO_GRAD)
 
 
 def compared(m: Machine, operands: Sequence[Value], site: tree.Node) -> Value:
-    result = _combine(m, "compute", [of(m, operand, site) for operand in operands], site)
-    return Tensor(Graph.NONE, result.cuts) if result.cuts else data()
+    cuts = [cut for operand in operands for cut in of(m, operand, site).cuts if cut.kind is CutKind.GENERATE]
+    return Tensor(Graph.NONE, distinct_cuts(cuts)) if cuts else data()
 
 
 def shown(m: Machine, value: Value, site: tree.Node) -> None:
@@ -178,17 +181,22 @@ def through_unknown(m: Machine, inputs: Iterable[Value]) -> Value:
     return Tensor(Graph.UNKNOWN, distinct_cuts(cuts)) if cuts else unknown()
 
 
-def loss(m: Machine, prediction: Value, others: Sequence[Value], reduced: bool, site: tree.Node) -> Value:
+def loss(m: Machine, fact: Fact, args: Arguments, reduced: bool) -> Value:
     """A loss function. A cut in its target is no fault while the prediction may have a graph."""
-    first, rest = of(m, prediction, site), [of(m, other, site) for other in others]
-    result = _combine(m, "compute", [first, *rest], site)
-    if first.graph is not Graph.NONE:
-        result = replace(
-            result, cuts=tuple(c for c in result.cuts if any(c.site is o.site for o in first.cuts))
-        )
-    result = replace(
-        result, cuts=_stepped(result.cuts, site, "becomes a loss here"), scalar=reduced, is_loss=True
+    site, prediction = args.site, args.role(fact, "prediction") or unknown()
+    first, rest = (
+        of(m, prediction, site),
+        [of(m, each, site) for each in args.values if each is not prediction],
     )
+    if "labels" in fact.roles:  # class labels have no graph, unless they are known to
+        rest = [each for each in rest if each.graph is not Graph.UNKNOWN]
+    result = _combine(m, "compute", [first, *(replace(each, cuts=()) for each in rest)], site)
+    if first.graph is Graph.NONE and not first.cuts:
+        result = _combine(m, "compute", [first, *rest], site)
+    elif max((each.graph for each in rest), default=Graph.NONE) is Graph.UNKNOWN:
+        result = replace(result, cuts=tuple(replace(cut, sure=False) for cut in first.cuts))
+    cuts = _stepped(result.cuts, site, "becomes a loss here")
+    result = replace(result, cuts=cuts, fed=_fed([first, *rest]), scalar=reduced, is_loss=True)
     return result if m.ambient.grad else _detached(m, result, site, CutKind.NO_GRAD)
 
 
@@ -259,13 +267,15 @@ def _combine(m: Machine, effect: str, operands: Sequence[Tensor], site: tree.Nod
         others = [
             other for n, other in enumerate(operands) if n != position and other.graph is not Graph.NONE
         ]
-        divides = name == "div" and position > 0
+        divides = name.startswith("div") and position > 0
         if is_linear and not divides and (effect != "scale" or all(_is_factor(other) for other in others)):
             terms += operand.terms
         for cut in operand.cuts:
             if paths.contradicts(cut.path, m.path):
                 continue
-            rivals = [other for other in others if not any(cut.site is each.site for each in other.cuts)]
+            if not cut.sure and not cut.floats and effect not in SUMS and _is_reweighted(operand, operands):
+                continue
+            rivals = [o for o in others if not any(cut.site is each.site and each.sure for each in o.cuts)]
             if not rivals:
                 cuts.append(cut)
             elif cut.kind is CutKind.GENERATE:
@@ -273,6 +283,11 @@ def _combine(m: Machine, effect: str, operands: Sequence[Tensor], site: tree.Nod
                 cuts += _beside_unknown(cut, operand, rivals)
     fed = _fed(operands, with_cuts=effect not in SUMS) if graph is Graph.LIVE else frozenset()
     return Tensor(graph, distinct_cuts(cuts), distinct_cuts(terms), fed, scalar, is_loss)
+
+
+def _is_reweighted(operand: Tensor, operands: Sequence[Tensor]) -> bool:
+    """An unknown function of sampled tokens, times their reward, is a policy's log-probability."""
+    return any(other is not operand and other.cuts for other in operands)
 
 
 def _is_factor(tensor: Tensor) -> bool:

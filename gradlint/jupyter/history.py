@@ -12,7 +12,7 @@ from functools import cached_property
 from types import CodeType
 from typing import Any
 
-from gradlint.core.finding import KERNEL, Span
+from gradlint.core.finding import KERNEL
 from gradlint.sources import documents
 from gradlint.trace.frames import Cell
 
@@ -41,7 +41,8 @@ class RunCell:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 name = f"<replay of In[{self.number}]>"
-                return compile(self.python, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+                code: CodeType = compile(self.python, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
+                return code
         except (SyntaxError, ValueError):
             return None
 
@@ -64,7 +65,11 @@ class RunCell:
     def definitions(self) -> dict[str, range]:
         body = ast.parse(self.python).body if self.code else []
         kinds = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
-        return {n.name: range(n.lineno, (n.end_lineno or 0) + 1) for n in body if isinstance(n, kinds)}
+        return {
+            node.name: range([*node.decorator_list, node][0].lineno, (node.end_lineno or 0) + 1)
+            for node in body
+            if isinstance(node, kinds)
+        }
 
     def replaces(self, older: RunCell) -> bool:
         """A re-run or an edit. Not every client sends ids, so setting the same variables anew counts too."""
@@ -121,14 +126,12 @@ class History:
         return Cell(int(found[1]), text, 0 if replayed else documents.leading_blank_rows(text))
 
 
-def is_outdated(span: Span, cells: list[RunCell]) -> bool:
-    """Whether the span lies in a function or class that a later cell has defined again."""
-    names = {
-        n
-        for cell in cells
-        if cell.number == span.cell
-        for n, rows in cell.definitions.items()
-        if span.row in rows
-    }
-    later = (cell for cell in cells if cell.number > (span.cell or 0))
-    return span.filename == KERNEL and any(names & cell.definitions.keys() for cell in later)
+def without_outdated_definitions(cells: list[RunCell]) -> dict[int, str]:
+    """Each cell's text, blank where it defines a function or class that a later cell defines again."""
+    latest = {name: cell for cell in sorted(cells, key=lambda cell: cell.number) for name in cell.definitions}
+    texts = {}
+    for cell in cells:
+        gone = {row for name, rows in cell.definitions.items() if latest[name] is not cell for row in rows}
+        lines = enumerate(cell.text.split("\n"), 1)
+        texts[cell.number] = "\n".join("" if row in gone else line for row, line in lines)
+    return texts

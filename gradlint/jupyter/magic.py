@@ -19,7 +19,7 @@ from gradlint.core.finding import KERNEL, Finding, Span
 from gradlint.core.observation import Trace
 from gradlint.core.survey import Survey
 from gradlint.core.text import counted
-from gradlint.jupyter.history import History, RunCell, has_code, is_outdated
+from gradlint.jupyter.history import History, RunCell, has_code, without_outdated_definitions
 from gradlint.lint import isolated
 from gradlint.lint.request import Request
 from gradlint.report import html, terminal
@@ -106,7 +106,8 @@ class GradCheck(Magics):
 
     def _replay_cell(self, cell: RunCell, survey: Survey, steps: int) -> tuple[Trace | None, list[str]]:
         from gradlint.trace.intercept import wrap
-        from gradlint.trace.replay import CannotReplay, replay
+        from gradlint.trace.replay import replay
+        from gradlint.trace.snapshot import CannotReplay
 
         name, shell = f"In[{cell.number}]", self.kernel
         try:
@@ -135,14 +136,10 @@ class GradCheck(Magics):
         if not cells:
             return Survey()
         try:
-            survey = isolated.lint(Request(cells={cell.number: cell.text for cell in cells}))
+            return isolated.lint(Request(cells=without_outdated_definitions(cells)))
         except isolated.LinterFailed as error:
             print(f"gradcheck: going on without the linter, because {error}")
             return Survey()
-        survey.findings = [
-            f for f in survey.findings if not any(is_outdated(span, cells) for span in f.spans)
-        ]
-        return survey
 
     def _chosen(self, number: int) -> RunCell:
         cell = self.history.cell(number)

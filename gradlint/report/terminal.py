@@ -74,13 +74,11 @@ def _block(finding: Finding) -> str:
             f"{margin} | {style(marker, fg=COLOURS[finding.severity])}",
             f"{margin} |",
         ]
-    if not is_brief:
-        places = [_safe(words.place(step.span)) for step in finding.related]
-        width = max(map(len, places), default=0)
-        lines += [
-            f"{margin}--> {where:{width}}  {_safe(step.message)}"
-            for where, step in zip(places, finding.related, strict=True)
-        ]
+    steps = finding.related[-1:] if is_brief else finding.related
+    places = [_safe(words.place(step.span)) for step in steps]
+    width = max(map(len, places), default=0)
+    for where, step in zip(places, steps, strict=True):
+        lines.append(f"{margin}--> {where:{width}}  {_safe(step.message)}")
     if finding.evidence:
         lines.append(f"{style('seen:', bold=True)} {_safe(finding.evidence)}")
     if finding.help and not is_brief:

@@ -27,7 +27,7 @@ class Zero:
 
     stage: int | None  # None where the configuration cannot be read
     why: tuple[Step, ...]
-    init: bool = True  # whether, at stage 3, `from_pretrained` partitions as it loads
+    init: bool = True  # whether, at stage 3, `from_pretrained` is asked to partition as it loads
     via: str = "code"  # or the launch's "accelerate", "--deepspeed", or "argument" of the script's own
 
 
@@ -62,7 +62,7 @@ class Launches:
             self.unreadable[path] = " ".join(str(error).split())
             return None
         zero = self._meaning(content, path, text) if isinstance(content, dict) else None
-        return zero and (content, zero)
+        return (content, zero) if zero else None
 
     def of_command(self, words: Sequence[str], file: Path, folder: str = "") -> Zero | None:
         """What a command line says about DeepSpeed."""
@@ -106,6 +106,10 @@ class Launches:
             if script is None:
                 continue
             zero = self.of_command(command.words, path, command.folder)
+            if zero and zero.stage is None and not zero.why:
+                self.unreadable.setdefault(
+                    path, f"the DeepSpeed configuration for {script.name} was not found"
+                )
             if zero:
                 here = Span.of_line(str(path), cell, command.row, lines[command.row - 1])
                 zero = replace(zero, why=(Step(here, "launched under DeepSpeed here"), *zero.why))

@@ -169,7 +169,7 @@ class Lowering:
 
     def clauses(self, clause: cst.CompFor, element: t.Node) -> t.Block:
         inner = clause.inner_for_in
-        body = self.clauses(inner, element) if inner else [self.made(clause, t.Yield(element))]
+        body: t.Block = self.clauses(inner, element) if inner else [self.made(clause, t.Yield(element))]
         for condition in reversed(clause.ifs):
             body = [self.made(condition, t.If(self.one(condition.test), body, []))]
         return [self.made(clause, t.Loop(self.one(clause.target), self.one(clause.iter), body))]
@@ -201,7 +201,7 @@ class Lowering:
 
     def AugAssign(self, node: cst.AugAssign) -> t.Node:
         target = self.one(node.target)
-        result = t.Operation(_operation(node.operator), [target, self.one(node.value)])
+        result = t.Operation(_operation(node.operator) + "_", [target, self.one(node.value)])
         return t.Assign([target], self.made(node, result))
 
     def If(self, node: cst.If) -> t.Node:
@@ -214,7 +214,7 @@ class Lowering:
     def Match(self, node: cst.Match) -> t.Node:
         rest: t.Block = []
         for case in reversed(node.cases):
-            test = self.made(case, t.Opaque([]))
+            test: t.Node = self.made(case, t.Opaque([]))
             if isinstance(case.pattern, cst.MatchValue) and not case.guard:
                 test = self.made(case, t.Compare("==", self.one(node.subject), self.one(case.pattern.value)))
             elif isinstance(case.pattern, cst.MatchAs) and not (case.pattern.pattern or case.guard):

@@ -62,7 +62,7 @@ class Call(Node):
 
 @dataclass(slots=True, eq=False)
 class Operation(Node):
-    """Arithmetic, named as torch names it: "add", "mul", "neg"."""
+    """Arithmetic, named as torch names it: "add", "neg", or "mul_" for `*=`."""
 
     name: str
     operands: list[Node]
@@ -236,7 +236,8 @@ def descend(*roots: object) -> Iterator[Node]:
         item = pending.pop()
         if isinstance(item, Node):
             yield item
-            pending.extend(getattr(item, part) for part in item.__match_args__)
+            parts: tuple[str, ...] = item.__match_args__
+            pending.extend(getattr(item, part) for part in parts)
         elif isinstance(item, list | tuple):
             pending.extend(item)
 

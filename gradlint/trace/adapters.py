@@ -16,7 +16,7 @@ from gradlint.trace.models import Models, Named, named_parameters
 
 def examine(log: Log, models: Models, at: Span) -> bool:
     """Report the adapters that cannot learn, and say whether nothing else was trainable."""
-    roots = models.in_use()
+    roots = models.roots(only_recent=True)
     dead: dict[str, Named] = {}
     wrapped: Named = []
     for root in roots:

@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from itertools import islice
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradlint.core import facts
 from gradlint.core.data import PACKAGE
@@ -85,7 +85,7 @@ class Frames:
         else:
             line = linecache.getline(code.co_filename, row).rstrip("\n")
             whole = Span.of_line(os.path.abspath(code.co_filename), None, row, line)
-        positions = getattr(code, "co_positions", list)()  # Python 3.10 has rows only
+        positions: Any = getattr(code, "co_positions", list)()  # Python 3.10 has rows only
         first, last, start, end = next(islice(positions, instruction // 2, None), (None,) * 4)
         if first != row or last != row or start is None or end is None or not line:
             return whole

@@ -12,7 +12,7 @@ from gradlint.core.observation import Weight
 from gradlint.core.text import counted, listed
 from gradlint.trace.frames import Frames
 from gradlint.trace.log import Log
-from gradlint.trace.models import Models, held_by, named_parameters
+from gradlint.trace.models import Models
 
 ZERO_ATTRIBUTES = ("ds_id", "_hp_mapping")  # DeepSpeed hangs these on the parameters that it manages
 MOST_CENSUSES = 3  # for one line; a guarded read may see None at every step of a long run
@@ -54,18 +54,19 @@ class GradReads:
         self._last_missing = span, id(parameter), passes
         if line.census_pass != passes and line.censuses < MOST_CENSUSES:
             line.census_pass, line.censuses = passes, line.censuses + 1
-            line.reason = self._reason(id(parameter), frame)
+            line.reason = self._reason(id(parameter))
 
-    def explain(self, error: BaseException, frame: FrameType, at: Span) -> None:
+    def explain(self, error: BaseException, at: Span) -> None:
         """A None is a fault only once the program has tripped over it."""
-        if not (
-            self._last_missing and isinstance(error, AttributeError | TypeError) and "None" in str(error)
-        ):
+        wanted_a_tensor = isinstance(error, TypeError) or (
+            isinstance(error, AttributeError) and hasattr(Parameter, error.name or "")
+        )
+        if not (self._last_missing and wanted_a_tensor and "None" in str(error)):
             return
         read, parameter, passes = self._last_missing
         if passes != self.log.trace.backward_passes:
             return
-        reason = self._reason(parameter, frame)
+        reason = self._reason(parameter)
         evidence = f"{reason.evidence}; the program then raised {type(error).__name__}"
         # A None read elsewhere is tied to this error by a small distance, or else only by the linter.
         if (read.filename, read.cell) == (at.filename, at.cell) and 0 <= at.row - read.row <= 1:
@@ -90,10 +91,8 @@ class GradReads:
             self.log.note("GL402", Weight.SYMPTOM if is_cleared else Weight.UNCLEAR, evidence, span)
             self.log.note("GL401", Weight.UNCLEAR, f"{evidence}, but the program went on", span)
 
-    def _reason(self, parameter: int, frame: FrameType) -> Reason:
-        nearby = held_by(frame) + held_by(frame.f_back)  # a comprehension has a frame of its own
-        roots = [root for root in self.models.roots(beside=nearby) if parameter in map(id, root.parameters())]
-        parameters = named_parameters(roots[:1])
+    def _reason(self, parameter: int) -> Reason:
+        parameters = self.models.around(parameter)
         if not parameters:
             return Reason("GL401", "unreached", "`.grad` was None", (None, ""))
         missing = [(name, each) for name, each in parameters if each.grad is None]
@@ -111,7 +110,10 @@ class GradReads:
                 (self.backward_at, "DeepSpeed clears every `.grad` in this backward"),
             )
         frozen = [(name, each) for name, each in missing if not each.requires_grad]
-        evidence = f"`.grad` was None on {len(missing)} of {counted(len(parameters), 'parameter')}, {len(frozen)} of them frozen: {listed([name for name, _ in missing])}"
+        evidence = (
+            f"`.grad` was None on {len(missing)} of {counted(len(parameters), 'parameter')}, "
+            f"{len(frozen)} of them frozen: {listed([name for name, _ in missing])}"
+        )
         is_frozen = any(id(each) == parameter for _, each in frozen)
         return Reason(
             "GL401",

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from types import TracebackType
+from types import FrameType
+from typing import Any
 
 import torch
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 from gradlint.core.catalog import CUT_CODES
 from gradlint.core.events import CutKind
@@ -14,7 +15,7 @@ from gradlint.core.finding import Severity, Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
 from gradlint.trace.log import Log
-from gradlint.trace.models import Models, Named, held_by, named_parameters
+from gradlint.trace.models import Models, Named, named_parameters
 from gradlint.trace.provenance import Provenance, Tag, Term
 
 ORIGIN = "the value came from the no-grad region of `generate()`"
@@ -54,15 +55,13 @@ class Losses:
             self._dead_term(term, at)
         if any(isinstance(leaf, Parameter) for leaf in reached):
             return
-        parameters = named_parameters(self.models.in_use())
-        is_frozen = bool(parameters) and not any(parameter.requires_grad for _, parameter in parameters)
         if loss.requires_grad and not tag.hollow:
             # It leads to something else, such as an input that is being optimized.
-            if is_frozen:
-                self._all_frozen = len(parameters), self.models.frozen_at(parameters), at
+            if _is_frozen(called := named_parameters(self.models.roots(only_recent=True))):
+                self._all_frozen = len(called), self.models.frozen_at(called), at
             if all(leaf.numel() == 1 for leaf in reached):
                 self._suspect_escapes(at)
-        elif is_frozen:
+        elif _is_frozen(parameters := named_parameters(self.models.in_use())):
             self._nothing_trains(
                 len(parameters), self.models.frozen_at(parameters), at, "the loss had no graph"
             )
@@ -74,12 +73,14 @@ class Losses:
             self._nothing_trains(*self._all_frozen, "the optimizer stepped with no gradient")
         self._all_frozen = None
 
-    def explain_empty_optimizer(self, where: TracebackType, at: Span) -> None:
-        for root in self.models.roots(beside=held_by(where.tb_frame)):
-            parameters = named_parameters([root])
+    def explain_empty_optimizer(self, frame: FrameType, at: Span) -> None:
+        """Blame a freeze only if every model in the caller's sight is frozen."""
+        variables = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+        held: list[Any] = [each for value in variables for each in (value, *_attributes(value))]
+        models = self.models.roots(only_recent=True, beside=(m for m in held if issubclass(type(m), Module)))
+        if _is_frozen(parameters := named_parameters(models)):
             frozen_at = self.models.frozen_at(parameters)
-            if parameters and not any(parameter.requires_grad for _, parameter in parameters):
-                self._nothing_trains(len(parameters), frozen_at, at, "the optimizer got an empty list")
+            self._nothing_trains(len(parameters), frozen_at, at, "the optimizer got an empty list")
 
     def conclude(self) -> None:
         """Say what became of each `generate` call's result."""
@@ -97,6 +98,9 @@ class Losses:
             else:
                 evidence = "it ran, but its result was not seen to be a loss or a term of one"
                 self.log.note("GL201", Weight.UNCLEAR, evidence, cut.span)
+
+    def unexplained(self, at: Span) -> None:
+        self.log.gap(f"the loss at `{at.line.strip()}` had no graph, and the cause was not found")
 
     def _dead_term(self, term: Term, at: Span) -> None:
         evidence = f"{ORIGIN}, and a term computed from it was added to the loss with no graph"
@@ -129,7 +133,7 @@ class Losses:
                 CUT_CODES[kind], "whole", spans[0], evidence, None, [*others, (at, BACKWARD)], spans
             )
         else:
-            self.log.gap(f"the loss at `{at.line.strip()}` had no graph, and the cause was not found")
+            self.unexplained(at)
 
     def _suspect_escapes(self, at: Span) -> None:
         for cut in (cut for cut in self.provenance.generations() if cut.escaped):
@@ -141,3 +145,13 @@ class Losses:
         way = [(at, "nothing is left to train here")]
         about = (frozen_at,) if frozen_at else ()
         self.log.fault("GL301", "frozen", frozen_at or at, evidence, None, way, about, total=total)
+
+
+def _is_frozen(parameters: Named) -> bool:
+    return bool(parameters) and not any(parameter.requires_grad for _, parameter in parameters)
+
+
+def _attributes(value: object) -> list[object]:
+    """What an instance holds, as in `self.model`."""
+    is_instance = type(value).__dictoffset__ and not callable(value)
+    return list(object.__getattribute__(value, "__dict__").values()) if is_instance else []

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterable
-from types import FrameType
 
 import torch
 from torch.nn import Module, Parameter
@@ -63,8 +63,16 @@ class Models:
 
     def in_use(self) -> list[Module]:
         """The models behind the present loss. One that holds a called module counts whole."""
-        roots = self.roots(only_recent=True, beside=held_by(self.frames.caller()))
+        roots = self.roots(only_recent=True, beside=every_module())
         return [root for root in roots if any(id(module) in self._recent for module in root.modules())]
+
+    def around(self, parameter: int) -> Named:
+        """All the parameters of the model that holds the one with this id."""
+        for others in (tuple, every_module):
+            for root in self.roots(beside=others()):
+                if parameter in map(id, root.parameters()):
+                    return named_parameters([root])
+        return []
 
     def frozen_at(self, parameters: Named) -> Span | None:
         """The line that froze most of these."""
@@ -77,23 +85,17 @@ class Models:
 
 def named_parameters(roots: list[Module]) -> Named:
     """With several models, each name starts with its model's class."""
-    found = {}
+    found: dict[int, tuple[str, Parameter]] = {}
     for root in roots:
         for name, parameter in root.named_parameters(type(root).__name__ if len(roots) > 1 else ""):
             found.setdefault(id(parameter), (name, parameter))
     return list(found.values())
 
 
-def held_by(frame: FrameType | None) -> list[Module]:
-    """The modules in a frame's variables, or directly in an attribute of one, as in `self.model`."""
-    if frame is None:
-        return []
-    local = list(frame.f_locals.values())
-    holders = [value for value in local if not callable(value) and type(value).__dictoffset__]
-    attributes = [each for holder in holders for each in object.__getattribute__(holder, "__dict__").values()]
-    return [
-        each for each in (*local, *frame.f_globals.values(), *attributes) if issubclass(type(each), Module)
-    ]
+def every_module() -> list[Module]:
+    """Slow, so kept for symptoms. Reading frames would be quicker, but that keeps their variables alive."""
+    found = (each for each in gc.get_objects() if issubclass(type(each), Module))
+    return [module for module in found if "_modules" in vars(module)]
 
 
 def _commonest(spans: dict[int, Span], parameters: Named) -> Span | None:

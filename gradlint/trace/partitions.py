@@ -12,7 +12,7 @@ from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.trace import frames
 from gradlint.trace.log import Log
-from gradlint.trace.models import Models, held_by, named_parameters
+from gradlint.trace.models import Models
 
 # These are not uses of its values, or not yet: only the linter can tell what becomes of the result.
 HARMLESS_ALONE = frozenset({"data", "detach", "to", "cuda", "cpu", "__repr__", "__format__", "__reduce_ex__"})
@@ -29,7 +29,7 @@ class Partitions:
         self.log, self.models, self.frames, self.watched = log, models, places, watched
         self._reported: dict[object, Span] = {}
 
-    def note(self, name: str, parameters: list[torch.Tensor], raised: bool) -> None:
+    def note(self, name: str, parameters: Sequence[torch.Tensor], raised: bool) -> None:
         empty = next(filter(is_partitioned, parameters), None)
         if (empty is None and not self.watched) or name in NOT_USES or name.endswith("="):
             return
@@ -65,8 +65,7 @@ class Partitions:
         if (span, is_fault) in self._reported:
             return
         self._reported[span, is_fault] = span
-        models = self.models.roots(beside=held_by(frame))
-        named = (n for root in models for n, each in named_parameters([root]) if each is empty)
+        named = (path for path, each in self.models.around(id(empty)) if each is empty)
         shape = list(getattr(empty, "ds_shape", ()))
         evidence = f"`{next(named, 'the weight')}` was partitioned, with shape [0] in place of {shape}"
         if not is_fault:

@@ -99,7 +99,7 @@ class Provenance:
                 if stays_attached and effect not in SUMS:
                     return
         elif (region := self._no_grad_region(is_alive)) and (is_alive or region.kind is CutKind.GENERATE):
-            region.upstream.update(id(each.tensor) for each in operands if each.alive and each.tensor.is_leaf)
+            region.upstream.update(id(each.tensor) for each in operands if each.alive)
             self._start(region, outputs)
             return
         if not outputs and effect == "detach":

@@ -27,6 +27,7 @@ from gradlint.trace.startup import Stop
 from gradlint.trace.vault import Vault
 
 LONGEST_WALK = 100_000  # items; a longer container is restored, but not what is inside its items
+SMALL = 64  # bytes; a scaler's counters are cheaper to copy than to watch
 LARGEST_ARRAY = 64 << 20  # bytes
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 SHARD_MARKS = ("ds_id", "_hp_mapping", "_fsdp_flattened", "_local_tensor", "_local_shard")
@@ -57,7 +58,7 @@ class Snapshot(Observer):
         self._undo.append(partial(_restore_variables, namespace, dict(namespace)))
         self._save_globals()
         gc.collect()
-        # Models and optimizers are sought everywhere, since a closure or a library may hold the only reference.
+        # These are sought everywhere, since a closure or a library may hold the only reference.
         self._walk(
             [each for each in gc.get_objects() if issubclass(type(each), Module | Optimizer)], owned=True
         )
@@ -120,7 +121,8 @@ class Snapshot(Observer):
             pending += inside if len(inside) <= LONGEST_WALK else ()
 
     def _save(self, value: Any) -> list[Any]:
-        kind, inside = type(value), []
+        kind: Any = type(value)
+        inside = []
         if issubclass(kind, dict):
             base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
             self._undo.append(partial(_restore_mapping, base, value, list(base.items(value))))
@@ -152,23 +154,20 @@ class Snapshot(Observer):
         is_dense = bool(_address(tensor))
         if is_dense:
             # Kernels change buffers and optimizer state in ways that no call's name gives away.
-            changes = (
-                tensor.requires_grad and tensor.is_leaf
-                if isinstance(tensor, Parameter) or not owned
-                else True
-            )
+            is_state = owned and not isinstance(tensor, Parameter)
+            is_small = tensor.untyped_storage().nbytes() <= SMALL
+            changes = is_state or is_small or (tensor.requires_grad and _is_leaf(tensor))
             (self._needed if changes else self._deferred)[_address(tensor)] = tensor.untyped_storage()
             if isinstance(tensor, Parameter) and not changes and not tensor.is_inference():
                 self._versions.append((tensor, tensor._version))
-        elif tensor.is_sparse and tensor.is_leaf:
+        elif tensor.is_sparse and _is_leaf(tensor):
             self._undo.append(partial(_restore_sparse, tensor, tensor.detach().to("cpu", copy=True)))
-        if not tensor.is_leaf:
+        if not _is_leaf(tensor):
             return []
+        self._walk([tensor.grad], owned=True)  # first, since a parameter takes back only a fitting gradient
         tables = [getattr(tensor, name) for name in HOOK_TABLES]
         view = tensor.detach() if is_dense else None
         self._undo.append(partial(_restore_tensor, tensor, view, tensor.requires_grad, tensor.grad, tables))
-        if tensor.grad is not None:
-            self._walk([tensor.grad], owned=True)
         return [*tables, vars(tensor)] if isinstance(tensor, Parameter) else tables
 
 
@@ -192,6 +191,13 @@ def _address(tensor: torch.Tensor) -> int:
         return 0
 
 
+def _is_leaf(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # a view made under `no_grad`, whose base has changed since
+        return False
+
+
 def _is_users(module: ModuleType | None) -> bool:
     name, file = (vars(module).get(key) for key in ("__name__", "__file__")) if module else (None, None)
     return name == "__main__" or (isinstance(file, str) and not is_library_file(file))
@@ -199,7 +205,7 @@ def _is_users(module: ModuleType | None) -> bool:
 
 @cache
 def _has_state(kind: type) -> bool:
-    """Whether instances are the user's or a training library's, and so are restored attribute by attribute."""
+    """Whether instances are the user's or a training library's, whose attributes are restored."""
     if not kind.__dictoffset__ or issubclass(kind, type) or hasattr(kind, "__next__"):
         return False
     packages = {str(each.__module__).partition(".")[0] for each in kind.__mro__}
@@ -266,7 +272,7 @@ def _restore_tensor(
     def layout(each: torch.Tensor) -> tuple[object, ...]:
         return each.data_ptr(), each.shape, each.stride(), each.dtype, each.device
 
-    if not tensor.is_leaf:  # `total += loss` has drawn it into a graph
+    if not _is_leaf(tensor):  # `total += loss` has drawn it into a graph
         tensor.detach_()
     if view is not None and layout(tensor) != layout(view):
         tensor.grad = None

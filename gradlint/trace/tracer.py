@@ -138,7 +138,7 @@ class Tracer:
         swap(*tensors)
 
     def _watched_grad(self) -> property:
-        inner = vars(Parameter).get("grad") or torch.Tensor.grad
+        inner: Any = vars(Parameter).get("grad") or torch.Tensor.grad
 
         def read(parameter: Parameter) -> Any:
             value = inner.__get__(parameter)
@@ -248,12 +248,12 @@ class Tracer:
         if innermost is None:
             return
         at = self.frames.span(innermost.tb_frame, innermost.tb_lasti, innermost.tb_lineno)
-        self.grad_reads.explain(error, innermost.tb_frame, at)
+        self.grad_reads.explain(error, at)
         if isinstance(error, ValueError) and "empty parameter list" in str(error):
-            self.losses.explain_empty_optimizer(innermost, at)
-        elif "does not require grad" in str(error) and not self.trace.gaps:
-            if not any(observation.finding for observation in self.trace.observations):
-                self.log.gap(f"the loss at `{at.line.strip()}` had no graph, and the cause was not found")
+            self.losses.explain_empty_optimizer(innermost.tb_frame, at)
+        is_explained = self.trace.gaps or any(each.finding for each in self.trace.observations)
+        if "does not require grad" in str(error) and not is_explained:
+            self.losses.unexplained(at)
 
     def _conclude(self) -> None:
         self.losses.conclude()

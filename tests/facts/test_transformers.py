@@ -252,7 +252,7 @@ def test_trainer_prepare_inputs(fact):
 
 
 @on_one_rank
-def test_trainer_evaluation():
+def test_an_overridden_prediction_step_has_gradients_on():
     """Gradients go off inside Trainer's own `prediction_step`, not around an override."""
     modes = []
 

@@ -1,0 +1,74 @@
+"""Helpers that several test files share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from textwrap import dedent
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+CASES = ROOT / "tests" / "cases"
+TORCHRUN = [
+    *(sys.executable, "-m", "torch.distributed.run", "--nnodes=1", "--rdzv-backend=c10d"),
+    *("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+]
+ON_CPU_RANKS = {
+    "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+    "CUDA_VISIBLE_DEVICES": "",
+    "DS_ACCELERATOR": "cpu",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "MASTER_ADDR": "127.0.0.1",
+}
+
+
+def devices():
+    import torch
+
+    no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+    return ["cpu", pytest.param("cuda", marks=no_gpu)]
+
+
+def write(folder, files):
+    for name, text in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(dedent(text).lstrip("\n"), encoding="utf-8")
+
+
+def notebook(*sources, **metadata):
+    """A notebook's JSON. A source that starts with "md:" is a Markdown cell."""
+    code = {"cell_type": "code", "outputs": [], "execution_count": None}
+    cells = [
+        {**({"cell_type": "markdown"} if text.startswith("md:") else code), "metadata": {}, "source": text}
+        for text in sources
+    ]
+    return json.dumps({"nbformat": 4, "nbformat_minor": 4, "metadata": metadata, "cells": cells})
+
+
+def gradlint(*args, cwd, ranks=0, env=None):
+    python = [*TORCHRUN, f"--nproc-per-node={ranks}"] if ranks else [sys.executable]
+    return subprocess.run(
+        [*python, "-m", "gradlint", *map(str, args)],
+        cwd=cwd,
+        env={**os.environ, "OMP_NUM_THREADS": "1", **(ON_CPU_RANKS if ranks else {}), **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+
+
+def traced(folder, *args, **options):
+    """`gradlint run` in a folder: the finished process, and its findings."""
+    done = gradlint("run", "--output-format", "json", "-o", "report.json", *args, cwd=folder, **options)
+    assert (folder / "report.json").exists(), done.stderr
+    return done, json.loads((folder / "report.json").read_text())
+
+
+def lint(*paths):
+    from gradlint.lint.request import Request
+    from gradlint.lint.run import lint
+
+    return lint(Request(list(paths))).findings
