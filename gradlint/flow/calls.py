@@ -238,7 +238,8 @@ def _fill_fields(m: Machine, made: Obj, cls: Class, args: Arguments) -> None:
         target.id
         for each in reversed([cls, *cls.ancestors])
         for statement in each.node.body
-        if isinstance(statement, tree.Assign) and isinstance(target := statement.targets[0], tree.Name)
+        if isinstance(statement, tree.Assign | tree.Declare)
+        and isinstance(target := statement.targets[0], tree.Name)
     ]
     given = dict(zip(dict.fromkeys(names), args.positional, strict=False)) | args.keywords
     for name in names:

@@ -124,6 +124,8 @@ def compare(m: Machine, node: tree.Compare, left: Value, right: Value) -> Value:
             return about(object())  # it may have been set on one path only
         if isinstance(right, Seq) and right.items.exact and left in right.items.values:
             return Const(True)
+    if node.operator in ("is", "in"):
+        return about(object() if isinstance(left, Tensor) else (node.operator, left, right))
     if any(isinstance(side, Tensor | Param | Grad) for side in (left, right)):
         return tensors.compared(m, [left, right], node)
     return about((node.operator, left, right))

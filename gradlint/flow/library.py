@@ -13,6 +13,7 @@ from gradlint.flow import (
     containers,
     frameworks,
     losses,
+    members,
     models,
     sharding,
     tensors,
@@ -238,6 +239,9 @@ def _function(m: Machine, fact: Fact, name: str, args: Arguments) -> Value | Non
 
 def _method(m: Machine, fact: Fact, receiver: Obj, name: str, args: Arguments) -> Value | None:
     match fact.effect:
+        case "register" if isinstance(key := args.role(fact, "name"), Const):
+            members.write(m, receiver, str(key.value), args.role(fact, "value") or unknown(), args.site)
+            return NONE
         case "same":
             return receiver
         case "parameters":

@@ -18,6 +18,18 @@ class BackwardPass(Mark):
     by_accelerate: bool
 
 
+@dataclass(frozen=True, eq=False)
+class Revived(Mark):
+    """A cut value was changed in place, so other names for it may have a graph after all."""
+
+    cuts: tuple[Cut, ...]
+
+
+def changed_in_place(m: Machine, value: Value, site: tree.Node) -> None:
+    if cuts := tuple(cut for tensor in tensors.carried([value]) for cut in tensor.cuts):
+        m.mark(m.world, Revived(site, m.path, cuts))
+
+
 def generate(m: Machine, fact: Fact, receiver: Obj, args: Arguments) -> Value:
     """Anything may have a method of this name, so it takes a library's model or keywords to be sure."""
     recognised = models.is_pretrained(receiver) or any(name in fact.keywords for name in args.keywords)
@@ -41,6 +53,7 @@ def report(m: Machine, loss: Value, end: Step, is_loss: Certainty) -> None:
     """Emit each cut that leaves the loss, or a term of it, without a graph."""
     assert isinstance(end.site, tree.Node)
     tensor = tensors.of(m, loss, end.site)
+    revived = {cut for mark in m.marks(m.world, Revived) for cut in mark.cuts}
     training = m.path | {(paths.TRAINING, True)}
     # One fault gives one finding, and `generate` is a likelier culprit than a target's `no_grad`.
     causes = [cut for cut in tensor.cuts if cut.kind is CutKind.GENERATE] or tensor.cuts[:1]
@@ -48,7 +61,7 @@ def report(m: Machine, loss: Value, end: Step, is_loss: Certainty) -> None:
         for cut in cuts:
             if paths.contradicts(cut.path, training):
                 continue
-            if not (cut.sure and cut.recognised):
+            if not (cut.sure and cut.recognised) or (whole and cut in revived):
                 certainty = Certainty.UNSETTLED
             elif whole and tensor.graph is Graph.NONE:
                 certainty = Certainty.ALWAYS

@@ -105,6 +105,8 @@ def _unseen(m: Machine, holder: Obj, name: str, site: tree.Node) -> Value:
     effect = facts.of_attribute(name)
     if effect == "weight" and holder.graph is not Graph.NONE:
         return Param(holder, name, site, identity=(holder, name))
+    if effect == "settings":
+        return holder.parts.setdefault(name, Obj(graph=Graph.NONE))
     if effect == "training":
         return conditions.about(paths.TRAINING)
     if effect == "unwrap" and (models.is_wrapped(m, holder, name)):

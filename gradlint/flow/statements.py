@@ -13,13 +13,14 @@ from gradlint.flow import (
     definitions,
     expressions,
     imports,
+    losses,
     members,
     paths,
     sharding,
     tensors,
 )
 from gradlint.flow.machine import Machine, OpenLoop
-from gradlint.flow.values import NEVER, Param, Scope, Value, join_all, unknown
+from gradlint.flow.values import NEVER, Graph, Param, Scope, Tensor, Value, join_all, unknown
 from gradlint.syntax import tree
 
 MOST_REPEATS = 12  # of one statement, by the loops around it
@@ -60,6 +61,8 @@ def rebind(m: Machine, place: tree.Node, old: Value, new: Value) -> None:
     """Tensors are values here, so a change in place is an assignment to whatever held the tensor."""
     if new is old:
         return
+    if isinstance(new, Tensor) and new.graph is not Graph.NONE:
+        losses.changed_in_place(m, old, place)
     if isinstance(place, tree.Name):
         scope: Scope | None = m.frame.scope
         while scope and place.id not in scope.cells:
@@ -192,6 +195,7 @@ def _definition(m: Machine, node: tree.FunctionDef | tree.ClassDef) -> bool:
 
 
 RUNNERS: dict[type, Callable[[Machine, Any], bool]] = {
+    tree.Declare: lambda m, node: True,
     tree.If: _if,
     tree.Loop: _loop,
     tree.Jump: _jump,

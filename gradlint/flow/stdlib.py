@@ -47,6 +47,9 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             return value if isinstance(value, Const) else tensors.operate(m, "item", [value], site)
         case "abs" | "round" | "min" | "max" | "pow", _:
             return tensors.operate(m, name, given, site)
+        case "sum", [lists, Seq() as start]:
+            joined = containers.concatenate(m, [start, *containers.iterate(m, lists).values])
+            return Seq.of(joined.items.values, exact=False)
         case "sum", _:
             summands = [each for value in given[:1] for each in containers.iterate(m, value).values]
             return tensors.operate(m, "add", [*summands, *given[1:]], site)

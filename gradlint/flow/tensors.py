@@ -137,6 +137,9 @@ def operate(m: Machine, name: str, operands: Sequence[Value], site: tree.Node) -
         return PLAIN if effect == "fresh" else data()
     if name in ("data", "detach") and isinstance(weight := operands[0] if operands else None, Param):
         return _weight_data(m, weight, site)
+    is_cast = effect == "convert" and name != "clone"
+    if is_cast and operands and isinstance(operands[0], Param) and sharding.may_be_empty(m, operands[0]):
+        return operands[0]  # as in `p.data = p.data.float()`; it counts once the result is used
     tensors = [of(m, operand, site) for operand in operands]
     result = _combine(m, effect, tensors, site, name)
     if effect == "reduce":
@@ -219,10 +222,11 @@ def changes_in_place(value: Value) -> bool:
 
 def made_leaf(value: Value) -> Value:
     """`requires_grad` is switched on: an input becomes live, but a finished loss stays cut off."""
-    is_cut_loss = (
-        isinstance(value, Tensor) and (value.scalar or value.is_loss) and (value.cuts or value.terms)
-    )
-    return value if is_cut_loss else Tensor(Graph.LIVE)
+    if isinstance(value, Tensor):
+        is_generated = any(cut.kind is CutKind.GENERATE for cut in value.cuts)
+        if value.terms or (value.cuts and (value.is_loss or (value.scalar and is_generated))):
+            return value
+    return Tensor(Graph.LIVE)
 
 
 def _weight_data(m: Machine, weight: Param, site: tree.Node) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import threading
@@ -37,6 +38,7 @@ def lint(request: Request) -> Survey:
         except BaseException as error:
             answer.set_exception(error)
 
+    gc.set_threshold(200_000)  # parsing makes millions of objects, and little garbage
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
     usual = threading.stack_size(STACK_BYTES if os.name == "posix" else STACK_BYTES // 4)
     threading.Thread(target=work, daemon=True).start()

@@ -29,7 +29,7 @@ class Chunk:
 
 def read(path: Path) -> list[Chunk]:
     try:
-        return _read_notebook(path) if path.suffix == ".ipynb" else [_read_script(path)]
+        return _read_notebook(path) if path.suffix.lower() == ".ipynb" else [_read_script(path)]
     except OSError as error:
         raise Unreadable(error.strerror or str(error)) from error
     except (SyntaxError, UnicodeError) as error:

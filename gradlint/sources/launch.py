@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -10,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import hjson  # as DeepSpeed does, which allows comments and trailing commas
 import yaml
 
 from gradlint.core.events import Step
@@ -57,7 +57,7 @@ class Launches:
         if not re.search("zero_optimization|deepspeed_config|micro_batch_size_per_gpu", text):
             return None
         try:
-            content = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
+            content = hjson.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
         except (ValueError, yaml.YAMLError) as error:
             self.unreadable[path] = " ".join(str(error).split())
             return None
@@ -143,6 +143,6 @@ class Launches:
 def _zero(stage: object, path: Path, text: str, key: str, via: str) -> Zero:
     lines = text.splitlines()
     row = next((n for n, line in enumerate(lines, 1) if re.search(key, line.partition("#")[0])), 1)
-    number = int(str(stage)) if str(stage).isdecimal() else None
+    number = next((n for n in range(4) if stage in (n, str(n))), None)
     says = "the ZeRO stage is left open here" if number is None else f"ZeRO stage {number}"
     return Zero(number, (Step(Span.of_line(str(path), None, row, lines[row - 1]), says),), via=via)

@@ -20,15 +20,15 @@ IMPORT = re.compile(rb"\bimport\s*\([^)]*\)|\bfrom\s+[\w.]+(?=\s+import\b)|\bimp
 
 
 def is_code(path: Path) -> bool:
-    return path.suffix in CODE_SUFFIXES
+    return path.suffix.lower() in CODE_SUFFIXES
 
 
 def is_shell(path: Path) -> bool:
-    return path.suffix in SHELL_SUFFIXES or path.name == "Makefile"
+    return path.suffix.lower() in SHELL_SUFFIXES or path.name == "Makefile"
 
 
 def is_config(path: Path) -> bool:
-    return path.suffix in CONFIG_SUFFIXES
+    return path.suffix.lower() in CONFIG_SUFFIXES
 
 
 def root_of(path: Path) -> Path:

@@ -195,9 +195,8 @@ class Lowering:
         return t.Assign([self.one(target.target) for target in node.targets], self.one(node.value))
 
     def AnnAssign(self, node: cst.AnnAssign) -> t.Node:
-        """A bare annotation stays, as an opaque value, because it declares a dataclass's field."""
-        value = self.one(node.value) if node.value else self.made(node, t.Opaque([]))
-        return t.Assign([self.one(node.target)], value)
+        targets = [self.one(node.target)]
+        return t.Assign(targets, self.one(node.value)) if node.value else t.Declare(targets)
 
     def AugAssign(self, node: cst.AugAssign) -> t.Node:
         target = self.one(node.target)

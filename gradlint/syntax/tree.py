@@ -138,6 +138,13 @@ class Assign(Node):
 
 
 @dataclass(slots=True, eq=False)
+class Declare(Node):
+    """An annotation with no value. It does nothing, except to give a dataclass a field."""
+
+    targets: list[Node]
+
+
+@dataclass(slots=True, eq=False)
 class If(Node):
     test: Node
     then: Block

@@ -125,7 +125,13 @@ class Losses:
         if generated:
             return
         self._suspect_escapes(at)
-        if nearest and all(cut.kind for cut in nearest) and (kind := nearest[0].kind):
+        if tag.hollow:  # it may be the derivative by that value that is wanted
+            for cut in nearest:
+                if cut.kind:
+                    self.log.note(
+                        CUT_CODES[cut.kind], Weight.SYMPTOM, f"a value cut off here {outcome}", cut.span
+                    )
+        elif nearest and all(cut.kind for cut in nearest) and (kind := nearest[0].kind):
             others = [(cut.span, "the graph is also cut here") for cut in nearest[1:3]]
             spans = (*(cut.span for cut in nearest), at)
             evidence = f"a value cut off here {outcome}"

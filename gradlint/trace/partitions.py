@@ -15,7 +15,7 @@ from gradlint.trace.log import Log
 from gradlint.trace.models import Models
 
 # These are not uses of its values, or not yet: only the linter can tell what becomes of the result.
-HARMLESS_ALONE = frozenset({"data", "detach", "to", "cuda", "cpu", "__repr__", "__format__", "__reduce_ex__"})
+HARMLESS_ALONE = facts.words("convert") - {"clone"} | {"data", "detach", "__repr__", "__format__"}
 NOT_USES = frozenset({"grad", "requires_grad_"})
 OWN_FRAMES = ("gradlint", "torch")
 

@@ -104,6 +104,7 @@ def test_attributes_exist():
         "transformers": [
             trainer,
             trainer.args,
+            trainer.model,
             hf.modeling_outputs.Seq2SeqLMOutput,
             hf.modeling_outputs.BaseModelOutput,
             hf.generation.GenerateBeamDecoderOnlyOutput,

@@ -353,6 +353,18 @@ def test_metadata(fact):
         assert hook or name == "__hash__" or whole == empty, name
 
 
+def test_register(fact):
+    values = {
+        "add_module": nn.ReLU(),
+        "register_buffer": torch.ones(1),
+        "register_parameter": nn.Parameter(live()),
+    }
+    for name in fact.methods:
+        module = nn.Module()
+        getattr(module, name)("part", values[name])
+        assert module.part is values[name]
+
+
 def test_sums(fact):
     for name in fact.operations:
         assert slopes(name) == {(1, 1)}, name

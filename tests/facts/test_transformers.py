@@ -94,6 +94,11 @@ def test_decode(fact):
     assert not [name for name, owner in owners.items() if is_module_class(owner)]
 
 
+def test_configuration(fact):
+    for name in fact.attributes:
+        assert isinstance(getattr(llama(), name), hf.PreTrainedConfig)
+
+
 def test_accessors(fact):
     model = t5()
     for name in fact.methods:

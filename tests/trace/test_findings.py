@@ -127,6 +127,13 @@ def test_an_unrelated_none_is_not_blamed_on_a_guarded_read():
     assert report.findings == []
 
 
+def test_differentiating_by_a_detached_scalar(device):
+    model = nn.Linear(2, 1).to(device)
+    with gradlint.watch() as report:
+        model(torch.ones(2, device=device)).detach().requires_grad_().exp().backward()
+    report.assert_healthy()
+
+
 def test_inference_mode(device):
     model = nn.Linear(2, 1).to(device)
     with pytest.raises(RuntimeError), gradlint.watch() as report:
