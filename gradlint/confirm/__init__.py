@@ -81,4 +81,4 @@ def _with_freeze(observation: Observation, survey: Survey) -> Finding:
 
 def _gaps(trace: Trace) -> Iterator[Finding]:
     for gap in trace.gaps:
-        yield rule("GL005").finding("gap", trace.start, gap=gap)
+        yield replace(rule("GL005").finding("gap", trace.start, gap=gap), verdict=Verdict.INCONCLUSIVE)

@@ -132,8 +132,8 @@ def compare(m: Machine, node: tree.Compare, left: Value, right: Value) -> Value:
 
 
 def _equals(m: Machine, value: Value, constant: Const) -> Test:
-    match value:
-        case Grad() if constant == NONE:
+    match next((option for option in options(value) if isinstance(option, Grad)), value):
+        case Grad() as value if constant == NONE:
             return decided(m, Cond(has_grad(value.parameter).if_false, has_grad(value.parameter).if_true))
         case Cond() if isinstance(constant.value, bool):
             return value if constant.value else negated(value)

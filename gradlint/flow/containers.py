@@ -8,6 +8,7 @@ from dataclasses import replace
 from gradlint.core import facts
 from gradlint.flow import calls, members, models, tensors
 from gradlint.flow.machine import Arguments, Machine
+from gradlint.flow.paths import ANYWHERE, Path
 from gradlint.flow.values import (
     NONE,
     REST,
@@ -212,9 +213,9 @@ def _entry(mapping: Map, key: Hashable) -> Value | None:
     return picked(join_all(candidates)) if candidates else None
 
 
-def settled(m: Machine, value: Value) -> Value:
-    """A parameter takes the tests that it has passed with it into a container."""
-    return _each_parameter(value, lambda p: replace(p, passed=p.passed | (m.path - p.birth)))
+def settled(m: Machine, value: Value, also: Path = ANYWHERE) -> Value:
+    """A parameter takes the tests that it has passed with it, into a container or out of a function."""
+    return _each_parameter(value, lambda p: replace(p, passed=p.passed | (m.path - p.birth) | also))
 
 
 def entering_loop(m: Machine, value: Value) -> Value:

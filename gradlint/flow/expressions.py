@@ -10,7 +10,7 @@ from typing import Any
 from gradlint.core import facts
 from gradlint.flow import calls, conditions, containers, definitions, imports, members, statements, tensors
 from gradlint.flow.machine import Arguments, Frame, Machine
-from gradlint.flow.paths import Path
+from gradlint.flow.paths import Path, Wary
 from gradlint.flow.values import (
     REST,
     Cond,
@@ -173,7 +173,10 @@ def _comprehension(m: Machine, node: tree.Comprehension) -> Value:
 def _yield(m: Machine, node: tree.Yield) -> Value:
     value = evaluate(m, node.value)
     values = containers.iterate(m, value).values if isinstance(node.value, tree.Starred) else (value,)
-    m.frame.yields += [(containers.settled(m, each), m.ambient) for each in values]
+    # A generator's gather is still open while its consumer has the parameter.
+    is_open = m.ambient.gathered and m.frame.function and m.frame.function.node.is_generator
+    also = frozenset({(Wary(), True)} if is_open else ())
+    m.frame.yields += [(containers.settled(m, each, also), m.ambient) for each in values]
     return unknown()
 
 

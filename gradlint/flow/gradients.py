@@ -10,16 +10,16 @@ from gradlint.flow.values import Grad, Obj, Source
 from gradlint.syntax import tree
 
 
-def use(m: Machine, grad: Grad, site: tree.Node, bears_none: bool = False) -> None:
+def use(m: Machine, grad: Grad, site: tree.Node, bears_none: bool = False, only_clears: bool = False) -> None:
     parameter = grad.parameter
     passed = models.selection(m, parameter)
     known = passed | m.path
     is_selected = parameter.picked or any(not _guards(claim, grad) for claim, _ in passed)
     freeze, frozen = _freeze(m, parameter.owner)
     bears_none = bears_none or (paths.Guard(parameter.identity, "grad"), True) in known
-    cleared_by, cleared = _cleared(m, parameter.owner)
-    if cleared_by and bears_none and m.mentions(facts.words("full-gradient")):
-        return  # it has a fallback for DeepSpeed
+    cleared_by, cleared = _cleared(m, parameter.owner, passed)
+    if cleared_by and bears_none and (only_clears or m.mentions(facts.words("full-gradient"))):
+        return  # it needs no gradient, or has a fallback for DeepSpeed
     m.emit(
         GradUse(
             site,
@@ -39,13 +39,13 @@ def _guards(claim: object, grad: Grad) -> bool:
     return isinstance(claim, paths.Guard) and claim.parameter == grad.parameter.identity
 
 
-def _cleared(m: Machine, module: Obj) -> tuple[tuple[Step, ...], Certainty]:
+def _cleared(m: Machine, module: Obj, passed: paths.Path) -> tuple[tuple[Step, ...], Certainty]:
     """Whether a DeepSpeed engine has taken the module's gradients away, and the way to that."""
     engines = [mark for each in models.above(module) for mark in m.marks(each, sharding.Engine)]
     for engine in reversed(engines):
         passes = [each for each in m.marks(m.world, losses.BackwardPass) if each.time > engine.time]
         stage = engine.setup.zero.stage
-        if not passes or sharding.is_wary(m, engine):
+        if not passes or sharding.is_wary(m, engine, passed):
             continue
         if (stage or 0) >= 2:
             by_stage = Certainty.ALWAYS

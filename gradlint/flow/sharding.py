@@ -138,8 +138,9 @@ def while_loading(m: Machine, site: tree.Node) -> Ambient:
     """`from_pretrained` builds under `zero.Init` if the latest setup on this path says so."""
     partitions = list(m.ambient.partitions)
     for setup in reversed(m.marks(m.world, Setup)):
-        # Some releases of accelerate partition here even with `zero3_init_flag` off.
-        sure = setup.certainty if setup.zero.init else Certainty.UNSETTLED
+        # Some releases of accelerate partition here even when asked not to.
+        is_asked = setup.zero.init and not facts.words("pause-zero-init") & m.frame.scope.module.words
+        sure = setup.certainty if is_asked else Certainty.UNSETTLED
         partitions.append(replace(setup, site=site, certainty=sure))
         if setup.path <= m.path and setup.certainty is Certainty.ALWAYS:
             break
@@ -218,9 +219,9 @@ def wariness(m: Machine, arm: tree.Block, other: tree.Block) -> paths.Path:
     return paths.ANYWHERE
 
 
-def is_wary(m: Machine, since: Mark | None) -> bool:
+def is_wary(m: Machine, since: Mark | None, passed: paths.Path) -> bool:
     """Whether a branch opened since the mark depends on DeepSpeed."""
-    opened = m.path - since.path if since else m.path
+    opened = (m.path | passed) - (since.path if since else paths.ANYWHERE)
     return any(isinstance(claim, paths.Wary) for claim, _ in opened)
 
 
@@ -228,11 +229,11 @@ def is_wary(m: Machine, since: Mark | None) -> bool:
 
 
 def may_be_empty(m: Machine, weight: Param) -> bool:
-    return _emptiness(m, weight.owner) is not None
+    return _emptiness(m, weight.owner, weight.passed) is not None
 
 
 def use(m: Machine, weight: Param, how: str, site: tree.Node) -> None:
-    found = _emptiness(m, weight.owner)
+    found = _emptiness(m, weight.owner, weight.passed)
     if found is None or (how == "size" and m.mentions(facts.words("partition-metadata"))):
         return
     certainty, why = found
@@ -270,10 +271,12 @@ def _marks_above(m: Machine, module: Obj, kind: type[Mark]) -> list[Mark]:
     )
 
 
-def _emptiness(m: Machine, module: Obj) -> tuple[Certainty, tuple[Step, ...]] | None:
+def _emptiness(
+    m: Machine, module: Obj, passed: paths.Path = paths.ANYWHERE
+) -> tuple[Certainty, tuple[Step, ...]] | None:
     """How surely the module's weights are empty placeholders here, and why; None if they are not."""
     marks = [mark for mark in _marks_above(m, module, Partitioned) if isinstance(mark, Partitioned)]
-    if _is_gathered(m, module) or is_wary(m, marks[0] if marks else None):
+    if _is_gathered(m, module) or is_wary(m, marks[0] if marks else None, passed):
         return None
     for mark in sorted(marks, key=lambda mark: mark.setup.certainty is Certainty.UNSETTLED):
         if mark.setup.zero.stage == 3:

@@ -138,7 +138,7 @@ def _jump(m: Machine, node: tree.Jump) -> bool:
 def _return(m: Machine, node: tree.Return) -> bool:
     value = expressions.evaluate(m, node.value)
     if function := m.frame.function:
-        value = tensors.returned(value, node, function.node.name)
+        value = tensors.returned(containers.settled(m, value), node, function.node.name)
     m.frame.returns.append((m.state.changes(m.frame.start), value))
     m.last_return = node
     return False

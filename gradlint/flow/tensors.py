@@ -103,6 +103,12 @@ def attribute(m: Machine, holder: Tensor | Param | Grad, name: str, site: tree.N
 def method(m: Machine, receiver: Tensor | Param | Grad | Obj, name: str, args: Arguments) -> Value:
     if name == "backward":
         return losses.backward(m, receiver, args.site)
+    if isinstance(receiver, Param) and facts.of_attribute(name) == "gather-by-hand":
+        m.ambient = replace(m.ambient, gathered=(*m.ambient.gathered, receiver))
+        return NONE
+    if isinstance(receiver, Grad) and name == "zero_":  # clearing what is already gone loses nothing
+        gradients.use(m, receiver, args.site, only_clears=True)
+        return receiver
     if name == "requires_grad_":
         wanted = args.values[0] if args.values else Const(True)
         if isinstance(receiver, Param):
@@ -223,8 +229,10 @@ def changes_in_place(value: Value) -> bool:
 def made_leaf(value: Value) -> Value:
     """`requires_grad` is switched on: an input becomes live, but a finished loss stays cut off."""
     if isinstance(value, Tensor):
-        is_generated = any(cut.kind is CutKind.GENERATE for cut in value.cuts)
-        if value.terms or (value.cuts and (value.is_loss or (value.scalar and is_generated))):
+        is_score = any(
+            cut.kind is CutKind.GENERATE and (value.scalar or not cut.floats) for cut in value.cuts
+        )
+        if value.terms or is_score or (value.cuts and value.is_loss):
             return value
     return Tensor(Graph.LIVE)
 

@@ -118,6 +118,9 @@ class History:
 
     def find(self, filename: str) -> Cell | None:
         """The cell that code with this file name came from."""
+        if filename in ("<timed exec>", "<timed eval>"):  # all that `%%time` compiles has these names
+            timed = [Cell(number, text, 1) for number, text in self.texts().items() if "%%time" in text]
+            return timed[-1] if timed else None
         replayed = REPLAYED.fullmatch(filename)
         named = self.shell.compile.format_code_name(filename)
         found = replayed or (named and re.fullmatch(r"In\[(\d+)\]", named[1]))

@@ -144,7 +144,7 @@ class GradCheck(Magics):
     def _chosen(self, number: int) -> RunCell:
         cell = self.history.cell(number)
         if cell is None or not has_code(cell.text):
-            raise UsageError(f"In[{number}] is not a cell of code that this kernel has run")
+            raise UsageError(f"In[{number}] is not a cell that this kernel has run, or has no code to replay")
         return cell
 
     def _drivers(self, survey: Survey, cells: list[RunCell]) -> list[RunCell]:
@@ -181,7 +181,10 @@ def _show(findings: Sequence[Finding], trace: Trace | None, remarks: Sequence[st
 
 def _cell_form_as_line_form(lines: list[str]) -> list[str]:
     """`%%gradcheck` becomes `%gradcheck`, so that the body runs as an ordinary cell, `await` and all."""
-    return [lines[0][1:], *lines[1:]] if lines and lines[0].split()[:1] == ["%%gradcheck"] else lines
+    if not lines or lines[0].split()[:1] != ["%%gradcheck"]:
+        return lines
+    other_magic = [line for line in lines[1:2] if line.startswith("%%")]  # it must stay first
+    return [*other_magic, lines[0][1:], *lines[1 + len(other_magic) :]]
 
 
 def load(shell: Any) -> None:

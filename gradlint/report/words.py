@@ -41,4 +41,6 @@ def summary(findings: Sequence[Finding], trace: Trace | None = None) -> str:
     if trace is None:
         return found
     traced = f"{counted(trace.backward_passes, 'backward pass')} and {counted(trace.steps, 'optimizer step')}"
+    if not (parts or trace.backward_passes):
+        found = "No gradient was checked."
     return f"Traced {traced}. {found}"

@@ -7,9 +7,11 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, reduce
+from itertools import islice
 from typing import Any
 
 import torch
@@ -22,6 +24,15 @@ from gradlint.trace.startup import Stop
 DELETIONS = ("os.remove", "os.rmdir", "os.truncate", "shutil.rmtree")
 PROCESSES = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn", "os.forkpty")
 WATCHED = frozenset({"open", "os.mkdir", "os.rename", *DELETIONS, *PROCESSES})
+NATIVE_WRITERS = (
+    ("safetensors.torch", "serialize_file"),
+    ("torch.jit", "RecursiveScriptModule.save"),
+    ("tokenizers", "Tokenizer.save"),
+    ("pandas", "DataFrame.to_parquet"),  # it empties the file before Arrow's writer starts
+    ("pyarrow.parquet", "ParquetWriter.__init__"),
+    ("pyarrow.feather", "write_feather"),
+)
+MOST_FILES_SCANNED = 20_000
 _guards: list[Guard] = []
 
 
@@ -31,7 +42,10 @@ class Guard:
     def __init__(self, frames: Frames) -> None:
         self.frames = frames
         self.touched: dict[str, bool] = {}  # path -> whether the replay created it
-        self._owner = os.getpid(), threading.get_ident()
+        self._process = os.getpid()
+        # Threads that were already at work, such as the kernel's own, are not part of the replay.
+        self._bystanders = set(threading.enumerate()) - {threading.current_thread()}
+        self._folder, self._began = os.getcwd(), time.time() - 0.02  # files get a coarser clock
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -39,8 +53,10 @@ class Guard:
         with ExitStack() as stack:
             # These write from C++ and Rust, which Python's audit events do not cover.
             wrap(stack, torch.serialization, "_open_zipfile_writer", self._save)
-            if safetensors := sys.modules.get("safetensors.torch"):
-                wrap(stack, safetensors, "serialize_file", self._save_file)
+            for module, path in NATIVE_WRITERS:
+                *owners, name = path.split(".")
+                if module in sys.modules:
+                    wrap(stack, reduce(getattr, owners, sys.modules[module]), name, self._save_file)
             wrap(stack, http.client.HTTPConnection, "putrequest", self._request)
             for client in filter(None, map(sys.modules.get, ("httpx", "httpx2"))):
                 wrap(stack, client.Client, "send", self._request)
@@ -49,7 +65,11 @@ class Guard:
             yield
 
     def left_behind(self) -> list[str]:
-        return [path for path in self.touched if os.path.isfile(path) and not _is_scratch(path)]
+        """The files that were let through, and any nearby that changed in a way that was not seen."""
+        nearby = islice(_files_below(self._folder), MOST_FILES_SCANNED)
+        changed = (path for path in nearby if os.path.isfile(path) and os.path.getmtime(path) > self._began)
+        found = dict.fromkeys([*self.touched, *changed])
+        return [path for path in found if os.path.isfile(path) and not _is_scratch(path)]
 
     def audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event in PROCESSES:
@@ -86,7 +106,7 @@ class Guard:
             raise Stop(f"before {verb} {path}")
 
     def is_replaying(self) -> bool:
-        return self._owner == (os.getpid(), threading.get_ident())
+        return os.getpid() == self._process and threading.current_thread() not in self._bystanders
 
     def _save(self, save: Callable[..., Any], target: Any, *args: Any, **kwargs: Any) -> Any:
         is_file = isinstance(target, str | os.PathLike) or hasattr(target, "name")
@@ -94,7 +114,7 @@ class Guard:
 
     def _save_file(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.is_replaying():
-            raise Stop("before writing a checkpoint")
+            raise Stop("before writing a checkpoint or data file")
         return save(*args, **kwargs)
 
     def _request(self, send: Callable[..., Any], client: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -131,6 +151,12 @@ def handling(number: int | None, handler: Any) -> Iterator[bool]:
         yield True
     finally:
         signal.signal(number, before)
+
+
+def _files_below(folder: str) -> Iterator[str]:
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        yield from (os.path.join(parent, name) for name in files if not name.endswith(".ipynb"))
 
 
 def _is_scratch(path: str) -> bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,17 +22,24 @@ NOT_USES = frozenset({"grad", "requires_grad_"})
 OWN_FRAMES = ("gradlint", "torch")
 
 
-def is_partitioned(parameter: torch.Tensor) -> bool:
-    return hasattr(parameter, "ds_id") and getattr(parameter, "ds_status").name == "NOT_AVAILABLE"  # noqa: B009
+class Placeholder(NamedTuple):
+    parameter: int  # its id
+    shape: list[int]  # when it is whole
 
 
 class Partitions:
     def __init__(self, log: Log, models: Models, places: frames.Frames, watched: Sequence[Span]) -> None:
         self.log, self.models, self.frames, self.watched = log, models, places, watched
+        self._views: dict[int, tuple[weakref.ref[torch.Tensor], Placeholder]] = {}  # such as `weight.data`
         self._reported: dict[object, Span] = {}
 
-    def note(self, name: str, parameters: Sequence[torch.Tensor], raised: bool) -> None:
-        empty = next(filter(is_partitioned, parameters), None)
+    def note(self, name: str, tensors: Sequence[torch.Tensor], result: object, raised: bool) -> None:
+        parameters = [tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter)]
+        if not (parameters or self._views):
+            return
+        empty = next(filter(None, map(self._placeholder, tensors)), None)
+        if not (parameters or empty):
+            return
         if (empty is None and not self.watched) or name in NOT_USES or name.endswith("="):
             return
         is_direct, is_call = True, False
@@ -62,16 +71,23 @@ class Partitions:
         ):
             return
         is_fault = raised or name not in HARMLESS_ALONE
+        if not is_fault and isinstance(result, torch.Tensor) and not isinstance(result, torch.nn.Parameter):
+            self._views[id(result)] = weakref.ref(result), empty
         if (span, is_fault) in self._reported:
             return
         self._reported[span, is_fault] = span
-        named = (path for path, each in self.models.around(id(empty)) if each is empty)
-        shape = list(getattr(empty, "ds_shape", ()))
-        evidence = f"`{next(named, 'the weight')}` was partitioned, with shape [0] in place of {shape}"
+        named = (path for path, each in self.models.around(empty.parameter) if id(each) == empty.parameter)
+        evidence = f"`{next(named, 'the weight')}` was partitioned, with shape [0] in place of {empty.shape}"
         if not is_fault:
             self.log.note("GL801", Weight.SYMPTOM, evidence, span)
         # One function's uses of one weight are one fault.
-        elif self._reported.setdefault((frame.f_code, id(empty)), span) == span:
+        elif self._reported.setdefault((frame.f_code, empty.parameter), span) == span:
             self.log.fault("GL801", "call" if is_call else "size" if is_size else "compute", span, evidence)
         else:
             self.log.note("GL801", Weight.SYMPTOM, evidence, span)
+
+    def _placeholder(self, tensor: Any) -> Placeholder | None:
+        if hasattr(tensor, "ds_status") and tensor.ds_status.name == "NOT_AVAILABLE":
+            return Placeholder(id(tensor), list(tensor.ds_shape))
+        view = self._views.get(id(tensor))
+        return view[1] if view and view[0]() is tensor else None

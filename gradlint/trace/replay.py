@@ -8,12 +8,14 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from io import IOBase
 from types import CodeType
 from typing import Any
 
 import psutil
 import torch
 
+from gradlint.core import facts
 from gradlint.core.finding import Finding, Span
 from gradlint.core.observation import Trace
 from gradlint.core.text import listed
@@ -45,7 +47,7 @@ def replay(
     start: Span,
 ) -> Replay:
     _check_room_for_copies(code, namespace)
-    iterators = [name for name in _names(code, "LOAD") if isinstance(namespace.get(name), Iterator)]
+    iterators = [name for name in _names(code, "LOAD") if _is_consumable(namespace.get(name))]
     snapshot = Snapshot(namespace, hidden)
     tracer = Tracer(suspected, steps, MOST_IDLE_PASSES, find_cell, start)
     guard, outcome = Guard(tracer.frames), Replay(tracer.trace)
@@ -58,6 +60,7 @@ def replay(
     error: BaseException | None = None
     try:
         snapshot.push_on()
+        _reopen_finished_fits(namespace)
         tracer.start()
         with guard.active(), time_limit(MOST_IDLE_SECONDS, is_progressing):
             exec(code, namespace)
@@ -74,7 +77,7 @@ def replay(
     if iterators:
         outcome.not_undone.append(f"items may have been taken from {listed(iterators)}")
     if files := guard.left_behind():
-        outcome.not_undone.append(f"the cell created or added to {listed(files)}")
+        outcome.not_undone.append(f"the replay created or changed {listed(files)}")
     if loggers := [name for name in REMOTE_LOGGERS if name in sys.modules]:
         outcome.not_undone.append(f"anything that the cell logged to {listed(loggers)} stays logged")
     return outcome
@@ -86,6 +89,20 @@ def _ending(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return "was interrupted"
     return f"raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def _is_consumable(value: object) -> bool:
+    return isinstance(value, Iterator) and not (
+        isinstance(value, IOBase) and (value.closed or value.writable())
+    )
+
+
+def _reopen_finished_fits(namespace: dict[str, Any]) -> None:
+    """A Lightning Trainer that has reached its limits would take no step. The rollback puts them back."""
+    for value in namespace.values():
+        classes = (facts.for_call(f"{each.__module__}.{each.__name__}.fit") for each in type(value).__mro__)
+        if any(fact and fact.effect == "fit" for fact in classes) and value.global_step:
+            value.fit_loop.max_epochs = value.fit_loop.epoch_loop.max_steps = -1
 
 
 def _names(code: CodeType, action: str) -> list[str]:

@@ -11,7 +11,7 @@ import os
 import random
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, MutableMapping
 from functools import cache, partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -77,12 +77,16 @@ class Snapshot(Observer):
         self.take_off()
         lost = []
         if any(t._version != before and _address(t) in self._deferred for t, before in self._versions):
-            lost.append("a frozen weight was changed by a write that gradlint did not see coming")
+            lost.append("a tensor was changed by a write that gradlint did not see coming")
         for undo in (self._vault.restore, *self._undo):
             try:
                 undo()
             except Exception as error:  # the rest must still be put back
                 lost.append(f"part of the state could not be put back ({error})")
+        # Their values are back, so a graph that saved them before the replay is good again.
+        for tensor, before in self._versions:
+            if _address(tensor) not in self._deferred:
+                torch._C._autograd._unsafe_set_version_counter((tensor,), (before,))
         self._vault.close()
         self._undo, self._seen, self._needed, self._deferred, self._versions = [], {}, {}, {}, []
         return list(dict.fromkeys(lost))
@@ -104,6 +108,7 @@ class Snapshot(Observer):
             partial(torch.set_grad_enabled, torch.is_grad_enabled()),
             partial(torch.set_default_dtype, torch.get_default_dtype()),
             partial(os.chdir, os.getcwd()),
+            partial(_restore_variables, os.environ, dict(os.environ)),
         ]
         if torch.cuda.is_initialized():
             self._undo.append(partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
@@ -158,7 +163,7 @@ class Snapshot(Observer):
             is_small = tensor.untyped_storage().nbytes() <= SMALL
             changes = is_state or is_small or (tensor.requires_grad and _is_leaf(tensor))
             (self._needed if changes else self._deferred)[_address(tensor)] = tensor.untyped_storage()
-            if isinstance(tensor, Parameter) and not changes and not tensor.is_inference():
+            if not tensor.is_inference():
                 self._versions.append((tensor, tensor._version))
         elif tensor.is_sparse and _is_leaf(tensor):
             self._undo.append(partial(_restore_sparse, tensor, tensor.detach().to("cpu", copy=True)))
@@ -231,7 +236,7 @@ def _is_same(now: Iterable[Any], before: list[Any]) -> bool:
     return len(now) == len(before) and all(a is b for a, b in zip(now, before, strict=True))
 
 
-def _restore_variables(namespace: dict[str, Any], before: dict[str, Any]) -> None:
+def _restore_variables(namespace: MutableMapping[str, Any], before: dict[str, Any]) -> None:
     for name in namespace.keys() - before.keys():
         is_submodule = "__path__" in namespace and isinstance(namespace[name], ModuleType)
         if not is_submodule:  # Python would not set it again on the next import

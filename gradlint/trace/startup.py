@@ -3,17 +3,36 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 
 class Stop(BaseException):
     """Ends a traced program early. Not an Exception, so that the program's own handlers let it by."""
+
+
+@contextmanager
+def insisting(stop: Stop, frames: Iterable[FrameType]) -> Iterator[None]:
+    """A bare `except:` has swallowed a Stop. Raise it again on the frames' next line: that `except`."""
+
+    def on_event(frame: FrameType, event: str, argument: object) -> Any:
+        if event == "line":
+            raise stop
+        return on_event
+
+    before = sys.gettrace()
+    for frame in frames:
+        frame.f_trace = on_event
+    sys.settrace(lambda *_: None)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
 
 
 @contextmanager

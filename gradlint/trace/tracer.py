@@ -6,6 +6,7 @@ tier counts steps and watches `.grad` for the rest of the run.
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import threading
@@ -33,7 +34,7 @@ from gradlint.trace.log import Log
 from gradlint.trace.models import Models, named_parameters
 from gradlint.trace.partitions import Partitions
 from gradlint.trace.provenance import Operand, Provenance
-from gradlint.trace.startup import Stop
+from gradlint.trace.startup import Stop, insisting
 
 DEEP_STEPS = 3  # with warm-up, LoRA's A gets its first gradient in the third
 DEEP_PASSES = 32  # for programs that seldom or never step
@@ -63,7 +64,7 @@ class Tracer:
         self._stop_after, self._most_idle_passes = stop_after, most_idle_passes
         self._mode = _Mode(self)
         self._cheap, self._deep = ExitStack(), ExitStack()
-        self._observing = False
+        self._observing = self._has_halted = False
         self._steps: dict[int, tuple[int, int]] = {}  # optimizer id -> its steps, and the pass of its last
         self._idle_passes = self._backward_depth = 0
         self._leaves: list[torch.Tensor] = []  # of the backward pass that is running
@@ -123,8 +124,7 @@ class Tracer:
         return self.provenance.operands(tensors_in(args))
 
     def after_call(self, name: str, operands: list[Operand], result: Any, raised: bool) -> None:
-        if parameters := [each.tensor for each in operands if isinstance(each.tensor, Parameter)]:
-            self.partitions.note(name, parameters, raised)
+        self.partitions.note(name, [operand.tensor for operand in operands], result, raised)
         if not raised and facts.of_operation(name) != "size":
             self.provenance.record(name, operands, result)
 
@@ -162,9 +162,11 @@ class Tracer:
         finally:
             self._backward_depth -= 1
             if not self._backward_depth:
+                self.trace.backward_passes += 1  # counted even after a fault, since stopping depends on it
+                self._idle_passes += 1
                 self.safely(self._after_backward, roots if is_deep else [])
-        if not self._backward_depth and self._idle_passes == self._most_idle_passes:
-            raise Stop(f"after {counted(self._idle_passes, 'backward pass')} with no optimizer step")
+        if not self._backward_depth and self._idle_passes >= (self._most_idle_passes or math.inf):
+            self._halt(f"after {counted(self._idle_passes, 'backward pass')} with no optimizer step")
 
     def _reach(self, roots: list[torch.Tensor]) -> None:
         self._leaves += losses.leaves(roots)
@@ -172,8 +174,6 @@ class Tracer:
     def _after_backward(self, roots: list[torch.Tensor]) -> None:
         reached, self._leaves = self._leaves, []
         self.models.reached.update(map(id, reached))
-        self.trace.backward_passes += 1
-        self._idle_passes += 1
         at = self.grad_reads.backward_at = self.frames.here() or self.trace.start
         self.grad_reads.by_deepspeed = any(
             package_of(each) == "deepspeed" for each in outwards(sys._getframe())
@@ -210,7 +210,15 @@ class Tracer:
             if self.safely(self._has_seen_enough) and threading.get_ident() == self._thread:
                 self._leave_deep_tier()
         if self._stop_after and self.trace.steps >= self._stop_after:
-            raise Stop(f"after {counted(self.trace.steps, 'optimizer step')}")
+            self._halt(f"after {counted(self.trace.steps, 'optimizer step')}")
+
+    def _halt(self, when: str) -> None:
+        if self._has_halted:
+            self._cheap.enter_context(
+                insisting(Stop(when), filter(self.frames.is_user, outwards(sys._getframe())))
+            )
+        self._has_halted = True
+        raise Stop(when)
 
     def _note_step(self, optimizer: torch.optim.Optimizer) -> None:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]

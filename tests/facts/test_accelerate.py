@@ -70,6 +70,14 @@ def test_deepspeed_plugin(fact):
         assert meaning(cls(zero_config(1), zero_stage=3)) == (1, False)
 
 
+def test_pause_zero_init(fact):
+    plugin = Accelerator(deepspeed_plugin=DeepSpeedPlugin(zero_stage=3)).deepspeed_plugin
+    for pause in called(fact).values():
+        with pause(plugin, enable=False):
+            assert not plugin.is_zero3_init_enabled()
+        assert plugin.is_zero3_init_enabled()
+
+
 def test_zero3_init_flag_does_not_keep_from_pretrained_from_partitioning():
     llama().save_pretrained(".")
     accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(zero_stage=3, zero3_init_flag=False))

@@ -110,6 +110,16 @@ def test_gathering_a_module_does_nothing():
             assert is_partitioned(model)
 
 
+def test_gather_by_hand(fact):
+    model = mlp()
+    start(model, zero_config(3))
+    shapes = []
+    for name in fact.attributes:
+        getattr(model[0].weight, name)()
+        shapes.append(model[0].weight.shape)
+    assert shapes == [(4, 4), (0,)]
+
+
 def test_partition_metadata(fact):
     model = mlp()
     weight = model[0].weight

@@ -97,11 +97,13 @@ def test_above_code_it_traces_the_real_run(kernel):
         f"%%gradcheck\nimport asyncio\nawait asyncio.sleep(0)\n{LOOP}",
         "\n%gradcheck\nkept = step\nmodel(torch.ones(2)).detach().backward()  # raises",
         "print(kept, torch._C._len_torch_function_stack())",
+        "%%gradcheck\n%%time\nx = model(torch.ones(2)).detach()\nx.backward()  # raises",
     )
     assert "Traced 5 backward passes and 5 optimizer steps. No fault found." in cells[1].shown
     assert "GL101 error, confirmed" in cells[2].shown
     assert "--> In[3]:4:1" in cells[2].shown
     assert cells[3].shown.split() == ["4", "0"]
+    assert "--> In[5]:3:5" in cells[4].shown
 
 
 def test_what_is_not_replayed(kernel, tmp_path):

@@ -13,6 +13,8 @@ from transformers import Trainer, TrainingArguments
 
 import gradlint
 from gradlint.trace.provenance import Provenance
+from gradlint.trace.startup import Stop
+from gradlint.trace.tracer import Tracer
 
 
 def torch_state():
@@ -115,6 +117,16 @@ def test_a_fault_in_the_tracer_does_not_reach_the_program(monkeypatch):
         counter.add_(1)
     assert counter.item() == 2
     assert "ZeroDivisionError" in report.findings[0].message
+
+
+def test_a_faulty_tracer_still_stops_after_its_steps(monkeypatch):
+    monkeypatch.setattr(Provenance, "record", lambda *_: 1 / 0)
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with pytest.raises(Stop, match="2 optimizer steps"), Tracer(stop_after=2):
+        for _ in range(5):
+            model(torch.ones(2)).backward()
+            optimizer.step()
 
 
 def test_models_and_activations_are_freed(device):

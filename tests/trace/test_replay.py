@@ -17,7 +17,9 @@ from gradlint.trace.snapshot import CannotReplay
 
 SETUP = """
 import os, random, shutil, subprocess, numpy as np, torch
+from concurrent.futures import ThreadPoolExecutor
 from torch import nn
+import safetensors.torch, tokenizers
 model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1)).to(device)
 teacher = nn.Linear(4, 4).requires_grad_(False).to(device)
 optimizer = torch.optim.AdamW(model.parameters())
@@ -105,6 +107,47 @@ def test_a_model_that_only_a_closure_holds():
     assert weights() == before
 
 
+def test_a_graph_from_before_the_replay_is_still_good(namespace):
+    loss = namespace["model"](namespace["data"]).mean()
+    weights = list(namespace["model"].parameters())
+    before = torch.autograd.grad(loss, weights, retain_graph=True)
+    replay(TRAIN, namespace)
+    assert plain(torch.autograd.grad(loss, weights)) == plain(before)
+
+
+def test_a_finished_lightning_fit_is_replayed_and_put_back(device, tmp_path):
+    import lightning
+
+    class Net(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(2, 1)
+
+        def training_step(self, batch, index):
+            return self.layer(batch).mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    def held():
+        progress = trainer.fit_loop.state_dict(), trainer.max_epochs, trainer.state
+        return plain([net.state_dict(), trainer.optimizers[0].state_dict(), progress])
+
+    trainer = lightning.Trainer(accelerator=device, devices=1, max_epochs=1, default_root_dir=tmp_path)
+    net, loader = Net(), torch.utils.data.DataLoader(torch.randn(5, 2))
+    trainer.fit(net, loader)
+    before = held()
+    outcome = replay("trainer.fit(net, loader)", {"trainer": trainer, "net": net, "loader": loader})
+    assert outcome.ending == "was stopped after 3 optimizer steps"
+    assert held() == before
+
+
+def test_a_write_that_was_not_seen_is_still_named(namespace, tmp_path):
+    with open(tmp_path / "open.log", "w") as namespace["handle"]:
+        (said,) = replay("step(); print(1, file=handle, flush=True)", namespace).not_undone
+    assert said.endswith("open.log`")
+
+
 def limit_room(monkeypatch, memory, disk):
     monkeypatch.setattr(vault.psutil, "virtual_memory", lambda: SimpleNamespace(available=memory))
     monkeypatch.setattr(vault.shutil, "disk_usage", lambda _: SimpleNamespace(free=disk))
@@ -146,11 +189,20 @@ def test_frozen_weights_are_not_copied_and_nothing_is_kept_on_the_device(namespa
         ("torch.save(model.state_dict(), 'notes.txt')", "checkpoint"),
         ("from safetensors.torch import save_file; save_file({'a': data}, 'notes.txt')", "checkpoint"),
         ("import transformers; transformers.GPT2Config().save_pretrained('.')", "checkpoint"),
+        ("import tokenizers as t; t.Tokenizer(t.models.BPE()).save('notes.txt')", "data file"),
+        ("pandas.DataFrame({'a': [1]}).to_parquet('notes.txt')", "data file"),
+        ("pyarrow.feather.write_feather(pyarrow.table({'a': [1]}), 'notes.txt')", "data file"),
+        ("torch.jit.script(teacher).save('notes.txt')", "data file"),
+        ("ThreadPoolExecutor().submit(torch.save, data, 'notes.txt').result()", "checkpoint"),
+        ("for _ in range(99):\n    try:\n        step()\n    except:\n        continue", "4 optimizer steps"),
         ("while True: model(data).mean().backward()", "8 backward passes"),
         ("import time; time.sleep(30)", "1 seconds with no optimizer step"),
     ],
 )
 def test_it_stops_in_time(cell, says, namespace, tmp_path, monkeypatch):
+    if "pandas" in cell or "pyarrow" in cell:
+        pytest.importorskip("pyarrow")
+        exec("import pandas, pyarrow.feather, pyarrow.parquet", namespace)
     if "sleep" in cell:
         monkeypatch.setattr(replaying, "MOST_IDLE_SECONDS", 1)
     (tmp_path / "notes.txt").write_text("hours of work")

@@ -115,8 +115,9 @@ def test_two_ranks_each_write_a_report(tmp_path):
     model = torch.nn.Linear(4, 4)
     optimizer = torch.optim.Adam(model.parameters())
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-    rows = model.weight.shape[0]
-    while True:
+    view = model.weight.data
+    rows = view.shape[0]
+    for _ in range(50):
         engine.backward(engine(torch.ones(1, 4)).sum())
         engine.step()
     """
