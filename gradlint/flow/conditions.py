@@ -133,10 +133,10 @@ def compare(m: Machine, node: tree.Compare, left: Value, right: Value) -> Value:
 
 def _equals(m: Machine, value: Value, constant: Const) -> Test:
     match next((option for option in options(value) if isinstance(option, Grad)), value):
-        case Grad() as value if constant == NONE:
-            return decided(m, Cond(has_grad(value.parameter).if_false, has_grad(value.parameter).if_true))
-        case Cond() if isinstance(constant.value, bool):
-            return value if constant.value else negated(value)
+        case Grad(parameter) if constant == NONE:
+            return negated(decided(m, has_grad(parameter)))
+        case Cond() as condition if isinstance(constant.value, bool):
+            return condition if constant.value else negated(condition)
     answers = {_is_constant(option, constant) for option in options(value)}
     if len(answers) == 1 and (answer := answers.pop()) is not None:
         return answer

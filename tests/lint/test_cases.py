@@ -40,7 +40,7 @@ def reported(folder):
     )
 
 
-@pytest.mark.parametrize("files", read_cases())
+@pytest.mark.parametrize("files", list(read_cases()))
 def test_case(files, tmp_path):
     write(tmp_path, files)
     assert reported(tmp_path) == marks(files)
