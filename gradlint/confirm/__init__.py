@@ -10,12 +10,6 @@ from gradlint.core.finding import Finding, Related, Severity, Span, Verdict, in_
 from gradlint.core.observation import Observation, Trace, Weight
 from gradlint.core.survey import Survey
 
-VERDICTS = {
-    Weight.FAULT: Verdict.CONFIRMED,
-    Weight.SYMPTOM: Verdict.CONFIRMED,
-    Weight.HARMLESS: Verdict.REFUTED,
-    Weight.UNCLEAR: Verdict.INCONCLUSIVE,
-}
 # The source may not show why a `.grad` is None. The run does, and its cause replaces the guess.
 SAME_SYMPTOM = ({"GL401", "GL402"},)
 
@@ -55,8 +49,13 @@ def _with_verdict(finding: Finding, about: list[Observation], trace: Trace) -> F
         verdict = Verdict.INCONCLUSIVE if trace.gaps else Verdict.NOT_RUN
         return replace(finding, verdict=verdict, evidence="the traced run was not seen to reach this")
     seen = min(about, key=lambda each: list(Weight).index(each.weight))
-    if VERDICTS[seen.weight] is not Verdict.CONFIRMED:
-        return replace(finding, verdict=VERDICTS[seen.weight], evidence=seen.evidence)
+    if seen.weight in (Weight.HARMLESS, Weight.UNCLEAR):
+        here = [each for each in about if any(map(finding.span.shares_a_row, each.spans))]
+        # A freeze that is behind a flag may just not have been asked for in this run.
+        is_conditional = finding.code == "GL401" and finding.severity is Severity.WARNING
+        is_refuted = here and not is_conditional and all(each.weight is Weight.HARMLESS for each in here)
+        verdict = Verdict.REFUTED if is_refuted else Verdict.INCONCLUSIVE
+        return replace(finding, verdict=verdict, evidence=(here or about)[0].evidence)
     if seen.finding and seen.code != finding.code:
         finding = seen.finding
     elif finding.severity is Severity.POSSIBLE:

@@ -82,6 +82,13 @@ def test_suspicions_are_refuted_confirmed_or_not_run(tmp_path):
     ]
 
 
+def test_a_run_without_the_flag_does_not_refute_a_conditional_freeze(tmp_path):
+    text = "import os\nif os.getenv('FREEZE'):\n    model.requires_grad_(False)\n"
+    setup, loop = LOOP.split("optimizer =")
+    write(tmp_path, {"a.py": f"{setup}{text}optimizer ={loop}[p.grad.norm() for p in model.parameters()]"})
+    assert verdicts(traced(tmp_path, "a.py")[1]) == [("GL401", "warning", "inconclusive")]
+
+
 def test_a_late_term_through_python_numbers_is_confirmed(tmp_path):
     text = """
     import torch
