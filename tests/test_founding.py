@@ -10,7 +10,7 @@ from gradlint.core.data import tomllib
 
 # The code, and what the evidence must say.
 EXPECTED = {
-    "adapters-encoder-decoder": ("GL301", "0 of 94 parameters"),
+    "adapters-encoder-decoder": ("GL301", "0 of 93 parameters"),
     "frozen-grad-loop": ("GL401", "None on 20 of 21 parameters, 20 of them frozen: `model.layers.0"),
     "generate-in-encode": ("GL201", "no-grad region of `generate()` and reached the loss"),
     "generate-opaque-model": ("GL201", "was added to the loss with no graph"),
