@@ -78,15 +78,11 @@ class Snapshot(Observer):
         lost = []
         if any(t._version != before and _address(t) in self._deferred for t, before in self._versions):
             lost.append("a tensor was changed by a write that gradlint did not see coming")
-        for undo in (self._vault.restore, *self._undo):
+        for undo in (self._vault.restore, *self._undo, self._restore_versions):
             try:
                 undo()
             except Exception as error:  # the rest must still be put back
                 lost.append(f"part of the state could not be put back ({error})")
-        # Their values are back, so a graph that saved them before the replay is good again.
-        for tensor, before in self._versions:
-            if _address(tensor) not in self._deferred:
-                torch._C._autograd._unsafe_set_version_counter((tensor,), (before,))
         self._vault.close()
         self._undo, self._seen, self._needed, self._deferred, self._versions = [], {}, {}, {}, []
         return list(dict.fromkeys(lost))
@@ -100,6 +96,12 @@ class Snapshot(Observer):
                         raise Stop("before a write that the snapshot has no room to undo")
                     self._vault.keep(storage)
         return func(*args, **kwargs)
+
+    def _restore_versions(self) -> None:
+        """Their values are back, so a graph that saved them before the replay is good again."""
+        for tensor, before in self._versions:
+            if _address(tensor) not in self._deferred:
+                torch._C._autograd._unsafe_set_version_counter((tensor,), (before,))
 
     def _save_globals(self) -> None:
         self._undo += [
