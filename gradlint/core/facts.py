@@ -8,6 +8,10 @@ from functools import cache
 
 from gradlint.core import data
 
+# The effects that make a term of a loss, and those that carry one on towards `backward`.
+SUMS = ("add", "subtract", "stack")
+LINEAR = (*SUMS, "scale", "reduce", "convert")
+
 
 @dataclass(frozen=True, eq=False)
 class Fact:

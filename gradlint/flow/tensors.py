@@ -34,8 +34,6 @@ from gradlint.flow.values import (
 )
 from gradlint.syntax import tree
 
-SUMS = ("add", "subtract", "stack")
-LINEAR = (*SUMS, "scale", "reduce", "convert")
 LONGEST_WAY = 8
 RETURNED = "returned from"
 
@@ -265,11 +263,13 @@ def _detached(m: Machine, tensor: Tensor, site: tree.Node, kind: CutKind) -> Ten
 
 def _combine(m: Machine, effect: str, operands: Sequence[Tensor], site: tree.Node, name: str = "") -> Tensor:
     graph = max((operand.graph for operand in operands), default=Graph.NONE)
-    is_linear = effect in LINEAR
+    is_linear = effect in facts.LINEAR
     scalar = all(each.scalar or each == PLAIN or each.given for each in operands) and any(
         o.scalar for o in operands
     )
-    scalar = scalar or (effect in SUMS and any(operand.scalar and operand.is_loss for operand in operands))
+    scalar = scalar or (
+        effect in facts.SUMS and any(operand.scalar and operand.is_loss for operand in operands)
+    )
     is_loss = is_linear and any(operand.is_loss for operand in operands)
     cuts: list[Cut] = []
     terms: list[Cut] = []
@@ -285,7 +285,12 @@ def _combine(m: Machine, effect: str, operands: Sequence[Tensor], site: tree.Nod
         for cut in operand.cuts:
             if paths.contradicts(cut.path, m.path):
                 continue
-            if not cut.sure and not cut.floats and effect not in SUMS and _is_reweighted(operand, operands):
+            if (
+                not cut.sure
+                and not cut.floats
+                and effect not in facts.SUMS
+                and _is_reweighted(operand, operands)
+            ):
                 continue
             rivals = [o for o in others if not any(cut.site is each.site and each.sure for each in o.cuts)]
             if not rivals:
@@ -293,7 +298,7 @@ def _combine(m: Machine, effect: str, operands: Sequence[Tensor], site: tree.Nod
             elif cut.kind is CutKind.GENERATE:
                 terms += _as_term(cut, operand, rivals, effect, site)
                 cuts += _beside_unknown(cut, operand, rivals)
-    fed = _fed(operands, with_cuts=effect not in SUMS) if graph is Graph.LIVE else frozenset()
+    fed = _fed(operands, with_cuts=effect not in facts.SUMS) if graph is Graph.LIVE else frozenset()
     return Tensor(graph, distinct_cuts(cuts), distinct_cuts(terms), fed, scalar, is_loss)
 
 
@@ -310,7 +315,7 @@ def _as_term(
     cut: Cut, operand: Tensor, rivals: list[Tensor], effect: str, site: tree.Node
 ) -> tuple[Cut, ...]:
     """A cut value that is added to one with a graph is a dead term, if the two are scalars."""
-    if effect not in SUMS or (cut.floats and any(cut.site in rival.fed for rival in rivals)):
+    if effect not in facts.SUMS or (cut.floats and any(cut.site in rival.fed for rival in rivals)):
         return ()  # the second is a constant that belongs to the live term, as a teacher's entropy does
     if not (operand.scalar or any(rival.scalar for rival in rivals)):
         if effect != "add":

@@ -16,9 +16,6 @@ from gradlint.core.finding import Span
 from gradlint.trace.frames import Frames, outwards, package_of
 from gradlint.trace.intercept import tensors_in
 
-SUMS = ("add", "subtract", "stack")
-LINEAR = (*SUMS, "scale", "reduce", "convert")
-
 
 @dataclass(eq=False)
 class Cut:
@@ -96,7 +93,7 @@ class Provenance:
             self._region_is_known = False
             if effect != "detach" and all(operand.tag is UNTAGGED for operand in operands):
                 stays_attached = not is_alive or not outputs or outputs[0].requires_grad
-                if stays_attached and effect not in SUMS:
+                if stays_attached and effect not in facts.SUMS:
                     return
         elif (region := self._no_grad_region(is_alive)) and (is_alive or region.kind is CutKind.GENERATE):
             region.upstream.update(id(each.tensor) for each in operands if each.alive)
@@ -136,9 +133,9 @@ class Provenance:
             )
         terms: frozenset[Term] = frozenset()
         divides_by_it = "div" in name and not operands[0].alive
-        if effect in LINEAR and not (effect == "scale" and len(alive) > 1) and not divides_by_it:
+        if effect in facts.LINEAR and not (effect == "scale" and len(alive) > 1) and not divides_by_it:
             terms = terms.union(*(operand.tag.terms for operand in alive))
-        if effect in SUMS:
+        if effect in facts.SUMS:
             floats = frozenset[Cut]().union(*(operand.tag.floats for operand in alive))
             terms = terms.union(self._new_terms(effect, operands, floats, output))
         return Tag(frozenset(), used, floats, terms)
