@@ -27,17 +27,44 @@ class Observation:
     through: Span | None = None  # a symptom counts only for a finding whose way leads through here
 
 
+class Status(str, Enum):
+    """What became of a parameter."""
+
+    LEARNING = "learning"
+    FROZEN = "frozen"
+    UNREACHED = "unreached"  # it is trainable, and gets no gradient
+    ZERO = "zero"  # its gradient is exactly zero
+    NOT_IN_OPTIMIZER = "not in optimizer"
+    NOT_UPDATED = "not updated"  # it has a gradient and an optimizer, and no step changes it
+    NON_FINITE = "non-finite"
+    UNKNOWN = "unknown"  # it is trainable, and too little was seen to say more
+
+
 @dataclass(frozen=True)
 class ParameterState:
-    name: str
+    name: str  # a dotted path; with several models, it starts with a label of its model
     trainable: bool
-    reached: bool  # by a backward pass that was traced in depth
+    reached: bool  # by a backward pass
+    status: Status = Status.UNKNOWN
+    size: int = 0  # its number of values
+    gradient: float | None = None  # the largest absolute value in its latest gradient, if one was measured
+
+
+@dataclass(frozen=True)
+class LossTerm:
+    """One summand of a back-propagated loss. A loss that is no sum has one."""
+
+    span: Span  # where it is computed, or added
+    backward: Span  # where its loss is back-propagated
+    reaches: int  # how many parameter tensors get a gradient from it
+    cut: Span | None = None  # the line that keeps it from training anything
 
 
 @dataclass
 class Trace:
     observations: list[Observation] = field(default_factory=list)
     parameters: list[ParameterState] = field(default_factory=list)
+    terms: list[LossTerm] = field(default_factory=list)
     backward_passes: int = 0
     steps: int = 0
     gaps: list[str] = field(default_factory=list)  # what could not be traced
@@ -48,6 +75,7 @@ class Trace:
         return cls(
             observations=[each for trace in traces for each in trace.observations],
             parameters=traces[-1].parameters,
+            terms=[each for trace in traces for each in trace.terms],
             backward_passes=sum(trace.backward_passes for trace in traces),
             steps=sum(trace.steps for trace in traces),
             gaps=[gap for trace in traces for gap in trace.gaps],

@@ -22,6 +22,7 @@ class Cell(NamedTuple):
     number: int
     text: str
     dropped_rows: int  # from its top, before it was compiled
+    filename: str = KERNEL
 
 
 CellFinder = Callable[[str], Cell | None]
@@ -81,7 +82,7 @@ class Frames:
     def _locate(self, code: CodeType, instruction: int, row: int) -> Span:
         if cell := self._find_cell(code.co_filename):
             line = "".join(cell.text.split("\n")[row + cell.dropped_rows - 1 : row + cell.dropped_rows])
-            whole = Span.of_line(KERNEL, cell.number, row + cell.dropped_rows, line)
+            whole = Span.of_line(cell.filename, cell.number, row + cell.dropped_rows, line)
         else:
             line = linecache.getline(code.co_filename, row).rstrip("\n")
             whole = Span.of_line(os.path.abspath(code.co_filename), None, row, line)
