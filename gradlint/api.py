@@ -47,7 +47,7 @@ class Report:
 
         from gradlint.report import terminal
 
-        return unstyle(terminal.full(self.findings, self._trace))
+        return unstyle(terminal.without_picture(self.findings, self._trace))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,14 @@ import click
 
 from gradlint.core.finding import Finding, Severity
 from gradlint.core.observation import Trace
-from gradlint.report import json_format, terminal
+from gradlint.report import html, json_format, terminal
+
+FORMATS: dict[str, Callable[[Sequence[Finding], Trace | None], str]] = {
+    "full": terminal.full,
+    "concise": terminal.concise,
+    "json": lambda findings, _: json_format.render(findings),
+    "html": html.page,
+}
 
 
 @dataclass(frozen=True)
@@ -24,23 +32,26 @@ class Output:
 
     def write(self, findings: Sequence[Finding], trace: Trace | None = None) -> None:
         shown = [finding for finding in findings if finding.severity.rank <= self.least.rank or finding.fails]
-        if self.format == "json":
-            text = json_format.render(shown)
-        else:
-            text = {"full": terminal.full, "concise": terminal.concise}[self.format](shown, trace)
+        text = FORMATS[self.format](shown, trace)
         if self.file is None:
-            click.echo(text, color=False if os.environ.get("NO_COLOR") else None)
+            _print(text)
             return
         try:
             self.file.parent.mkdir(parents=True, exist_ok=True)
             self.file.write_text(click.unstyle(text) + "\n", encoding="utf-8")
         except OSError as error:
-            click.echo(text)  # the run behind it may have been costly
+            _print(text)  # the run behind it may have been costly
             raise click.UsageError(f"cannot write {self.file}: {error.strerror}") from error
 
 
+def _print(text: str) -> None:
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # it may lack the picture's glyphs
+    printable = text.encode(encoding, "replace").decode(encoding)
+    click.echo(printable, color=False if os.environ.get("NO_COLOR") else None)
+
+
 def output_options(command: Callable[..., None]) -> Callable[..., None]:
-    @click.option("--output-format", type=click.Choice(["full", "concise", "json"]), default="full")
+    @click.option("--output-format", type=click.Choice(list(FORMATS)), default="full")
     @click.option(
         "-o", "--output-file", type=click.Path(dir_okay=False, path_type=Path), help="Write the report here."
     )

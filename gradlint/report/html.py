@@ -1,14 +1,13 @@
-"""Findings as HTML for a notebook. It takes the page's text colour, so it suits light and dark themes."""
+"""A report as HTML. It takes the page's text colour, so it suits light and dark themes."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
-from html import escape
 
 from gradlint.core.finding import Finding, Severity, Span, Verdict
-from gradlint.core.observation import Trace
-from gradlint.report import words
+from gradlint.core.observation import ParameterState, Trace
+from gradlint.report import html_model, html_terms, markup, words
+from gradlint.report.markup import place, prose
 
 COLOURS = {
     Severity.ERROR: "#e5484d",
@@ -18,39 +17,66 @@ COLOURS = {
 }
 REFUTED = "#30a46c"
 SOURCE = "margin:.3em 0;padding:.4em .6em;background:#8881;overflow-x:auto;white-space:pre"
+HEAD = """<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<title>gradlint report</title>
+<style>
+body { font: 14px system-ui, sans-serif; max-width: 64em; margin: 2em auto; padding: 0 1em }
+code, pre, tt { font: 13px ui-monospace, Menlo, Consolas, "DejaVu Sans Mono", monospace }
+:target { background: #8882 }
+</style>
+<h2>gradlint report</h2>
+"""
 
 
 def render(findings: Sequence[Finding], trace: Trace | None, remarks: Sequence[str] = ()) -> str:
-    closing = "".join(f"<div>{_prose(line)}</div>" for line in (words.summary(findings, trace), *remarks))
-    # The two classes keep MathJax from reading a user's `$` as mathematics.
-    opening = '<div class="tex2jax_ignore mathjax_ignore" style="line-height:1.5">'
-    return f"{opening}{''.join(map(_card, findings))}{closing}</div>"
+    """A fragment, for a notebook."""
+    cards = {markup.new_id(): finding for finding in findings}
+    parts = [_card(finding, anchor) for anchor, finding in cards.items()]
+    if trace and trace.parameters:
+        parts.append(html_model.model(trace.parameters))
+    if trace:
+        parts.append(html_terms.terms(trace.terms, cards))
+    parts += [f"<div>{prose(line)}</div>" for line in (words.summary(findings, trace), *remarks)]
+    return _framed("".join(parts))
 
 
-def _prose(text: str) -> str:
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
+def page(findings: Sequence[Finding], trace: Trace | None = None) -> str:
+    """A whole document. It is ASCII, so that it survives any console's encoding."""
+    return f"{HEAD}{render(findings, trace)}\n</html>".encode("ascii", "xmlcharrefreplace").decode()
+
+
+def state(parameters: Sequence[ParameterState]) -> str:
+    """The tree alone."""
+    if not parameters:
+        return _framed(words.NO_PARAMETERS)
+    return _framed(html_model.model(parameters, html_model.MOST_STATE_PARTS))
+
+
+def _framed(body: str) -> str:
+    # The last two classes keep MathJax from reading a user's `$` as mathematics.
+    classes = "gradlint tex2jax_ignore mathjax_ignore"
+    return f'<div class="{classes}" style="line-height:1.5;max-width:70em">{body}</div>'
 
 
 def _source(span: Span) -> str:
-    before, after = span.line[: span.column - 1], span.line[span.column - 1 + len(span.excerpt) :]
-    marked = f'<b style="text-decoration:underline wavy">{escape(span.excerpt)}</b>'
-    return (
-        f'<pre style="{SOURCE}">{escape(before.lstrip())}{marked}{escape(after)}</pre>' if span.line else ""
-    )
+    return f'<pre style="{SOURCE}">{markup.line(span, markup.FAULTY)}</pre>' if span.line else ""
 
 
-def _card(finding: Finding) -> str:
+def _card(finding: Finding, anchor: str) -> str:
     is_refuted = finding.verdict is Verdict.REFUTED
     rows = [
-        f"<b>{finding.code} {words.grade(finding)}:</b> {_prose(finding.message)}",
-        f"<code>{escape(words.place(finding.span))}</code> {_prose(finding.label)}{_source(finding.span)}",
-        *(f"&rarr; <code>{escape(words.place(s.span))}</code> {_prose(s.message)}" for s in finding.related),
+        f"<b>{finding.code} {words.grade(finding)}:</b> {prose(finding.message)}",
+        f"{place(finding.span)} {prose(finding.label)}{_source(finding.span)}",
+        *(f"&rarr; {place(step.span)} {prose(step.message)}" for step in finding.related),
     ]
     if finding.evidence:
-        rows.append(f"<b>Seen:</b> {_prose(finding.evidence)}")
+        rows.append(f"<b>Seen:</b> {prose(finding.evidence)}")
     if finding.help and not is_refuted:
-        rows.append(f"<b>Help:</b> {_prose(finding.help)}")
-    border = f"border-left:4px solid {REFUTED if is_refuted else COLOURS[finding.severity]}"
-    return (
-        f'<div style="{border};margin:.6em 0;padding:.1em .8em"><div>{"</div><div>".join(rows)}</div></div>'
-    )
+        rows.append(f"<b>Help:</b> {prose(finding.help)}")
+    colour = REFUTED if is_refuted else COLOURS[finding.severity]
+    style = f"border-left:4px solid {colour};margin:.6em 0;padding:.1em .8em"
+    return f'<div id="{anchor}" style="{style}"><div>{"</div><div>".join(rows)}</div></div>'

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,8 +10,9 @@ from click import style
 
 from gradlint.core.catalog import Rule
 from gradlint.core.finding import Finding, Severity, Verdict
-from gradlint.core.observation import Trace
-from gradlint.report import words
+from gradlint.core.observation import ParameterState, Trace
+from gradlint.report import terminal_picture, words
+from gradlint.report.words import shown
 
 COLOURS = {
     Severity.ERROR: "red",
@@ -21,15 +21,26 @@ COLOURS = {
     Severity.NOTE: "blue",
 }
 PAGE_WIDTH = 108
-CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def full(findings: Sequence[Finding], trace: Trace | None = None) -> str:
+    """The findings, the picture of what was traced, and the summary."""
+    picture = terminal_picture.model(trace.parameters) if trace and trace.parameters else []
+    picture += terminal_picture.terms(trace.terms) if trace else []
+    return "\n\n".join([*map(_block, findings), "\n".join([*picture, words.summary(findings, trace)])])
+
+
+def without_picture(findings: Sequence[Finding], trace: Trace | None = None) -> str:
     return "\n\n".join([*map(_block, findings), words.summary(findings, trace)])
 
 
+def state(parameters: Sequence[ParameterState]) -> str:
+    """The tree alone, down to each parameter."""
+    return "\n".join(terminal_picture.state(parameters)) if parameters else words.NO_PARAMETERS
+
+
 def concise(findings: Sequence[Finding], trace: Trace | None = None) -> str:
-    lines = [f"{_safe(words.place(finding.span))}: {_headline(finding)}" for finding in findings]
+    lines = [f"{shown(words.place(finding.span))}: {_headline(finding)}" for finding in findings]
     return "\n".join([*lines, words.summary(findings, trace)])
 
 
@@ -59,38 +70,33 @@ def _example(programs: Sequence[str]) -> str:
     return textwrap.indent(programs[0].strip(), "    ") if programs else ""
 
 
-def _safe(text: str) -> str:
-    """Users' text must not be able to drive the terminal."""
-    return CONTROL.sub("\N{REPLACEMENT CHARACTER}", text).replace("\t", " ")
-
-
 def _headline(finding: Finding) -> str:
     colour = "green" if finding.verdict is Verdict.REFUTED else COLOURS[finding.severity]
     return (
-        f"{style(f'{finding.code} {words.grade(finding)}:', fg=colour, bold=True)} {_safe(finding.message)}"
+        f"{style(f'{finding.code} {words.grade(finding)}:', fg=colour, bold=True)} {shown(finding.message)}"
     )
 
 
 def _block(finding: Finding) -> str:
     span = finding.span
     margin = " " * len(str(span.row))
-    lines = [_headline(finding), f"{margin}--> {_safe(words.place(span))}"]
+    lines = [_headline(finding), f"{margin}--> {shown(words.place(span))}"]
     is_brief = finding.severity is Severity.POSSIBLE or finding.verdict is Verdict.REFUTED
     if span.line and not is_brief:
         marker = f"{' ' * (span.column - 1)}{'^' * max(len(span.excerpt), 1)} {finding.label}".rstrip()
         lines += [
             f"{margin} |",
-            f"{span.row} | {_safe(span.line)}",
+            f"{span.row} | {shown(span.line)}",
             f"{margin} | {style(marker, fg=COLOURS[finding.severity])}",
             f"{margin} |",
         ]
     steps = finding.related[-1:] if is_brief else finding.related
-    places = [_safe(words.place(step.span)) for step in steps]
+    places = [shown(words.place(step.span)) for step in steps]
     width = max(map(len, places), default=0)
     for where, step in zip(places, steps, strict=True):
-        lines.append(f"{margin}--> {where:{width}}  {_safe(step.message)}")
+        lines.append(f"{margin}--> {where:{width}}  {shown(step.message)}")
     if finding.evidence:
-        lines.append(f"{style('seen:', bold=True)} {_safe(finding.evidence)}")
+        lines.append(f"{style('seen:', bold=True)} {shown(finding.evidence)}")
     if finding.help and not is_brief:
-        lines.append(f"{style('help:', bold=True)} {_safe(finding.help)}")
+        lines.append(f"{style('help:', bold=True)} {shown(finding.help)}")
     return "\n".join(lines)

@@ -3,12 +3,36 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 
 from gradlint.core.finding import KERNEL, Finding, Severity, Span, Verdict
 from gradlint.core.observation import Trace
 from gradlint.core.text import counted
+
+NO_PARAMETERS = "The model has no parameters."
+CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def shown(text: str, width: int | None = None) -> str:
+    """Users' text, unable to drive a terminal or reorder a line, and cut in the middle to fit `width`."""
+    if width and len(text) > width:
+        text = f"{text[: (width - 1) // 2]}…{text[-(width // 2) :]}"
+    return CONTROL.sub("\N{REPLACEMENT CHARACTER}", text).replace("\t", " ")
+
+
+def amount(number: float) -> str:
+    """Such as "768" or "1.25M"."""
+    for unit in ("", "K", "M", "B"):
+        if number < 999.5:
+            return f"{number:.3g}{unit}"
+        number /= 1000
+    return f"{number:.3g}T"
+
+
+def left_out(parts: int) -> str:
+    return f"Left out to keep this short: {counted(parts, 'row')}. The counts include every tensor."
 
 
 def place(span: Span) -> str:

@@ -1,0 +1,41 @@
+"""A trace's terms, grouped into losses by their backward line."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradlint.core.finding import Span
+from gradlint.core.observation import LossTerm, Status
+from gradlint.core.text import counted
+
+
+@dataclass(frozen=True)
+class Loss:
+    backward: Span
+    terms: Sequence[LossTerm]
+
+
+def group(terms: Sequence[LossTerm], most: int) -> tuple[list[Loss], str]:
+    """The losses with `most` terms in all, dead ones first; and a sentence on those left out."""
+    distinct = list(dict.fromkeys(terms))
+    ranked = sorted(distinct, key=lambda term: not is_dead(term))
+    kept, rest = set(ranked[:most]), ranked[most:]
+    by_backward = defaultdict(list)
+    for term in distinct:
+        if term in kept:
+            by_backward[term.backward].append(term)
+    note = f"Left out: {counted(len(rest), 'more term')}, {sum(map(is_dead, rest))} of them dead."
+    return [Loss(*each) for each in by_backward.items()], note if rest else ""
+
+
+def is_dead(term: LossTerm) -> bool:
+    return term.cut is not None or not term.reaches
+
+
+def outcome(term: LossTerm) -> tuple[Status, str]:
+    """The status whose mark a term borrows, and what it says."""
+    if is_dead(term):
+        return Status.UNREACHED, "cut" if term.cut else "reaches nothing"
+    return Status.LEARNING, f"reaches {counted(term.reaches, 'tensor')}"
