@@ -56,8 +56,9 @@ def check(paths: tuple[Path, ...], output: Output) -> None:
 def run(
     program: str, args: tuple[str, ...], is_module: bool, no_lint: bool, steps: int | None, output: Output
 ) -> None:
-    """Lint PROGRAM, then really run it under the tracer."""
-    from gradlint.cli.run import CannotRun, Program, trace
+    """Lint PROGRAM, a script or a notebook, then really run it under the tracer."""
+    from gradlint.cli.program import CannotRun, Program
+    from gradlint.cli.run import trace
     from gradlint.trace import TorchMissing
 
     try:

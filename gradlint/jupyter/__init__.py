@@ -1,1 +1,1 @@
-"""The `%gradcheck` magic."""
+"""Notebooks: the `%gradcheck` magic, and running a notebook file."""
