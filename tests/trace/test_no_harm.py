@@ -1,76 +1,48 @@
 """The tracer changes nothing that a program computes, and leaves nothing behind."""
 
-import copy
 import gc
-import io
+import json
+import signal
+import subprocess
+import sys
+import tracemalloc
 import weakref
 from contextlib import nullcontext
 
 import pytest
 import torch
+from support import ROOT
 from torch import nn
-from transformers import Trainer, TrainingArguments
 
 import gradlint
 from gradlint.trace.provenance import Provenance
 from gradlint.trace.startup import Stop
 from gradlint.trace.tracer import Tracer
 
+from .leftovers import PHASES, changes, process_state, without_collector
 
-def torch_state():
-    return (
-        torch._C._len_torch_function_stack(),
-        dict(nn.modules.module._global_forward_pre_hooks),
-        dict(torch.optim.Optimizer.profile_hook_step.__globals__["_global_optimizer_post_hooks"]),
-        dict(vars(nn.Parameter)),
-        (torch.autograd.backward, torch.overrides.has_torch_function, torch.utils.swap_tensors),
-    )
+in_the_fresh_process = pytest.mark.xdist_group("leftovers")
 
 
-def fingerprint(model):
-    saved = io.BytesIO()
-    generators = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    torch.save([model.state_dict(), torch.get_rng_state(), generators], saved)
-    return [
-        tensor.cpu().tolist()
-        for tensor in torch.utils._pytree.tree_leaves(torch.load(io.BytesIO(saved.getvalue())))
-    ]
+@pytest.fixture(scope="module")
+def endings():
+    """What leftovers.py saw. In this process, an earlier trace could have left the same things already."""
+    if not hasattr(signal, "setitimer"):
+        pytest.skip("needs a timer signal")
+    command = [sys.executable, "-m", "tests.trace.leftovers"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
-def test_a_loop_with_autocast_and_sampling_is_bit_identical(lm, ids):
-    def fit(context):
-        torch.manual_seed(1)
-        model = copy.deepcopy(lm).train()
-        optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler(ids.device.type)
-        with context as report:
-            for _ in range(5):
-                with torch.autocast(ids.device.type):
-                    tokens = model.generate(ids, max_new_tokens=2, do_sample=True, pad_token_id=0)
-                    loss = model(tokens, labels=tokens).loss
-                scaler.scale(loss).backward()
-                scaler.step(optimizer)
-                scaler.update()
-                optimizer.zero_grad()
-        return fingerprint(model), report
-
-    traced, report = fit(gradlint.watch())
-    assert traced == fit(nullcontext())[0] != fingerprint(lm)
-    report.assert_healthy()
-
-
-def test_trainer_is_bit_identical(lm, ids, tmp_path):
-    def fit(context):
-        model = copy.deepcopy(lm)
-        quiet = {"report_to": "none", "save_strategy": "no", "use_cpu": not ids.is_cuda}
-        args = TrainingArguments(tmp_path, max_steps=5, gradient_accumulation_steps=2, **quiet)
-        rows = [{"input_ids": row, "labels": row} for row in ids.cpu().repeat(8, 1)]
-        with context as report:
-            Trainer(model, args, train_dataset=rows).train()
-        return fingerprint(model), report
-
-    traced, report = fit(gradlint.watch())
-    assert traced == fit(nullcontext())[0]
-    assert str(report) == "Traced 10 backward passes and 5 optimizer steps. No fault found."
+def train(model, optimizer, steps, reads=False):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = model(torch.randn(4, 2, device=model.weight.device)).square().mean()
+        loss.backward()
+        if reads:
+            assert loss.item() >= 0 and model.weight.grad.norm() >= 0
+        optimizer.step()
 
 
 def test_attention_keeps_its_fast_path(device):
@@ -97,16 +69,30 @@ def test_a_compiled_model_keeps_one_graph(device):
     assert "torch.compile" in report.findings[0].message
 
 
+@in_the_fresh_process
+@pytest.mark.parametrize("ending", ["normal end", "exception", "interrupt"])
+def test_nothing_is_left(ending, endings):
+    assert endings["left"][ending] == {}
+
+
+@in_the_fresh_process
+def test_every_interrupt_reaches_the_caller(endings):
+    assert endings["lost"] == []
+    assert set(endings["hit"]) >= set(PHASES)
+
+
 def test_nothing_is_left_after_an_error_even_below_another_mode(device):
-    before = torch_state()
+    with gradlint.watch():  # for its imports
+        pass
     other = torch.device(device)
+    before = process_state()
     with pytest.raises(KeyboardInterrupt), gradlint.watch():
-        assert torch_state() != before
+        assert "function modes" in changes(before)
         other.__enter__()
         raise KeyboardInterrupt
-    assert torch._C._len_torch_function_stack() == before[0] + 1
+    assert torch._C._len_torch_function_stack() == len(before["function modes"]) + 1
     other.__exit__(None, None, None)
-    assert torch_state() == before
+    assert changes(before) == []
 
 
 def test_a_fault_in_the_tracer_does_not_reach_the_program(monkeypatch):
@@ -140,6 +126,49 @@ def test_models_and_activations_are_freed(device):
         del model, output, cut
         gc.collect()
         assert [reference() for reference in references] == [None] * 4
+
+
+@pytest.mark.parametrize("steps", [1, 3, 5, 7, 8, 10])
+def test_a_trained_model_is_freed_without_the_collector(steps, device):
+    def survivors():
+        model = nn.Linear(2, 1).to(device)
+        optimizer = torch.optim.AdamW(model.parameters())
+        train(model, optimizer, steps, reads=True)
+        held = {"model": model, "optimizer": optimizer, "weight": model.weight, "grad": model.weight.grad}
+        held |= optimizer.state[model.weight]
+        references = {name: weakref.ref(each) for name, each in held.items()}
+        del model, optimizer, held
+        return [name for name, reference in references.items() if reference() is not None]
+
+    survivors()  # the first optimizer of a process is caught in a cycle by an import
+    with without_collector():
+        for context in (nullcontext(), gradlint.watch()):
+            with context:
+                assert survivors() == [], context
+
+
+@pytest.mark.parametrize("reads", [False, True], ids=["plain", "reading the loss and a gradient"])
+def test_memory_does_not_grow_over_2000_steps(reads, device):
+    def in_use():
+        gc.collect()
+        tensors = sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
+        return tensors, tracemalloc.get_traced_memory()[0]
+
+    model = nn.Linear(2, 1).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.5)
+    with without_collector(), gradlint.watch() as report:
+        tracemalloc.start()
+        try:
+            train(model, optimizer, 400, reads)
+            early_tensors, early_bytes = in_use()
+            train(model, optimizer, 1600, reads)
+            late_tensors, late_bytes = in_use()
+        finally:
+            tracemalloc.stop()
+    assert late_tensors <= early_tensors
+    assert late_bytes - early_bytes < 8 * 1600  # one pointer a step
+    assert "2000 optimizer steps" in str(report).replace(",", "")
+    report.assert_healthy()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -2,7 +2,9 @@
 
 import http.server
 import random
+import signal
 import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +16,9 @@ from gradlint.core.finding import Span
 from gradlint.trace import replay as replaying
 from gradlint.trace import vault
 from gradlint.trace.snapshot import CannotReplay
+
+from .leftovers import Interrupt, changes, process_state, without_collector
+from .runs import one_thread
 
 SETUP = """
 import os, random, shutil, subprocess, numpy as np, torch
@@ -93,6 +98,33 @@ def test_everything_is_put_back(cell, namespace):
     assert state(namespace) == before
     assert outcome.not_undone == []
     assert ("3 optimizer steps" in outcome.ending) == cell.endswith(TRAIN), outcome.ending
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
+def test_everything_is_put_back_after_an_interrupt_at_any_moment(device, tmp_path, monkeypatch):
+    """The timer counts processor time, since the replay's own time limit takes the wall clock's."""
+    monkeypatch.chdir(tmp_path)
+    cell = "log.append(1); data *= 2; teacher.bias.data.add_(1); model.eval()" + TRAIN
+    namespace, moments, endings = {"device": device, "__name__": "__main__"}, random.Random(0), set()
+
+    def program(interrupt):
+        interrupt.after(moments.uniform(0, duration))
+        endings.add(replay(cell, namespace).ending)
+
+    with without_collector(), one_thread():
+        exec(SETUP, namespace)
+        replay(cell, namespace)  # for its imports
+        start = time.process_time()
+        replay(cell, namespace)
+        duration = time.process_time() - start
+        for trial in range(400):
+            before, process = state(namespace), process_state()
+            raised = Interrupt(signal.ITIMER_PROF, signal.SIGPROF).raised_by(program)
+            assert signal.setitimer(signal.ITIMER_REAL, 0) == (0, 0), trial  # an alarm would end the process
+            assert raised in ("nothing", "KeyboardInterrupt"), trial
+            assert changes(process) == [], trial
+            assert state(namespace) == before, trial
+    assert "was interrupted" in endings
 
 
 def test_a_model_that_only_a_closure_holds():

@@ -1,0 +1,112 @@
+"""Under each framework, tracing changes nothing, raises no false alarm, and finds a planted fault."""
+
+import math
+import os
+import pickle
+import subprocess
+from unittest.mock import patch
+
+import pytest
+from accelerate.state import AcceleratorState, GradientState
+from support import ON_CPU_RANKS, ROOT, TORCHRUN
+
+from .recipes import RECIPES, compiled
+from .runs import PLANTED_LINE, STEPS, one_thread, outcome
+
+in_one_process = pytest.mark.parametrize("name", RECIPES)
+on_two_ranks = pytest.mark.parametrize("name", ["ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3"])
+in_the_launch = pytest.mark.xdist_group("traced-ranks")
+
+
+@pytest.fixture
+def run(device, tmp_path):
+    """accelerate keeps its settings in singletons and in the environment, so each run clears them."""
+
+    def run(recipe, kind):
+        try:
+            with patch.dict(os.environ), one_thread():
+                return outcome(recipe, device, tmp_path / kind, kind)
+        finally:
+            AcceleratorState._reset_state(reset_partial_state=True)
+            GradientState._reset_state()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    """The outcomes of a recipe of ranks.py, one for each rank."""
+    folder = tmp_path_factory.mktemp("ranks")
+    done = subprocess.run(
+        [*TORCHRUN, "--nproc-per-node=2", "-m", "tests.trace.ranks", folder],
+        cwd=ROOT,
+        env={**os.environ, **ON_CPU_RANKS, "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+
+    def outcomes(name, kind):
+        for rank in range(2):
+            file = folder / f"{name}-{kind}-{rank}"
+            result = pickle.loads(file.read_bytes()) if file.exists() else done.stderr
+            if isinstance(result, str):
+                pytest.fail(f"rank {rank}: {result}", pytrace=False)
+            yield result
+
+    return outcomes
+
+
+def check_unchanged(untraced, traced):
+    state = traced.state
+    assert [part for part in state if state[part] != untraced.state[part]] == []
+    assert all(state.values()) and all(map(math.isfinite, state["losses"]))
+    assert state["weights"].keys() == traced.first_weights.keys()
+    assert state["weights"] != traced.first_weights
+    assert f"Traced {len(state['losses'])} backward passes and {STEPS} optimizer steps" in traced.summary
+
+
+def check_healthy(traced):
+    assert not any(each.fails or each.code == "GL005" for each in traced.findings), traced.summary
+    assert traced.is_healthy, traced.summary
+
+
+def check_found(planted):
+    assert len(planted.state["losses"]) >= STEPS
+    faults = [(each.code, each.span.line.strip()) for each in planted.findings if each.fails]
+    assert faults == [("GL101", PLANTED_LINE)], planted.summary
+    assert not planted.is_healthy
+
+
+@in_one_process
+def test_a_correct_run_is_unchanged_and_healthy(name, run):
+    untraced, traced = run(RECIPES[name], "untraced"), run(RECIPES[name], "traced")
+    check_unchanged(untraced, traced)
+    check_healthy(traced)
+
+
+@in_one_process
+def test_a_detached_penalty_is_found(name, run):
+    check_found(run(RECIPES[name], "planted"))
+
+
+def test_a_compiled_run_is_unchanged_and_not_called_healthy(run):
+    untraced, traced = run(compiled, "untraced"), run(compiled, "traced")
+    check_unchanged(untraced, traced)
+    assert [each.code for each in traced.findings if each.fails or each.code == "GL005"] == ["GL005"]
+    assert not traced.is_healthy
+
+
+@in_the_launch
+@on_two_ranks
+def test_a_correct_run_is_unchanged_and_healthy_on_each_rank(name, launched):
+    for untraced, traced in zip(launched(name, "untraced"), launched(name, "traced"), strict=True):
+        check_unchanged(untraced, traced)
+        check_healthy(traced)
+
+
+@in_the_launch
+@on_two_ranks
+def test_a_detached_penalty_is_found_on_each_rank(name, launched):
+    for planted in launched(name, "planted"):
+        check_found(planted)
