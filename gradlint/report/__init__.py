@@ -1,1 +1,1 @@
-"""Findings as terminal text, JSON and HTML."""
+"""Findings, and the picture of a traced run, as terminal text, JSON and HTML."""

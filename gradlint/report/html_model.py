@@ -18,18 +18,19 @@ MOST_LAYERS = 48
 MOST_MEMBERS = 16
 NAME_WIDTH = 60
 CHART_HEIGHT = 56
+GLYPH_HEIGHT = 22
 ROW = "border-top:1px solid #8883;overflow:hidden"
 
 
 def model(parameters: Parameters, most: int = MOST_PARTS) -> str:
     root, left_out = tree.limited(tree.build(parameters), most)
     scale, is_measured = Scale.of(parameters), gradients.largest(parameters) is not None
-    columns = _columns("status", "values", "largest" * is_measured, "&nbsp;gradient" * is_measured)
+    columns = _columns("status", "values", "<nobr>largest gradient</nobr>" if is_measured else "", "")
     return (
         f'<div style="margin:1em 0"><b>Parameters</b> &nbsp;{marked(marks.tally(root.statuses))}'
         f"{_chart(parameters, scale) if is_measured else ''}"
         f'<div style="margin-top:.5em;overflow-x:auto"><div style="min-width:50em;line-height:1.8">'
-        f'<div style="opacity:.8;overflow:hidden">{columns}{markup.text(root.name, NAME_WIDTH)}</div>'
+        f'<div style="opacity:.8;overflow:hidden">{markup.text(root.name, NAME_WIDTH)}{columns}</div>'
         f"{''.join(_part(part, scale) for part in root.children)}</div></div>"
         f"{words.left_out(left_out) if left_out else ''}</div>"
     )
@@ -44,7 +45,7 @@ def marked(statuses: Iterable[tuple[Status, str]]) -> str:
         if status in marks.TROUBLE:
             badge = f'<b style="background:{colour}22;padding:1px 5px;border-radius:4px">{badge}</b>'
         badges.append(f"<nobr>{badge}</nobr>")
-    return " &nbsp;".join(badges)
+    return "&nbsp; ".join(badges)
 
 
 def _part(part: Part, scale: Scale) -> str:
@@ -56,11 +57,13 @@ def _part(part: Part, scale: Scale) -> str:
         gradients.figure(gradients.largest(part.parameters)),
         _bar(part, scale),
     )
-    row = columns + markup.text(part.name, NAME_WIDTH) + (f" <b>x{part.repeats}</b>" * (part.repeats > 1))
+    repeats = f" <b>x{part.repeats}</b>" if part.repeats > 1 else ""
+    row = f"{markup.text(part.name, NAME_WIDTH)}{repeats} {columns}"
     if not part.children:
         return f'<div style="{ROW};padding-left:1.06em">{row}</div>'
     return (
-        f'<details{" open" * part.hides_trouble}><summary style="{ROW};cursor:pointer">{row}</summary>'
+        f"<details{' open' if part.hides_trouble else ''}>"
+        f'<summary style="{ROW};cursor:pointer">{row}</summary>'
         f'<div style="margin-left:1.2em">{"".join(_part(child, scale) for child in part.children)}</div>'
         "</details>"
     )
@@ -69,7 +72,7 @@ def _part(part: Part, scale: Scale) -> str:
 def _columns(status: str, size: str, gradient: str, bar: str) -> str:
     return (
         f'<span style="float:right;display:flex"><span style="width:19em">{status}</span>'
-        f'<span style="width:4em">{size}</span><span style="width:4.3em">{gradient}</span>'
+        f'<span style="width:4.5em">{size}</span><span style="width:4.8em">{gradient}</span>'
         f'<span style="width:10em">{bar}</span></span>'
     )
 
@@ -91,10 +94,10 @@ def _chart(parameters: Parameters, scale: Scale) -> str:
     return (
         f'<div style="margin-top:.5em;opacity:.8">Largest gradient by layer ({scale})</div>'
         f'<div style="max-width:{max(3 * len(layers), 20)}em">'
-        f'<div style="display:flex;align-items:flex-end;gap:2px;height:{CHART_HEIGHT + 24}px;'
+        f'<div style="display:flex;align-items:flex-end;gap:2px;height:{CHART_HEIGHT + GLYPH_HEIGHT}px;'
         f'text-align:center;border-bottom:1px solid #888">'
         f"{''.join(_column(layer, scale) for layer in layers)}</div>"
-        f'<small style="{ends}"><span>{first}</span><span>{last * (len(layers) > 1)}</span></small></div>'
+        f'<small style="{ends}"><span>{first}</span><span>{last if layers[1:] else ""}</span></small></div>'
     )
 
 

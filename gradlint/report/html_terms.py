@@ -24,22 +24,22 @@ def terms(every: Sequence[LossTerm], cards: Mapping[str, Finding]) -> str:
 
 
 def _term(term: LossTerm, cards: Mapping[str, Finding]) -> str:
-    outcome, source, anchor = marked([losses.outcome(term)]), _quoted(term.span), markup.new_id()
+    outcome, lines = marked([losses.outcome(term)]), [_quoted(term.span)]
     if cut := term.cut:
-        card = next((key for key, finding in cards.items() if finding.span.shares_a_row(cut)), anchor)
-        link = f'<a href="#{card}" style="text-decoration:underline">{markup.text(words.place(cut))}</a>'
-        outcome += f" at {link}"
+        anchor = markup.new_id()
+        target = next((key for key, finding in cards.items() if finding.span.shares_a_row(cut)), anchor)
+        outcome += f' at <a href="#{target}" style="text-decoration:underline">line {cut.row}</a>'
         quoted = f'<div id="{anchor}">{_quoted(cut, markup.FAULTY)}</div>'
-        source = quoted if cut.shares_a_row(term.span) and cut.column >= term.span.column else source + quoted
+        lines = [quoted] if losses.is_cut_on_its_line(term) else [*lines, quoted]
     return (
-        '<div style="display:flex;gap:1em;border-top:1px solid #8883;padding:.25em 0">'
-        f'<div style="flex:0 0 14em;overflow-wrap:break-word;min-width:0">{outcome}</div>'
-        f'<div style="min-width:0">{source}</div></div>'
+        '<div style="display:flex;border-top:1px solid #8883;padding:.25em 0">'
+        f'<div style="width:14em;flex-shrink:0">{outcome}</div>'
+        f'<div style="overflow-x:auto">{"".join(lines)}</div></div>'
     )
 
 
-def _quoted(span: Span, emphasis: str = "") -> str:
+def _quoted(span: Span, emphasis: str = "font-weight:normal") -> str:
     return (
-        f'<div><span style="opacity:.8">{markup.text(words.place(span))}</span> &nbsp;'
+        f'<div><span style="opacity:.8">{markup.text(words.place(span))}</span>&nbsp; '
         f'<tt style="white-space:pre-wrap">{markup.line(span, emphasis)}</tt></div>'
     )

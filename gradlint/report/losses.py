@@ -34,6 +34,11 @@ def is_dead(term: LossTerm) -> bool:
     return term.cut is not None or not term.reaches
 
 
+def is_cut_on_its_line(term: LossTerm) -> bool:
+    """Whether one quoted line shows both the term and its cut."""
+    return term.cut is not None and term.cut.shares_a_row(term.span) and term.cut.row == term.span.row
+
+
 def outcome(term: LossTerm) -> tuple[Status, str]:
     """The status whose mark a term borrows, and what it says."""
     if is_dead(term):

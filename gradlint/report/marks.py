@@ -18,7 +18,7 @@ class Mark(NamedTuple):
 
 # Gravest first.
 MARKS = {
-    Status.NON_FINITE: Mark("‼", "magenta", "#c850c8"),
+    Status.NON_FINITE: Mark("!", "magenta", "#c850c8"),
     Status.UNREACHED: Mark("✗", "red", "#e5484d"),
     Status.NOT_IN_OPTIMIZER: Mark("▲", "yellow", "#c47500"),
     Status.NOT_UPDATED: Mark("≡", "yellow", "#c47500"),

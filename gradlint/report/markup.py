@@ -9,7 +9,7 @@ from html import escape
 from gradlint.core.finding import Span
 from gradlint.report import words
 
-FAULTY = "text-decoration:underline wavy"
+FAULTY = "text-decoration:underline;text-decoration:underline wavy"  # the sanitiser drops the second
 MOST_CONTEXT = 200
 
 

@@ -27,12 +27,14 @@ def model(parameters: Parameters) -> list[str]:
     root = tree.build(parameters)
     if len(root.statuses) == 1 and not root.has_trouble:
         return _overview(root)
-    return _drawn(tree.folded(root), MOST_PARTS if root.has_trouble else MOST_HEALTHY_PARTS)
+    if not root.has_trouble:
+        return _drawn(tree.limited(tree.folded(root), MOST_HEALTHY_PARTS)[0])
+    return _drawn(*tree.limited(tree.folded(root), MOST_PARTS))
 
 
 def state(parameters: Parameters) -> list[str]:
     """The tree, unfolded down to each parameter."""
-    return _drawn(tree.build(parameters), MOST_STATE_PARTS)
+    return _drawn(*tree.limited(tree.build(parameters), MOST_STATE_PARTS))
 
 
 def terms(every: Sequence[LossTerm]) -> list[str]:
@@ -46,7 +48,7 @@ def terms(every: Sequence[LossTerm]) -> list[str]:
         rows = []
         for term in loss.terms:
             rows.append([f"  {_marked([losses.outcome(term)])}", _place(term.span), _source(term.span)])
-            if term.cut and term.cut != term.span:
+            if term.cut and not losses.is_cut_on_its_line(term):
                 rows.append(["    cut at", _place(term.cut), _source(term.cut)])
         lines += _table(rows)
     return [*lines, note] if note else lines
@@ -60,11 +62,10 @@ def _overview(root: Part) -> list[str]:
     return lines
 
 
-def _drawn(whole: Part, most: int) -> list[str]:
-    root, left_out = tree.limited(whole, most)
+def _drawn(root: Part, left_out: int = 0) -> list[str]:
     rows = _rows(root, "", gradients.Scale.of(root.parameters))
     name = [words.shown(root.name, NAME_WIDTH)] if root.name else []
-    note = [words.left_out(left_out)] if left_out and most > MOST_HEALTHY_PARTS else []
+    note = [words.left_out(left_out)] if left_out else []
     return [*_overview(root), *name, *_table(list(rows)), *note]
 
 
