@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-adapters lint
+.PHONY: demo test test-adapters lint picture
 
 # Both commands find a fault, so each must exit with status 1.
 demo: .venv/ready
@@ -20,6 +20,12 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The README's screenshot, from a real run in JupyterLab.
+picture: .venv/ready
+	shots=$$(mktemp -d) && GRADLINT_REQUIRE_BROWSER=1 GRADLINT_SCREENSHOTS=$$shots \
+		$(BIN)/pytest tests/jupyter/test_browser.py -k live-Light && \
+		cp $$shots/live-Light.png docs/picture.png && rm -r $$shots
 
 .venv/ready: pyproject.toml requirements-test.txt
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,286 @@
+"""The picture in real JupyterLab, in Chromium.
+
+GRADLINT_SCREENSHOTS names a folder to save screenshots in. GRADLINT_REQUIRE_BROWSER makes a missing
+Chromium a failure.
+"""
+
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_notebook, new_output
+from playwright.sync_api import expect, sync_playwright
+from report.pictures import HOSTILE, troubled
+from support import write
+
+from gradlint.report import html
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+pytestmark = [
+    pytest.mark.skipif(not (CHROMIUM or os.environ.get("GRADLINT_REQUIRE_BROWSER")), reason="needs Chromium"),
+    pytest.mark.xdist_group("browser"),
+]
+
+PATIENCE = 120  # seconds, for a busy machine
+OFFLINE = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-quic",
+    "--disable-sync",
+]
+SETTINGS = {
+    "settings/@jupyterlab/apputils-extension/notification.jupyterlab-settings": json.dumps(
+        {"fetchNews": "false", "checkForUpdates": False}
+    )
+}
+
+MODEL = """\
+%load_ext gradlint
+import torch
+from torch import nn
+import torch.nn.functional as F
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(1000, 32)
+        self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.Tanh()) for _ in range(12)))
+        self.heads = nn.ModuleDict({"label": nn.Linear(32, 10), "value": nn.Linear(32, 1)})
+
+    def forward(self, tokens):
+        hidden = self.blocks(self.embed(tokens))
+        return self.heads["label"](hidden), self.heads["value"](hidden)
+
+torch.manual_seed(0)
+model = Net()
+model.embed.requires_grad_(False)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+tokens, labels, returns = torch.randint(1000, (64,)), torch.randint(10, (64,)), torch.randn(64, 1)"""
+TRAINING = """\
+for step in range(5):
+    logits, values = model(tokens)
+    label_loss = F.cross_entropy(logits, labels)
+    value_loss = F.mse_loss(values.detach(), returns)
+    loss = label_loss + 0.5 * value_loss
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()"""
+WITH_HOSTILE_TEXT = f"""\
+%gradcheck
+odd = nn.Sequential(nn.Linear(2, 2))
+odd.add_module({HOSTILE!r}, nn.Linear(2, 1))
+first, second = odd(torch.ones(2)).sum(), odd(torch.zeros(2)).sum()
+total = first + second.detach()  # {HOSTILE}
+total.backward()"""
+
+# Each piece of visible text with its contrast as WCAG defines it, after blending opacity and backgrounds.
+CONTRASTS = """root => {
+    const pixel = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
+    const paint = (colour, opacity) => {
+        [pixel.fillStyle, pixel.globalAlpha] = [colour, opacity];
+        pixel.fillRect(0, 0, 1, 1);
+        const [r, g, b] = [...pixel.getImageData(0, 0, 1, 1).data].map(value => value / 255)
+            .map(value => value <= 0.04045 ? value / 12.92 : ((value + 0.055) / 1.055) ** 2.4);
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+    };
+    const found = [], texts = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);
+    while (texts.nextNode()) {
+        const text = texts.currentNode.data.trim(), element = texts.currentNode.parentElement, styles = [];
+        if (!text || !element.checkVisibility()) continue;
+        for (let each = element; each; each = each.parentElement) styles.unshift(getComputedStyle(each));
+        let behind = paint("white", 1), opacity = 1;
+        for (const style of styles) behind = paint(style.backgroundColor, opacity *= style.opacity);
+        const ink = paint(styles.at(-1).color, opacity);
+        found.push([text, Math.max(ink / behind, behind / ink)]);
+    }
+    return found;
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    assert CHROMIUM, "chromium is not on PATH"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
+
+
+@pytest.fixture(scope="module")
+def lab(browser, tmp_path_factory):
+    """A JupyterLab server, as a function that opens cells as a notebook."""
+    home, token = tmp_path_factory.mktemp("lab"), secrets.token_hex()
+    write(home, SETTINGS)
+    folders = {
+        "IPYTHONDIR": "ipython",
+        "JUPYTER_CONFIG_DIR": "config",
+        "JUPYTER_DATA_DIR": "data",
+        "JUPYTER_RUNTIME_DIR": "runtime",
+        "JUPYTERLAB_SETTINGS_DIR": "settings",
+        "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
+    }
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = [
+        *("--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}", "--expose-app-in-browser"),
+        "--LabApp.extension_manager=readonly",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LanguageServerManager.autodetect=False",
+    ]
+    env = {**os.environ, **{name: str(home / folder) for name, folder in folders.items()}}
+    server = subprocess.Popen(
+        [sys.executable, "-m", "jupyterlab", *options], cwd=home, env={**env, "JUPYTER_TOKEN": token}
+    )
+
+    def open_notebook(name, cells):
+        kernel = {"name": "python3", "display_name": "Python 3"}
+        nbformat.write(new_notebook(cells=cells, metadata={"kernelspec": kernel}), home / f"{name}.ipynb")
+        page = browser.new_page(viewport={"width": 1000, "height": 1200}, device_scale_factor=1.5)
+        page.goto(f"{address}lab/workspaces/{name}/tree/{name}.ipynb?token={token}", timeout=PATIENCE * 1000)
+        page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.isReady", timeout=PATIENCE * 1000
+        )
+        page.evaluate("jupyterapp.shell.collapseLeft()")
+        return page
+
+    try:
+        address = _address(server, home / "runtime")
+        yield open_notebook
+    finally:
+        server.terminate()
+        server.wait(PATIENCE)
+
+
+def _address(server, runtime):
+    deadline = time.monotonic() + PATIENCE
+    while not (started := [path for path in runtime.glob("jpserver-*.json") if path.stat().st_size]):
+        assert server.poll() is None and time.monotonic() < deadline, "JupyterLab did not start"
+        time.sleep(0.1)
+    return json.loads(started[0].read_text())["url"]
+
+
+@pytest.fixture(scope="module")
+def live(lab):
+    """Two reports from a real kernel; the second has hostile text."""
+    page = lab("live", [new_code_cell(code) for code in (MODEL, TRAINING, "%gradcheck", WITH_HOSTILE_TEXT)])
+    page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
+    expect(page.locator(".gradlint")).to_have_count(2, timeout=PATIENCE * 1000)
+    return page
+
+
+@pytest.fixture(scope="module")
+def saved(lab):
+    """The same from someone else's notebook, whose output JupyterLab sanitises."""
+    pages = [html.render(*troubled()), html.render(*troubled(HOSTILE)) + "<p>$z$</p><style></style>"]
+    outputs = [new_output("display_data", {"text/html": page}) for page in pages]
+    page = lab("saved", [new_code_cell("%gradcheck", outputs=[output]) for output in outputs])
+    page.locator("mjx-container").first.wait_for(state="attached")  # MathJax has been through the page
+    assert not page.locator(".jp-RenderedHTML > style").count()
+    return page
+
+
+@pytest.fixture(params=["saved", "live"])
+def page(request):
+    return request.getfixturevalue(request.param)
+
+
+def report(page, number=0):
+    found = page.locator(".gradlint").nth(number)
+    found.evaluate("element => element.scrollIntoView({block: 'center'})")
+    return found
+
+
+def row(picture, name):
+    """The first row of the tree with this name."""
+    return picture.locator("summary, div:has(> span[style*=float])").filter(has_text=name).first
+
+
+def screenshot(element, name):
+    if folder := os.environ.get("GRADLINT_SCREENSHOTS"):
+        element.screenshot(path=Path(folder) / f"{name}.png")
+
+
+def test_the_tree_folds_on_a_click(page):
+    group = row(report(page), "blocks.0-")
+    inside = group.locator("..").locator("summary + div > *").first
+    expect(group).to_be_visible()
+    expect(inside).to_be_hidden()
+    group.click()
+    expect(inside).to_be_visible()
+    group.click()
+    expect(inside).to_be_hidden()
+
+
+def test_hostile_names_and_source_stay_text(page):
+    picture = report(page, 1)
+    expect(row(picture, HOSTILE)).to_be_visible()
+    expect(picture.locator("pre").filter(has_text=HOSTILE)).to_be_visible()
+    assert not picture.locator("img, mjx-container").count()
+    assert page.evaluate("window.hacked") is None
+
+
+@pytest.mark.parametrize("theme", ["Dark", "Light"])
+def test_text_has_enough_contrast(page, theme, request):
+    name = f"JupyterLab {theme}"
+    page.evaluate("theme => jupyterapp.commands.execute('apputils:change-theme', {theme})", name)
+    page.locator(f"body[data-jp-theme-name='{name}']").wait_for(state="attached")
+    page.locator("#jupyterlab-splash").wait_for(state="detached")
+    picture = report(page)
+    screenshot(
+        picture.locator("xpath=ancestor::*[contains(@class, 'jp-CodeCell')]"), request.node.callspec.id
+    )
+    contrasts = picture.evaluate(CONTRASTS)
+    assert len(contrasts) > 20
+    # WCAG AA asks for 4.5 of text, and 3 of a graphic such as a glyph.
+    assert [(text, ratio) for text, ratio in contrasts if ratio < (4.5 if _is_words(text) else 3)] == []
+
+
+def _is_words(text):
+    return len(text) > 1 and text.isascii()
+
+
+def test_a_cut_links_to_its_finding_in_the_same_output(page):
+    page.set_viewport_size({"width": 1000, "height": 300})
+    try:
+        picture = report(page, 1)
+        link, card = picture.get_by_role("link"), picture.locator("> div").filter(has_text=HOSTILE).first
+        expect(link).to_have_count(1)
+        link.evaluate("element => element.scrollIntoView()")
+        expect(card.get_by_text("GL101")).not_to_be_in_viewport()
+        link.click()
+        expect(card.get_by_text("GL101")).to_be_in_viewport()
+    finally:
+        page.set_viewport_size({"width": 1000, "height": 1200})
+
+
+def test_a_real_run_marks_each_part(live):
+    picture = report(live)
+    expect(row(picture, "embed.weight")).to_contain_text("■ frozen")
+    expect(row(picture, "x12")).to_contain_text("✓ learning")
+    expect(row(picture, "value")).to_contain_text("✗ unreached")
+    expect(picture).to_contain_text("Largest gradient by layer")
+
+
+def test_a_real_run_shows_the_terms(live):
+    picture = report(live)
+    expect(picture).to_contain_text("✓ reaches 26 tensors")
+    expect(picture).to_contain_text("✗ cut at line 4")
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_the_page_stands_alone(browser, scheme, tmp_path):
+    (tmp_path / "report.html").write_text(html.page(*troubled()))
+    page = browser.new_page(color_scheme=scheme, viewport={"width": 1000, "height": 300})
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((tmp_path / "report.html").as_uri())
+    screenshot(page.locator("html"), f"page-{scheme}")
+    page.get_by_role("link").click()
+    expect(page.get_by_text("GL101")).to_be_in_viewport()
+    assert requests == [(tmp_path / "report.html").as_uri()]
