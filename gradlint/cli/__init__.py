@@ -19,6 +19,8 @@ class Failure(click.ClickException):
 
 class CheckByDefault(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args[1:2] == ["run"] and args[0].startswith(("--local_rank=", "--local-rank=")):
+            args = [*args[1:], args[0]]  # `deepspeed --module gradlint run` means it for the program
         is_explicit = args and args[0] in (*self.commands, "-h", "--help", "--version")
         return super().parse_args(ctx, args if is_explicit else ["check", *args])
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import signal
-from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -13,7 +12,7 @@ import click
 
 from gradlint.cli.output import Output
 from gradlint.cli.program import Program
-from gradlint.confirm import judge
+from gradlint.cli.ranks import Rank
 from gradlint.core.finding import Span
 from gradlint.core.observation import Trace
 from gradlint.core.survey import Survey
@@ -32,10 +31,8 @@ class Terminated(BaseException):
 
 def trace(program: Program, lint: bool, steps: int | None, output: Output) -> int:
     require_torch()
-    source = program.source
-    rank = int(os.environ.get("RANK") or 0)
-    survey = _lint(source, program) if source and lint and not rank else Survey()
-    start = Span(os.path.abspath(source or program.name))
+    rank, survey = Rank(output), Survey()
+    start = Span(os.path.abspath(program.source or program.name))
     tracers: list[Tracer] = []
 
     def begin() -> None:
@@ -47,6 +44,9 @@ def trace(program: Program, lint: bool, steps: int | None, output: Output) -> in
     error: BaseException | None = None
     signal.signal(signal.SIGTERM, _terminate)
     try:
+        if lint and program.source and not rank.number:
+            survey = _lint(program.source, program)
+            rank.share(survey)
         with after_torch_is_imported(begin):
             program.run()
     except BaseException as raised:
@@ -56,15 +56,9 @@ def trace(program: Program, lint: bool, steps: int | None, output: Output) -> in
     for tracer in tracers:
         tracer.stop(error)
     failed = _show_ending(program, error)
-    seen = tracers[0].trace if tracers else Trace()
-    findings = judge(survey, seen)
-    has_faults = any(finding.fails for finding in findings)
-    if rank and output.file:
-        output = replace(output, file=output.file.with_stem(f"{output.file.stem}.rank{rank}"))
-    if not rank or output.file or has_faults:
-        output.write(findings, seen)
+    status = rank.conclude(tracers[0].trace if tracers else Trace(), failed)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    return int(failed or has_faults)
+    return status
 
 
 def _lint(source: Path, program: Program) -> Survey:
