@@ -13,10 +13,13 @@ from types import CodeType
 from typing import Any
 
 from gradlint.core.finding import KERNEL
+from gradlint.core.survey import Survey
+from gradlint.lint import isolated
+from gradlint.lint.request import Request
 from gradlint.sources import documents
 from gradlint.trace.frames import Cell
 
-OWN_LINES = re.compile(r"^[ \t]*%(gradcheck|(re)?load_ext[ \t]+gradlint)\b.*", re.MULTILINE)
+OWN_LINES = re.compile(r"^[ \t]*%(gradcheck|(re|un)?load_ext[ \t]+gradlint)\b.*", re.MULTILINE)
 REPLAYED = re.compile(r"<replay of In\[(\d+)\]>")
 
 
@@ -72,9 +75,9 @@ class RunCell:
         }
 
     def replaces(self, older: RunCell) -> bool:
-        """A re-run or an edit. Not every client sends ids, so setting the same variables anew counts too."""
+        """Not every client sends ids, so the same text, or the same variables set anew, counts as an edit."""
         needs, sets = self.names
-        if (self.id and self.id == older.id) or self.text == older.text:
+        if self.text == older.text:
             return True
         return bool(sets) and sets == older.names[1] and not needs & sets
 
@@ -83,6 +86,37 @@ class History:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         self.ids: dict[int, str] = {}  # known for the cells run since the extension was loaded
+        self._bodies: dict[str, Cell] = {}  # what `%%capture` has run, by its file name
+        self._running: int | None = self.latest()[0]
+        self.failed = self._last_traceback()  # the latest cell that raised; 0 for none
+
+    @property
+    def is_in_a_cell(self) -> bool:
+        return self._running is not None
+
+    def before_cell(self, info: Any) -> None:
+        number, text = self.latest()
+        if info.store_history:
+            self._running = self.upcoming()
+            if cell_id := getattr(info, "cell_id", None):
+                self.ids[self._running] = cell_id
+        elif text.lstrip().startswith("%%") and (body := info.raw_cell.strip()) in text:
+            python = self.shell.transform_cell(info.raw_cell)
+            name = self.shell.compile.get_code_name(info.raw_cell, python, self.shell.execution_count)
+            self._bodies[name] = Cell(number, text, text[: text.rindex(body)].count("\n"))
+
+    def after_cell(self, result: Any) -> None:
+        if result and result.error_in_exec is not None and self._running and has_code(result.info.raw_cell):
+            self.failed = self._running
+        if not result or result.info.store_history:
+            self._running = None
+
+    def upcoming(self) -> int:
+        """The number that the next cell will get."""
+        return len(self.shell.history_manager.input_hist_raw)
+
+    def latest(self) -> tuple[int, str]:
+        return self.upcoming() - 1, self.shell.history_manager.input_hist_raw[-1]
 
     def texts(self) -> dict[int, str]:
         return {number: text for _, number, text in self.shell.history_manager.get_range(raw=True)}
@@ -96,9 +130,13 @@ class History:
         cells: list[RunCell] = []
         for number, text in self.texts().items():
             cell = RunCell(number, text, self.ids.get(number))
+            place = next((n for n, older in enumerate(cells) if cell.id and cell.id == older.id), None)
             if not has_code(text):
+                if place is not None and not OWN_LINES.search(text):  # it was commented out
+                    del cells[place]
                 continue
-            place = next((n for n in reversed(range(len(cells))) if cell.replaces(cells[n])), None)
+            if place is None:
+                place = next((n for n in reversed(range(len(cells))) if cell.replaces(cells[n])), None)
             if place is not None:
                 del cells[place]
             if place is None or any(cell.names[0] & later.names[1] for later in cells[place:]):
@@ -106,18 +144,27 @@ class History:
             cells.insert(place, cell)
         return cells
 
-    def just_failed(self, cells: list[RunCell]) -> RunCell | None:
-        """The latest cell, if the last traceback is its own; Python keeps that traceback indefinitely."""
-        latest = max(cells, key=lambda cell: cell.number, default=None)
+    def lint(self) -> Survey:
+        cells = self.current()
+        try:
+            return isolated.lint(Request(cells=_without_outdated_definitions(cells))) if cells else Survey()
+        except isolated.LinterFailed as error:
+            print(f"gradcheck: going on without the linter, because {error}")
+            return Survey()
+
+    def _last_traceback(self) -> int:
+        """The cell that failed before the extension was loaded."""
         entry = getattr(sys, "last_traceback", None)
-        while entry and latest:
+        while entry:
             if found := self.find(entry.tb_frame.f_code.co_filename):
-                return latest if found.number == latest.number else None
+                return found.number
             entry = entry.tb_next
-        return None
+        return 0
 
     def find(self, filename: str) -> Cell | None:
         """The cell that code with this file name came from."""
+        if filename in self._bodies:
+            return self._bodies[filename]
         if filename in ("<timed exec>", "<timed eval>"):  # all that `%%time` compiles has these names
             timed = [Cell(number, text, 1) for number, text in self.texts().items() if "%%time" in text]
             return timed[-1] if timed else None
@@ -129,7 +176,7 @@ class History:
         return Cell(int(found[1]), text, 0 if replayed else documents.leading_blank_rows(text))
 
 
-def without_outdated_definitions(cells: list[RunCell]) -> dict[int, str]:
+def _without_outdated_definitions(cells: list[RunCell]) -> dict[int, str]:
     """Each cell's text, blank where it defines a function or class that a later cell defines again."""
     latest = {name: cell for cell in sorted(cells, key=lambda cell: cell.number) for name in cell.definitions}
     texts = {}

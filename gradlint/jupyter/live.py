@@ -1,0 +1,110 @@
+"""Tracing cells as they really run: one on request, or quietly every one."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from gradlint.confirm import judge
+from gradlint.core.finding import KERNEL, Span, Verdict
+from gradlint.core.observation import Trace, Weight
+from gradlint.core.survey import Survey
+from gradlint.jupyter.answer import show
+from gradlint.jupyter.history import History, has_code
+from gradlint.trace.startup import after_torch_is_imported
+
+if TYPE_CHECKING:
+    from gradlint.trace.tracer import Tracer
+
+
+@dataclass
+class Run:
+    """The cell that is being traced."""
+
+    start: Span
+    survey: Survey | None  # None in a quiet run, which lints afterwards if at all
+    tracer: Tracer | None = None  # None until torch is imported
+    error: BaseException | None = None
+    waiting: ExitStack = field(default_factory=ExitStack)
+    thread: int = field(default_factory=threading.get_ident)
+
+
+class Live:
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.is_on = False
+        self._run: Run | None = None
+
+    @property
+    def is_requested(self) -> bool:
+        return bool(self._run and self._run.survey)
+
+    def switch(self, on: bool) -> None:
+        self.is_on = on
+        if on and not self._run:
+            self._begin(self.history.latest()[0], None)
+        elif not on and not self.is_requested:
+            self.finish()
+
+    def trace_this_cell(self) -> None:
+        self.finish()
+        self._begin(self.history.latest()[0], self.history.lint())
+
+    def before_cell(self, info: Any) -> None:
+        if info.store_history:  # not so for the code that a cell magic runs
+            self.finish()
+            if self.is_on and not self._run and has_code(info.raw_cell):
+                self._begin(self.history.upcoming(), None)
+
+    def after_cell(self, result: Any) -> None:
+        if self._run and result and result.error_in_exec is not None:
+            self._run.error = result.error_in_exec
+        if not result or result.info.store_history or not self.history.is_in_a_cell:
+            self.finish()
+
+    def finish(self) -> None:
+        """Take everything out of torch, and report. A subshell's thread cannot do that for another."""
+        run = self._run
+        if run is None or run.thread != threading.get_ident():
+            return
+        with _uninterrupted():
+            self._run = None
+            run.waiting.close()
+            if run.tracer:
+                run.tracer.stop(run.error)
+        trace = run.tracer.trace if run.tracer else Trace(start=run.start)
+        if run.survey:
+            show(judge(run.survey, trace), trace)
+        elif any(each.weight in (Weight.FAULT, Weight.SYMPTOM) for each in trace.observations):
+            survey = self.history.lint() if trace.backward_passes or run.error is not None else Survey()
+            if faults := [f for f in judge(survey, trace) if f.fails and f.verdict is Verdict.CONFIRMED]:
+                show(faults, trace)
+
+    def _begin(self, number: int, survey: Survey | None) -> None:
+        run = self._run = Run(Span(KERNEL, number), survey)
+        run.waiting.enter_context(after_torch_is_imported(lambda: self._start_tracer(run)))
+
+    def _start_tracer(self, run: Run) -> None:
+        from gradlint.trace.tracer import Tracer
+
+        suspected = run.survey.findings if run.survey else ()
+        with _uninterrupted():
+            run.tracer = Tracer(suspected, find_cell=self.history.find, start=run.start)
+            run.tracer.start()
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """An interrupt must not leave hooks half put in or half taken out."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)

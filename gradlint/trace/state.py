@@ -1,0 +1,91 @@
+"""The state of a model's parameters now, from `requires_grad`, `.grad` and the live optimizers."""
+
+from __future__ import annotations
+
+import gc
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from gradlint.core.observation import ParameterState, Status
+
+DEEPSPEED_MARKS = ("ds_id", "_hp_mapping")  # it keeps the gradient elsewhere, and optimizes a copy
+
+
+class NotAModule(TypeError):
+    pass
+
+
+def states(model: object) -> list[ParameterState]:
+    if not isinstance(model, torch.nn.Module):
+        raise NotAModule(f"its type is `{type(model).__name__}`, which is not a `torch.nn.Module`")
+    named = dict(model.named_parameters())
+    trainable = {id(each): each for each in named.values() if each.requires_grad}
+    gradients = {key: each.grad for key, each in trainable.items() if each.is_leaf and each.grad is not None}
+    largest = _largest(gradients)
+    optimizers = _optimized()
+    nonzero = {key for key, value in largest.items() if value}
+
+    def status(parameter: Tensor) -> Status:
+        key = id(parameter)
+        # Only parameters that are cleared together tell an empty gradient from a cleared one.
+        peers = [held for held in optimizers if key in held]
+        if not parameter.requires_grad:
+            return Status.FROZEN
+        if not math.isfinite(largest.get(key, 0)):
+            return Status.NON_FINITE
+        if any(hasattr(parameter, mark) for mark in DEEPSPEED_MARKS):
+            return Status.UNKNOWN
+        if optimizers and not peers:
+            return Status.NOT_IN_OPTIMIZER
+        if key in nonzero:
+            return Status.LEARNING
+        if key not in gradients:
+            is_passed_over = any(not held.isdisjoint(gradients) for held in peers or [set(gradients)])
+            return Status.UNREACHED if is_passed_over and _size(parameter) else Status.UNKNOWN
+        is_whole = key in largest and not hasattr(parameter, "_local_tensor")
+        is_fresh = any(not held.isdisjoint(nonzero) for held in peers or [nonzero])
+        return Status.ZERO if is_whole and is_fresh else Status.UNKNOWN
+
+    return [
+        ParameterState(name, p.requires_grad, id(p) in gradients, status(p), _size(p), largest.get(id(p)))
+        for name, p in named.items()
+    ]
+
+
+def _size(parameter: Tensor) -> int:
+    return 0 if is_lazy(parameter) else getattr(parameter, "ds_numel", parameter.numel())
+
+
+def _optimized() -> list[set[int]]:
+    """For each live optimizer, the ids of its parameters. A wrapper has none of its own."""
+    gc.collect()
+    found = (vars(each) for each in gc.get_objects() if issubclass(type(each), Optimizer))
+    held = ({id(p) for group in each.get("param_groups", ()) for p in group["params"]} for each in found)
+    return list(filter(None, held))
+
+
+def _largest(gradients: dict[int, Tensor]) -> dict[int, float]:
+    """The largest absolute value in each gradient that has values here. The devices send one copy in all."""
+    peaks = {key: peak for key, each in gradients.items() if (peak := _peak(each)) is not None}
+    away = [key for key, peak in peaks.items() if peak.device.type != "cpu"]
+    if away:
+        gathered = torch.stack([peaks[key].to(peaks[away[0]].device) for key in away])
+        peaks.update(zip(away, gathered.cpu(), strict=True))
+    return {key: float(peak) for key, peak in peaks.items()}
+
+
+def _peak(gradient: Tensor) -> Tensor | None:
+    values = getattr(gradient, "_local_tensor", gradient).detach()  # a whole DTensor needs a collective
+    if values.is_meta or not values.numel():
+        return None
+    try:
+        if values.layout != torch.strided:
+            values = (values.coalesce() if values.is_sparse else values).values()
+        peak: Tensor = torch.linalg.vector_norm(values, math.inf) if values.numel() else torch.zeros(())
+    except RuntimeError:  # a type with no arithmetic, such as float8
+        return None
+    return peak

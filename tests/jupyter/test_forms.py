@@ -1,0 +1,128 @@
+"""`--on`, `--off`, `--state`, help, failures and edits, in one real kernel that is sent cell ids."""
+
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+SETUP = """import sys, torch
+model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+x = torch.ones(2)"""
+PROBE = """import sys, torch
+from torch.optim.optimizer import _global_optimizer_post_hooks as after, _global_optimizer_pre_hooks as before
+def _hooks():
+    hooks = torch.nn.modules.module._global_forward_pre_hooks, before, after, sys.meta_path
+    patches = torch.autograd.backward, torch.overrides.has_torch_function, dict(vars(torch.nn.Parameter))
+    return [*map(len, hooks), *patches, torch._C._len_torch_function_stack()]
+torch.optim.SGD([torch.ones(1)]).step()
+sys.is_clean, sys.started = lambda hooks=_hooks, was=_hooks(): hooks() == was, []
+sys.addaudithook(lambda event, _: event == "subprocess.Popen" and sys.started.append(event))"""
+HEALTHY = "model(x).backward()\noptimizer.step()\noptimizer.zero_grad()"
+FAULTY = "loss = model(x).detach().requires_grad_()\nloss.backward()\noptimizer.step()"
+
+
+class Kernel:
+    def __init__(self, folder):
+        self.manager, self.client = start_new_kernel(cwd=folder, startup_timeout=120)
+
+    def __call__(self, code, id=None, **options):
+        """All that the cell shows, as text. It is interrupted once it prints "interrupt me"."""
+        content = {"code": code, "silent": False, "store_history": True, "stop_on_error": False, **options}
+        request = self.client.session.msg("execute_request", content, metadata={"cellId": id})
+        self.client.shell_channel.send(request)
+        parts = []
+        while (told := self.client.get_iopub_msg(timeout=120)["content"]).get("execution_state") != "idle":
+            parts.append(told.get("text") or told.get("data", {}).get("text/plain") or told.get("evalue", ""))
+            if "interrupt me" in parts[-1]:
+                self.manager.interrupt_kernel()
+        reply = self.client.get_shell_msg(timeout=120)["content"]
+        self.name = f"In[{reply['execution_count']}]"
+        return "".join([*parts, *(page["data"]["text/plain"] for page in reply.get("payload", ()))])
+
+    def peek(self, expression):
+        """Asked between cells, with no event fired."""
+        return self(f"print({expression})", silent=True).strip()
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    kernel = Kernel(tmp_path_factory.mktemp("kernel"))
+    kernel(f"exec({PROBE!r}, {{}})", silent=True)
+    yield kernel
+    kernel.client.stop_channels()
+    kernel.manager.shutdown_kernel(now=True)
+
+
+@pytest.fixture
+def run(started):
+    started("import sys; sys.last_traceback = None; sys.started.clear(); get_ipython().reset()", silent=True)
+    started(SETUP)
+    started("%load_ext gradlint")
+    yield started
+    started("%unload_ext gradlint")
+    assert started.peek("sys.is_clean()") == "True"
+
+
+def test_on_speaks_only_of_what_a_cell_confirms(run):
+    assert run("%gradcheck --on").startswith("gradcheck: tracing every cell")
+    assert run("print(sys.is_clean())") == "False\n"
+    assert run("y = model(x)") == run(HEALTHY) == ""
+    assert "gradcheck" not in run("undefined")
+    assert run.peek("sys.started, sys.is_clean()") == "[] True"
+    said = run(FAULTY)
+    assert "error, confirmed" in said
+    assert f"--> {run.name}:1:8" in said
+    assert run(HEALTHY) == ""
+    said = run("%%capture\n\nz = model(x).detach()\nz.backward()")
+    assert said.count("GL101") == 1
+    assert f"--> {run.name}:3:5" in said
+    assert run("%gradcheck --off\nprint(sys.is_clean())").endswith("every cell.\nTrue\n")
+    assert run(FAULTY) == ""
+
+
+def test_on_gets_along_with_the_other_forms(run):
+    assert "error, confirmed" in run(f"%gradcheck --on\n{FAULTY}")
+    for code in ("%gradcheck", "pass\n%gradcheck", f"%%gradcheck\n{FAULTY}"):
+        said = run(code)
+        assert (said.count("error, confirmed"), said.count("Traced 1 backward pass")) == (1, 1)
+    assert "Traced" not in run("pass\n%gradcheck --state model")
+    run("print('interrupt me', flush=True)\nwhile True:\n    model(x).backward()")
+    assert run.peek("sys.is_clean()") == "True"
+    assert run("print(sys.is_clean())\n%unload_ext gradlint\nprint(sys.is_clean())") == "False\nTrue\n"
+
+
+def test_state(run):
+    run("import types\ntrainer = types.SimpleNamespace(models={'a b': model})")
+    run("model[0].requires_grad_(False)\nmodel(x).backward()")
+    said = run("%gradcheck --state trainer.models['a b']  # now")
+    assert said.startswith("gradcheck: reading the parameters of `trainer.models['a b']`")
+    assert "frozen" in said and "learning" in said
+    assert "cannot find `modle`: NameError" in run("%gradcheck --state modle")
+    assert "`optimizer` is not a model: its type is `SGD`" in run("%gradcheck --state optimizer")
+    assert "without other options" in run("%gradcheck --on --steps 2")
+
+
+@pytest.mark.parametrize("asked", ["%gradcheck?", "%%gradcheck?"])
+def test_help_covers_every_form(asked, run):
+    said = run(asked)
+    assert all(form in said for form in ("alone in a cell", "%%gradcheck", "--on", "--off", "--state model"))
+
+
+def test_a_failure_is_explained_beside_findings_elsewhere(run):
+    run(FAULTY)
+    run("cut = getattr(model(x), 'de' + 'tach')()\ncut.backward()")
+    failed = run.name
+    run("print(cut)")
+    run("%gradcheck --cell 99")
+    said = run("%gradcheck")
+    assert said.count("error, confirmed") == 2
+    assert f"The replay of {failed} raised RuntimeError" in said
+
+
+def test_cells_count_as_they_last_ran(run):
+    run("cut = model(x).detach()\ncut.backward()", id="first")
+    run(FAULTY, id="second")
+    run("# " + FAULTY.replace("\n", "\n# "), id="second")
+    said = run(f"%gradcheck\n{HEALTHY}", id="first")
+    assert "No fault found" in said
+    edited = run.name
+    assert run("%gradcheck").startswith(f"gradcheck: replaying {edited} for")

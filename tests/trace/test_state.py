@@ -1,0 +1,68 @@
+"""The state of a model's parameters, read without running anything."""
+
+import pytest
+import torch
+from support import devices
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.debug import CommDebugMode
+
+from gradlint.trace.state import states
+
+
+def statuses(model):
+    return {each.name: each.status.value for each in states(model)}
+
+
+@pytest.mark.parametrize("device", devices())
+def test_each_status_and_what_clearing_leaves_of_it(device):
+    names = ("learning", "frozen", "unreached", "zero", "not in optimizer", "non-finite")
+    model = nn.ParameterDict({name: torch.ones(2, device=device) for name in names})
+    model["frozen"].requires_grad_(False)
+    optimizer = torch.optim.SGD([model[name] for name in names if name != "not in optimizer"])
+    factors = {"learning": -3, "zero": 0, "not in optimizer": 1, "non-finite": torch.nan}
+    sum(model[name].sum() * factor for name, factor in factors.items()).backward()
+    assert statuses(model) == {name: name for name in names}
+    assert [(each.size, each.gradient) for each in states(model) if each.name == "learning"] == [(2, 3)]
+    cleared = {**dict.fromkeys(names, "unknown"), "frozen": "frozen", "not in optimizer": "not in optimizer"}
+    optimizer.zero_grad(set_to_none=False)
+    assert statuses(model) == {**cleared, "unreached": "unreached"}
+    optimizer.zero_grad()
+    assert statuses(model) == cleared
+
+
+def test_parameters_without_ordinary_values():
+    model = nn.ModuleDict(
+        {
+            "sparse": nn.Embedding(4, 2, sparse=True),
+            "meta": nn.Linear(2, 2, bias=False, device="meta"),
+            "lazy": nn.LazyLinear(2, bias=False),
+            "partitioned": nn.Embedding(0, 0),
+        }
+    )
+    vars(model["partitioned"].weight).update(ds_id=0, ds_numel=6)
+    _optimizer = torch.optim.SGD(model.parameters())
+    model["sparse"](torch.tensor([1, 1])).sum().backward()
+    model["meta"].weight.sum().backward()
+    assert [(each.status.value, each.size, each.gradient) for each in states(model)] == [
+        ("learning", 8, 2),
+        ("unknown", 4, None),
+        ("unknown", 0, None),
+        ("unknown", 6, None),
+    ]
+
+
+def test_a_shard_is_read_without_a_collective():
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=torch.distributed.HashStore())
+    try:
+        mesh = init_device_mesh("cpu", (2,))
+        shards = {name: DTensor.from_local(torch.ones(2), mesh, [Shard(0)]) for name in "ab"}
+        model = nn.ParameterDict(shards)
+        _optimizer = torch.optim.SGD(model.parameters())
+        model["a"].grad, model["b"].grad = shards["a"] * 2, shards["b"] * 0
+        with CommDebugMode() as collectives:
+            assert statuses(model) == {"a": "learning", "b": "unknown"}  # another shard may not be zero
+        assert not collectives.get_total_counts()
+    finally:
+        torch.distributed.destroy_process_group()
