@@ -115,6 +115,8 @@ def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
     attached = t.sources(backward.loss)
     idle = [each for each in consumers if not any(t.holds(each, source) for source in attached)]
     in_containers = {module for mark in t.history.every(Stored) for module in models.modules_in(mark.value)}
+    # Where only an input is optimized, as in style transfer, the network is meant to stay as it is.
+    trains_layers = any(each.parameters or not each.tensors for one in consumers for each in t.settings(one))
     for module in dict.fromkeys(used) if consumers else ():
         if module not in attached or t.held(module, t.optimizers) or t.may_be_frozen(module):
             continue
@@ -139,7 +141,10 @@ def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
                 what=_outermost(t, module)[0],
             )
         elif (
-            t.is_fresh(module) and in_containers.isdisjoint(t.above(module)) and _is_kept(t, module, backward)
+            trains_layers
+            and t.is_fresh(module)
+            and in_containers.isdisjoint(t.above(module))
+            and _is_kept(t, module, backward)
         ):
             name, place = _outermost(t, module)
             yield fault(
