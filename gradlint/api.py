@@ -61,5 +61,6 @@ def watch() -> Iterator[Report]:
         with tracer:
             yield report
     finally:
+        tracer.remove()  # an interrupt may have come just as the block was left
         report.findings = judge(Survey(), tracer.trace)
         report.parameters, report._trace = tracer.trace.parameters, tracer.trace

@@ -12,8 +12,8 @@ from gradlint.core.data import tomllib
 EXPECTED = {
     "adapters-encoder-decoder": ("GL301", "0 of 93 parameters"),
     "frozen-grad-loop": ("GL401", "None on 20 of 21 parameters, 20 of them frozen: `model.layers.0"),
-    "generate-in-encode": ("GL201", "no-grad region of `generate()` and reached the loss"),
-    "generate-opaque-model": ("GL201", "was added to the loss with no graph"),
+    "generate-in-encode": ("GL201", "no-grad region of `generate()` reached the loss"),
+    "generate-opaque-model": ("GL201", "was added to the loss, as a term that reached no parameter"),
     "grad-under-zero": ("GL402", "1 not frozen: `module.model.embed_tokens.weight`"),
     "lora-out-proj-crash": ("GL701", "8 of 8 trainable parameters: `visual.0.attn.out_proj.lora_A"),
     "lora-out-proj-silent": ("GL701", "8 of 16 trainable parameters"),

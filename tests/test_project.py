@@ -20,7 +20,7 @@ def imports(path):
 def test_each_package_imports_only_those_above_it():
     for position, layer in enumerate(LAYERS):
         allowed = {"core", "trace"} if layer == "trace" else set(LAYERS[: position + 1])
-        used = [name for path in (ROOT / "gradlint" / layer).glob("*.py") for name in imports(path)]
+        used = [name for path in (ROOT / "gradlint" / layer).rglob("*.py") for name in imports(path)]
         assert {name[1] for name in used if name[0] == "gradlint"} <= allowed, layer
         assert any(name[0] == "torch" for name in used) == (layer == "trace"), layer
 

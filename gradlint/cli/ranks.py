@@ -119,7 +119,11 @@ def _merged(notes: Notes) -> Trace:
     observations: dict[object, Observation] = {}
     for rank, trace in traces.items():
         for each in trace.observations:
-            about = _identity(each.finding) if each.finding else (each.code, each.spans, each.through)
+            about = (
+                _identity(each.finding)
+                if each.finding
+                else (each.code, each.spans, each.through, each.subject)
+            )
             evidence = f"on rank {rank}, {each.evidence}" if rank else each.evidence
             observations.setdefault((each.weight, about), replace(each, evidence=evidence))
     gaps = [gap for trace in traces.values() for gap in trace.gaps]
@@ -130,5 +134,6 @@ def _merged(notes: Notes) -> Trace:
         observations=list(observations.values()),
         backward_passes=max(trace.backward_passes for trace in traces.values()),
         steps=max(trace.steps for trace in traces.values()),
+        ran=[span for trace in traces.values() for span in trace.ran],
         gaps=list(dict.fromkeys(gaps)),
     )

@@ -5,20 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gradlint.core.catalog import rule
+from gradlint.core.catalog import CUT_CODES, rule
 from gradlint.core.finding import Finding, Related, Severity, Span, Verdict, in_order
 from gradlint.core.observation import Observation, Trace, Weight
 from gradlint.core.survey import Survey
 
-# The source may not show why a `.grad` is None. The run does, and its cause replaces the guess.
-SAME_SYMPTOM = ({"GL401", "GL402"},)
-# The other way round: the run sees a symptom, and the source shows a more exact cause of it.
-EXPLAINED_BY = {
-    "GL101": {"GL102", "GL103", "GL104", "GL105", "GL106", "GL109"},
-    "GL202": {"GL203", "GL706"},
-    "GL301": {"GL702", "GL704"},
-    "GL401": {"GL404", "GL405"},
-}
+# Rules that share a symptom. The two halves may name different ones for the same line.
+KIN = (
+    {*CUT_CODES.values(), "GL106", "GL110", "GL204", "GL308"},
+    {"GL106", "GL301", "GL702", "GL704"},
+    {"GL302", "GL303", "GL304", "GL305", "GL805"},
+    {"GL306", "GL308", "GL703", "GL806"},
+    {"GL401", "GL402", "GL403", "GL404", "GL405"},
+    {"GL502", "GL503"},
+    {"GL601", "GL602", "GL603", "GL604"},
+)
+GUESSES = ("GL401", "GL402")  # the source may not show why a `.grad` is None, and the run does
+# A warning of these is about some path or launch, which one harmless run does not rule out.
+CONDITIONAL = ("GL401", "GL403", "GL404", "GL501", "GL505", "GL702", "GL703")
 
 
 def judge(survey: Survey, trace: Trace) -> list[Finding]:
@@ -26,12 +30,8 @@ def judge(survey: Survey, trace: Trace) -> list[Finding]:
     findings: list[Finding] = []
     claimed: set[Observation] = set()
     for finding in survey.findings:
-        if "tracer" not in rule(finding.code).found_by:
-            about = [each for each in trace.observations if _is_explained(each, finding)]
-            findings.append(_confirmed(finding, about[0]) if about else finding)
-        else:
-            about = [each for each in trace.observations if _bears_on(each, finding)]
-            findings.append(_with_verdict(finding, about, trace))
+        about = [each for each in trace.observations if _bears_on(each, finding)]
+        findings.append(finding if finding.code.startswith("GL0") else _with_verdict(finding, about, trace))
         claimed.update(about)
     for observation in trace.observations:
         if observation.finding and observation not in claimed:
@@ -39,44 +39,61 @@ def judge(survey: Survey, trace: Trace) -> list[Finding]:
     return in_order(dict.fromkeys([*findings, *_gaps(trace)]))
 
 
-def _is_explained(observation: Observation, finding: Finding) -> bool:
-    seen = observation.finding
-    if not (seen and finding.fails and finding.code in EXPLAINED_BY.get(seen.code, ())):
-        return False
-    return any(span.shares_a_row(place) for span in seen.spans for place in finding.spans)
-
-
 def _bears_on(observation: Observation, finding: Finding) -> bool:
-    codes = {observation.code, finding.code}
-    if len(codes) > 1 and not (codes in SAME_SYMPTOM and observation.weight is Weight.FAULT):
-        return False
-
     def touches(span: Span) -> bool:
         return any(span.shares_a_row(place) for place in finding.spans)
 
+    if observation.code != finding.code:
+        is_kin = any({observation.code, finding.code} <= codes for codes in KIN)
+        # A cut's code depends on how the graph is cut, and its symptom does not.
+        is_cut = observation.code in CUT_CODES.values() and observation.weight is Weight.SYMPTOM
+        if not (is_kin and (observation.finding or is_cut)):
+            return False
     if observation.through and not touches(observation.through):
         return False
-    return any(map(touches, observation.spans)) or not observation.spans
+    if observation.weight in (Weight.HARMLESS, Weight.UNCLEAR) and observation.spans:
+        return any(map(finding.span.shares_a_row, observation.spans)) or finding.code in ("GL503", "GL801")
+    return any(map(touches, observation.spans)) or (
+        not observation.spans and observation.subject in finding.message
+    )
 
 
 def _with_verdict(finding: Finding, about: list[Observation], trace: Trace) -> Finding:
-    if not about:
-        verdict = Verdict.INCONCLUSIVE if trace.gaps else Verdict.NOT_RUN
-        return replace(finding, verdict=verdict, evidence="the traced run was not seen to reach this")
-    seen = min(about, key=lambda each: list(Weight).index(each.weight))
-    if seen.weight in (Weight.HARMLESS, Weight.UNCLEAR):
-        here = [each for each in about if any(map(finding.span.shares_a_row, each.spans))]
-        # A freeze that is behind a flag may just not have been asked for in this run.
-        is_conditional = finding.code == "GL401" and finding.severity is Severity.WARNING
-        is_refuted = here and not is_conditional and all(each.weight is Weight.HARMLESS for each in here)
-        verdict = Verdict.REFUTED if is_refuted else Verdict.INCONCLUSIVE
-        return replace(finding, verdict=verdict, evidence=(here or about)[0].evidence)
-    if seen.finding and seen.code != finding.code:
-        finding = seen.finding
-    elif finding.severity is Severity.POSSIBLE:
-        settled = seen.finding or replace(finding, severity=Severity.WARNING)
-        finding = replace(finding, severity=settled.severity, message=settled.message)
-    return _confirmed(finding, seen)
+    seen = min(about, key=lambda each: (_strength(each), each.code != finding.code), default=None)
+    if seen and seen.weight in (Weight.FAULT, Weight.SYMPTOM):
+        return _confirmed(_settled(finding, seen), seen)
+    here = [
+        each
+        for each in about
+        if any(span.shares_a_row(place) for span in each.spans for place in finding.spans)
+    ]
+    is_conditional = finding.code in CONDITIONAL and finding.severity is Severity.WARNING
+    if here and not is_conditional and all(each.weight is Weight.HARMLESS for each in here):
+        return replace(finding, verdict=Verdict.REFUTED, evidence=here[0].evidence)
+    if told := here or [each for each in about if not each.spans]:
+        return replace(finding, verdict=Verdict.INCONCLUSIVE, evidence=told[0].evidence)
+    if any(map(finding.span.shares_a_row, trace.ran)):
+        return replace(finding, verdict=Verdict.INCONCLUSIVE, evidence="it ran, and its symptom was not seen")
+    verdict = Verdict.INCONCLUSIVE if trace.gaps else Verdict.NOT_RUN
+    return replace(finding, verdict=verdict, evidence="the traced run was not seen to reach this")
+
+
+def _strength(observation: Observation) -> tuple[int, int]:
+    return list(Weight).index(
+        observation.weight
+    ), observation.finding.severity.rank if observation.finding else 0
+
+
+def _settled(finding: Finding, seen: Observation) -> Finding:
+    """What the run showed replaces what the source could only guess."""
+    is_guess = finding.code in GUESSES or finding.severity is Severity.POSSIBLE
+    if seen.finding and seen.finding.fails and seen.code != finding.code and is_guess:
+        return seen.finding
+    if finding.severity is not Severity.POSSIBLE:
+        return finding
+    if seen.finding and seen.finding.fails:
+        return replace(finding, severity=seen.finding.severity, message=seen.finding.message)
+    return replace(finding, severity=Severity.WARNING)
 
 
 def _confirmed(finding: Finding, observation: Observation) -> Finding:

@@ -39,7 +39,7 @@ class Rule:
     label: str = ""
     flagged: list[str] = field(default_factory=list)
     accepted: list[str] = field(default_factory=list)
-    traced: list[str] = field(default_factory=list)  # faulty programs that only a run can tell
+    traced: list[str] = field(default_factory=list)  # faulty programs that the tracer finds by itself
 
     def finding(
         self,

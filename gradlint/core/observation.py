@@ -25,6 +25,7 @@ class Observation:
     spans: tuple[Span, ...]  # the lines it speaks about; none if its cause ran before the trace
     finding: Finding | None = None  # what to report for a fault that the linter did not see
     through: Span | None = None  # a symptom counts only for a finding whose way leads through here
+    subject: str = ""  # with no spans, it counts only for a finding that names this
 
 
 class Status(str, Enum):
@@ -65,6 +66,7 @@ class Trace:
     observations: list[Observation] = field(default_factory=list)
     parameters: list[ParameterState] = field(default_factory=list)
     terms: list[LossTerm] = field(default_factory=list)
+    ran: list[Span] = field(default_factory=list)  # the user's lines that the deep tier saw call torch
     backward_passes: int = 0
     steps: int = 0
     gaps: list[str] = field(default_factory=list)  # what could not be traced
@@ -76,6 +78,7 @@ class Trace:
             observations=[each for trace in traces for each in trace.observations],
             parameters=traces[-1].parameters,
             terms=[each for trace in traces for each in trace.terms],
+            ran=[each for trace in traces for each in trace.ran],
             backward_passes=sum(trace.backward_passes for trace in traces),
             steps=sum(trace.steps for trace in traces),
             gaps=[gap for trace in traces for gap in trace.gaps],

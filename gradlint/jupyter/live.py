@@ -38,6 +38,7 @@ class Live:
         self.history = history
         self.is_on = False
         self._run: Run | None = None
+        self._earlier: Tracer | None = None  # the last cell's, while every cell is traced
 
     @property
     def is_requested(self) -> bool:
@@ -49,6 +50,7 @@ class Live:
             self._begin(self.history.latest()[0], None)
         elif not on and not self.is_requested:
             self.finish()
+        self._earlier = self._earlier if on else None
 
     def trace_this_cell(self) -> None:
         self.finish()
@@ -76,6 +78,7 @@ class Live:
             run.waiting.close()
             if run.tracer:
                 run.tracer.stop(run.error)
+                self._earlier = run.tracer if self.is_on else None
         trace = run.tracer.trace if run.tracer else Trace(start=run.start)
         if run.survey:
             show(judge(run.survey, trace), trace)
@@ -93,7 +96,9 @@ class Live:
 
         suspected = run.survey.findings if run.survey else ()
         with _uninterrupted():
-            run.tracer = Tracer(suspected, find_cell=self.history.find, start=run.start)
+            run.tracer = Tracer(
+                suspected, find_cell=self.history.find, start=run.start, earlier=self._earlier
+            )
             run.tracer.start()
 
 

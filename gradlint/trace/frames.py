@@ -7,7 +7,8 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
-from itertools import islice
+from dataclasses import dataclass
+from itertools import count, islice
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -16,6 +17,11 @@ from gradlint.core.data import PACKAGE
 from gradlint.core.finding import KERNEL, Span
 
 LIBRARY_FOLDERS = tuple(str(folder) + os.sep for folder in (PACKAGE, sysconfig.get_path("stdlib")))
+PLUMBING = frozenset({"gradlint", "torch", *sys.stdlib_module_names})  # these act for their caller
+OWN_LIBRARIES = ("torch.distributed", "torch.distributions")  # parts of torch that count apart
+ADAPTER_LIBRARIES = frozenset(fact.library for fact in facts.with_effect("inject"))
+MODULE_CALL = "_call_impl"  # the frame in which every call of a Module runs
+_clock = count()
 
 
 class Cell(NamedTuple):
@@ -28,6 +34,35 @@ class Cell(NamedTuple):
 CellFinder = Callable[[str], Cell | None]
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The user's line that did something, and the library code through which it did so."""
+
+    span: Span
+    calls: frozenset[str]  # the names of the functions in between
+    libraries: frozenset[str]  # whose they are, torch's core aside
+    in_forward: bool
+    in_constructor: bool
+    time: int
+
+    @property
+    def by_user(self) -> bool:
+        return not self.libraries
+
+    @property
+    def by_adapters(self) -> bool:
+        return not self.libraries.isdisjoint(ADAPTER_LIBRARIES)
+
+    @property
+    def is_copy(self) -> bool:
+        """Through `deepcopy` or unpickling."""
+        return any(name == "__deepcopy__" or name.startswith("_rebuild_parameter") for name in self.calls)
+
+    @property
+    def freezes_all(self) -> bool:
+        return not self.calls.isdisjoint(facts.words("freeze-all"))
+
+
 def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
@@ -38,8 +73,19 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def is_inside(package: str) -> bool:
+    """Whether code of this package is running on this thread."""
+    return package in sys.modules and any(package_of(each) == package for each in outwards(sys._getframe()))
+
+
 def is_library_file(filename: str) -> bool:
     return filename.startswith(LIBRARY_FOLDERS) or "site-packages" in filename or "dist-packages" in filename
+
+
+def is_library_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    is_known = kind.__module__.partition(".")[0] in facts.packages()
+    return is_known or (kind.__module__ != "__main__" and isinstance(file, str) and is_library_file(file))
 
 
 def mentions(frame: FrameType, words: frozenset[str]) -> bool:
@@ -52,40 +98,76 @@ class Frames:
     def __init__(self, find_cell: CellFinder | None = None) -> None:
         self._find_cell = find_cell or (lambda filename: None)
         self._is_user: dict[str, bool] = {}
-        self._spans: dict[tuple[str, CodeType, int], Span] = {}
+        self._spans: dict[tuple[int, int], tuple[CodeType, Span]] = {}  # hashing a code object is slow
 
     def is_user(self, frame: FrameType) -> bool:
         filename = frame.f_code.co_filename
         known = self._is_user.get(filename)
         if known is None:
-            is_made_up = filename.startswith("<") and filename not in ("<stdin>", "<string>")
-            is_library = is_made_up or is_library_file(filename) or package_of(frame) in facts.packages()
-            known = self._is_user[filename] = not is_library or self._find_cell(filename) is not None
+            is_known = package_of(frame) in facts.packages()
+            known = self._is_user[filename] = self.is_users_file(filename) and not is_known
         return known and (filename != "<string>" or package_of(frame) == "__main__")
+
+    def is_users_file(self, filename: str) -> bool:
+        is_made_up = filename.startswith("<") and filename not in ("<stdin>", "<string>")
+        return not (is_made_up or is_library_file(filename)) or self._find_cell(filename) is not None
 
     def caller(self) -> FrameType | None:
         """The innermost frame of the user's."""
         return next(filter(self.is_user, outwards(sys._getframe(1))), None)
 
+    def direct_caller(self) -> FrameType | None:
+        """The same, unless a library is in between."""
+        for frame in outwards(sys._getframe(1)):
+            if self.is_user(frame):
+                return frame
+            if package_of(frame) not in PLUMBING:
+                break
+        return None
+
     def here(self) -> Span | None:
         frame = self.caller()
         return self.span(frame) if frame else None
 
+    def origin(self) -> Origin | None:
+        calls: set[str] = set()
+        libraries: set[str] = set()
+        for frame in outwards(sys._getframe(1)):
+            if self.is_user(frame):
+                outer = [each.f_code.co_name for each in outwards(frame)]
+                function = next((name for name in outer if not name.endswith(("comp>", "expr>"))), "")
+                inside = MODULE_CALL in outer, function == "__init__"
+                between = frozenset(calls), frozenset(libraries - PLUMBING)
+                return Origin(self.span(frame), *between, *inside, next(_clock))
+            parts = str(frame.f_globals.get("__name__")).split(".")
+            libraries.add(part if (part := ".".join(parts[:2])) in OWN_LIBRARIES else parts[0])
+            calls.add(frame.f_code.co_name)
+        return None
+
     def span(self, frame: FrameType, instruction: int | None = None, row: int | None = None) -> Span:
         """The expression that a frame is running, or was running at a traceback's instruction."""
         code = frame.f_code
-        key = code.co_filename, code, frame.f_lasti if instruction is None else instruction
+        key = id(code), frame.f_lasti if instruction is None else instruction
         if key not in self._spans:
-            self._spans[key] = self._locate(code, key[2], row or frame.f_lineno)
-        return self._spans[key]
+            self._spans[key] = code, self._locate(code, key[1], row or frame.f_lineno)
+        return self._spans[key][1]
 
-    def _locate(self, code: CodeType, instruction: int, row: int) -> Span:
+    def line(self, code: CodeType, row: int | None = None) -> Span:
+        """A whole line of a function; by default its first, which is its decorator's if it has one."""
+        row = row or code.co_firstlineno
         if cell := self._find_cell(code.co_filename):
             line = "".join(cell.text.split("\n")[row + cell.dropped_rows - 1 : row + cell.dropped_rows])
-            whole = Span.of_line(cell.filename, cell.number, row + cell.dropped_rows, line)
-        else:
-            line = linecache.getline(code.co_filename, row).rstrip("\n")
-            whole = Span.of_line(os.path.abspath(code.co_filename), None, row, line)
+            return Span.of_line(cell.filename, cell.number, row + cell.dropped_rows, line)
+        line = linecache.getline(code.co_filename, row).rstrip("\n")
+        return Span.of_line(os.path.abspath(code.co_filename), None, row, line)
+
+    def lines(self, code: CodeType) -> list[Span]:
+        rows = [code.co_firstlineno, *(row for _, _, row in code.co_lines() if row)]
+        return [self.line(code, row) for row in range(min(rows), max(rows) + 1)]
+
+    def _locate(self, code: CodeType, instruction: int, row: int) -> Span:
+        whole = self.line(code, row)
+        line = whole.line
         positions: Any = getattr(code, "co_positions", list)()  # Python 3.10 has rows only
         first, last, start, end = next(islice(positions, instruction // 2, None), (None,) * 4)
         if first != row or last != row or start is None or end is None or not line:

@@ -3,14 +3,52 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from gradlint.core.finding import Span
+from gradlint.trace.tags import Operand
+
 MISSING = object()
+DIFFERENTIATE = "autograd.grad"
+INPLACE_OPERATORS = frozenset(
+    {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
+)
+
+
+class Call(NamedTuple):
+    """A torch call that has returned or raised."""
+
+    name: str
+    args: Sequence[Any]
+    operands: list[Operand]
+    result: Any
+    outputs: list[torch.Tensor]
+    at: Span | None  # the user's line, unless a library or a layer made the call
+    raised: bool
+
+
+class Patches:
+    """Changes to torch. Each is listed before it is made, so an interrupt at any moment loses none."""
+
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+
+    def callback(self, undo: Callable[[], object]) -> None:
+        self._undo.append(undo)
+
+    def close(self) -> None:
+        while self._undo:
+            self._undo[-1]()
+            self._undo.pop()
+
+
+Stack = Patches | ExitStack
 
 
 class Observer(TorchFunctionMode):
@@ -19,6 +57,7 @@ class Observer(TorchFunctionMode):
     active = False
 
     def push_on(self) -> None:
+        self.take_off()
         self.active = True
         torch._C._push_on_torch_function_stack(self)
 
@@ -31,13 +70,35 @@ class Observer(TorchFunctionMode):
                 torch._C._push_on_torch_function_stack(mode)
 
 
+def is_on_this_thread(mode: Observer) -> bool:
+    return mode in torch.overrides._get_current_function_mode_stack()
+
+
+def has_other_modes() -> bool:
+    """A default device does not count, since it stays at the bottom of the stack."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(not isinstance(mode, Observer) and type(mode).__name__ != "DeviceContext" for mode in modes)
+
+
 def name_of(function: Any) -> str:
     """A torch call's name: "add", "shape" for reading an attribute, "data=" for setting one."""
     name: str = getattr(function, "__name__", "")
     if name == "__get__":
         descriptor = function.__self__
         return getattr(descriptor, "__name__", None) or descriptor.fget.__name__  # type: ignore[no-any-return]
+    if name == "grad" and isinstance(function, FunctionType):
+        return DIFFERENTIATE
     return f"{getattr(function.__self__, '__name__', '')}=" if name == "__set__" else name
+
+
+def is_inplace(name: str, kwargs: dict[str, Any]) -> bool:
+    """Whether a call writes to its first argument."""
+    is_named_so = name[-1:] == "_" and name[-2:] != "__" and name != "requires_grad_"
+    return is_named_so or name in INPLACE_OPERATORS or bool(kwargs.get("inplace"))
+
+
+def has_zero(args: Sequence[Any]) -> bool:
+    return any(isinstance(each, int | float) and each == 0 for each in args)
 
 
 def tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
@@ -50,22 +111,29 @@ def tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
     return found
 
 
-@contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+def patch(stack: Stack, owner: Any, name: str, value: Any) -> None:
     """Set an attribute for a while. If someone has patched over it meanwhile, theirs is left alone."""
     before = vars(owner).get(name, MISSING)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
+
+    def undo() -> None:
         if vars(owner).get(name) is value:
             if before is MISSING:
                 delattr(owner, name)
             else:
                 setattr(owner, name, before)
 
+    stack.callback(undo)
+    setattr(owner, name, value)
 
-def wrap(stack: ExitStack, owner: Any, name: str, around: Callable[..., Any]) -> None:
+
+def add_hook(stack: Stack, table: dict[Any, Any], hook: Callable[..., Any]) -> None:
+    """What `register_..._hook` does to one of torch's global tables, but undoable from the start."""
+    key = torch.utils.hooks.RemovableHandle(table).id
+    stack.callback(lambda: table.pop(key, None))
+    table[key] = hook
+
+
+def wrap(stack: Stack, owner: Any, name: str, around: Callable[..., Any]) -> None:
     """Until the stack closes, send a function's calls through `around(original, *args, **kwargs)`."""
     original, is_open = getattr(owner, name), [True]
 
@@ -75,11 +143,12 @@ def wrap(stack: ExitStack, owner: Any, name: str, around: Callable[..., Any]) ->
             return original(*args, **kwargs)
         return around(original, *args, **kwargs)
 
-    stack.enter_context(patched(owner, name, wrapper))
     stack.callback(is_open.clear)  # a module imported meanwhile may have kept the wrapper
+    is_static = isinstance(vars(owner).get(name), staticmethod)
+    patch(stack, owner, name, staticmethod(wrapper) if is_static else wrapper)
 
 
-def keep_fast_paths(stack: ExitStack) -> None:
+def keep_fast_paths(stack: Stack) -> None:
     """Attention leaves its fast path, which rounds differently, if it sees a mode. So hide ours."""
 
     def has_torch_function(original: Callable[[Any], bool], arguments: Any) -> bool:

@@ -3,23 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from gradlint.core.catalog import rule
 from gradlint.core.finding import Related, Severity, Span
 from gradlint.core.observation import Observation, Trace, Weight
+from gradlint.core.text import counted, listed
+from gradlint.trace.ledger import Entry
 
 STRENGTH = {weight: -position for position, weight in enumerate(Weight)}
+BACKWARD = "back-propagated here"
+SWITCHED_OFF = "gradients are switched off here"
 
 
 class Log:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
+        self.explained: set[Entry] = set()  # one fault gives one finding
         self._kept: dict[object, Observation] = {}
 
+    @property
+    def has_fault(self) -> bool:
+        return any(each.finding and each.finding.fails for each in self._kept.values())
+
     def note(
-        self, code: str, weight: Weight, evidence: str, *spans: Span, through: Span | None = None
+        self,
+        code: str,
+        weight: Weight,
+        evidence: str,
+        *spans: Span | None,
+        through: Span | None = None,
+        subject: str = "",
     ) -> None:
-        self.add(Observation(code, weight, evidence, spans, through=through))
+        """What bears on a suspicion of the linter's, and is no finding by itself."""
+        self.add(Observation(code, weight, evidence, tuple(filter(None, spans)), None, through, subject))
 
     def fault(
         self,
@@ -29,20 +46,47 @@ class Log:
         evidence: str,
         severity: Severity | None = None,
         related: Iterable[tuple[Span | None, str]] = (),
-        about: tuple[Span, ...] | None = None,
+        about: Iterable[Span | None] | None = None,
         **words: object,
     ) -> None:
+        """A finding. `about` lists its causes, where `span` is only the nearest line that is known."""
         steps = [Related(place, says) for place, says in related if place and place != span]
         finding = rule(code).finding(message, span, severity, steps, **words)
-        self.add(Observation(code, Weight.FAULT, evidence, (span,) if about is None else about, finding))
+        causes = (span,) if about is None else tuple(filter(None, about))
+        finding = finding if causes else replace(finding, label="")
+        self.add(Observation(code, Weight.FAULT, evidence, causes, finding))
 
     def add(self, observation: Observation) -> None:
-        key = observation.code, observation.spans[:1], observation.through
+        place = observation.finding.span.order[:3] if observation.finding else observation.spans[:1]
+        key = observation.code, place, observation.through, observation.subject
         earlier = self._kept.get(key)
-        if earlier is None or STRENGTH[observation.weight] > STRENGTH[earlier.weight]:
+        if earlier is None or _strength(observation) > _strength(earlier):
             self._kept[key] = observation
             self.trace.observations = list(self._kept.values())
 
     def gap(self, what: str) -> None:
         if what not in self.trace.gaps:
             self.trace.gaps.append(what)
+
+
+def _strength(observation: Observation) -> tuple[int, int]:
+    return STRENGTH[observation.weight], -observation.finding.severity.rank if observation.finding else 0
+
+
+def named(entries: Iterable[Entry]) -> str:
+    """Such as "2 parameters (`head.weight`, `head.bias`)"."""
+    entries = sorted(entries, key=lambda entry: entry.position)
+    names = [entry.name for entry in entries if entry.name]
+    noun = "parameter" if all(entry.is_parameter for entry in entries) else "tensor"
+    return counted(len(entries), noun) + (f" ({listed(names)})" if names else "")
+
+
+def part(entries: Iterable[Entry]) -> str:
+    """The smallest module that holds them all, as a sentence's subject."""
+    paths = [entry.layer.path.split(".") if entry.layer else [""] for entry in entries]
+    shared = []
+    for names in zip(*paths, strict=False):
+        if len(set(names)) > 1:
+            break
+        shared.append(names[0])
+    return f"`{'.'.join(shared)}`" if any(shared) else "a part of the model"

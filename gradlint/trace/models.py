@@ -1,103 +1,171 @@
-"""The program's models, found by their being called, and what has been done to their parameters."""
+"""The program's models, found by their being called."""
 
 from __future__ import annotations
 
 import gc
-import sys
-import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import torch
+from torch import nn
 from torch.nn import Module, Parameter
 
 from gradlint.core import facts
 from gradlint.core.finding import Span
-from gradlint.trace.frames import Frames, outwards, package_of
+from gradlint.trace.frames import Frames, is_library_class
+from gradlint.trace.ledger import Entry, Layer, Ledger, grad_of
+from gradlint.trace.weak import WeakTable
 
 Named = list[tuple[str, Parameter]]
-ADAPTER_LIBRARIES = frozenset(fact.library for fact in facts.with_effect("inject"))
+Kind = TypeVar("Kind")
+SHARD_MARKS = ("_fsdp_flattened", "_local_tensor", "_is_flat_param")
+MOST_SEARCHES = 4
 
 
 class Models:
-    """Parameters are known by id only: a weak reference to one would break `swap_tensors`."""
+    def __init__(self, ledger: Ledger, frames: Frames) -> None:
+        self.ledger, self.frames = ledger, frames
+        self.kinds: set[type] = set()  # of the called modules
+        self.calls: WeakTable[Module, Span] = WeakTable()  # each module's latest call
+        self._recorded: WeakTable[Module, Span] = WeakTable()  # and its latest with gradients on
+        self.listed: list[Entry] = []  # the parameters of the latest census
+        self._recent: dict[int, None] = {}  # called since the last backward pass, the latest last
+        self._holders: WeakTable[Module, None] = WeakTable()  # never called, but around those that are
+        self._searched: list[set[int]] = []
 
-    def __init__(self, frames: Frames) -> None:
-        self.frames = frames
-        self._called: dict[int, weakref.ref[Module]] = {}
-        self._recent: set[int] = set()  # called since the last backward pass
-        self._frozen_at: dict[int, Span] = {}
-        self._adapted_at: dict[int, Span] = {}
-        self.reached: set[int] = set()  # by a backward pass
-        self.optimized: set[int] = set()
-
-    def note_call(self, module: Module) -> None:
-        self._called[id(module)] = weakref.ref(module)
-        self._recent.add(id(module))
-
-    def note_freeze(self, parameter: torch.Tensor) -> None:
-        for frame in outwards(sys._getframe(1)):
-            if self.frames.is_user(frame):
-                self._frozen_at[id(parameter)] = self.frames.span(frame)
-                return
-            if package_of(frame) in ADAPTER_LIBRARIES and (span := self.frames.here()):
-                self._adapted_at.setdefault(id(parameter), span)
+    def note_call(self, module: Module, at: Span) -> None:
+        self.calls[module] = at
+        if torch.is_grad_enabled():
+            self._recorded[module] = at
+        self.kinds.add(type(module))
+        self._recent.pop(id(module), None)
+        self._recent[id(module)] = None
 
     def end_pass(self) -> None:
         self._recent.clear()
 
     def was_called(self, module: Module) -> bool:
-        return id(module) in self._called and self._called[id(module)]() is module
+        return self.calls.get(module) is not None
+
+    def recent(self) -> list[Module]:
+        called = {id(module): module for module, _ in self.calls.items()}
+        return [called[key] for key in self._recent if key in called]
 
     def roots(self, only_recent: bool = False, beside: Iterable[Module] = ()) -> list[Module]:
         """The outermost of the called modules, and of some others."""
-        references = (self._called[key] for key in self._called if not only_recent or key in self._recent)
-        known = {
-            id(module): module for module in (*(ref() for ref in references), *beside) if module is not None
-        }
+        called = (each for each, _ in self.calls.items() if not only_recent or id(each) in self._recent)
+        known = {id(module): module for module in (*called, *beside)}
         inner: set[int] = set()
         for key, module in known.items():
             if key not in inner:
                 inner.update(id(each) for each in module.modules() if each is not module)
         return [module for key, module in known.items() if key not in inner]
 
+    def all(self) -> list[Module]:
+        return self.roots(beside=every(Module))
+
     def in_use(self) -> list[Module]:
         """The models behind the present loss. One that holds a called module counts whole."""
-        roots = self.roots(only_recent=True, beside=every_module())
+        roots = self.roots(only_recent=True, beside=every(Module))
         return [root for root in roots if any(id(module) in self._recent for module in root.modules())]
 
     def around(self, parameter: int) -> Named:
         """All the parameters of the model that holds the one with this id."""
-        for others in (tuple, every_module):
+        for others in (tuple, lambda: every(Module)):
             for root in self.roots(beside=others()):
                 if parameter in map(id, root.parameters()):
                     return named_parameters([root])
         return []
 
-    def frozen_at(self, parameters: Named) -> Span | None:
-        """The line that froze most of these."""
-        return _commonest(self._frozen_at, parameters)
+    def census(self) -> None:
+        """Give each parameter's entry its name and its layer."""
+        found: dict[Entry, None] = {}
+        caller = self.frames.caller()
+        for label, root in _labelled(self._whole_models(), caller.f_globals if caller else {}):
+            for module, layer in self._layers(
+                root, Layer(label, id(root), True, True, None, True, False, None), set()
+            ):
+                for name, parameter in module._parameters.items():
+                    if parameter is not None and (entry := self.ledger.enlist(parameter)) not in found:
+                        found[entry], entry.position = None, len(found)
+                        entry.name, entry.layer = f"{layer.path}.{name}".lstrip("."), layer
+                        entry.trainable = parameter.requires_grad
+                        entry.is_sharded = any(hasattr(parameter, mark) for mark in SHARD_MARKS)
+                        # FSDP2's graph leads to gathered copies, so only the gradient tells.
+                        entry.reached |= entry.is_sharded and grad_of(parameter) is not None
+                        if not nn.parameter.is_lazy(parameter):
+                            entry.size = getattr(parameter, "ds_numel", None) or parameter.numel()
+        self.listed = list(found) or self.listed
 
-    def adapted_at(self, parameters: Named) -> Span | None:
-        """The line that put adapters around these."""
-        return _commonest(self._adapted_at, parameters)
+    def _whole_models(self) -> list[Module]:
+        """A LightningModule is never called. Where there are signs of such a holder, it is sought."""
+
+        def weighted(beside: Iterable[Module]) -> list[Module]:
+            return [root for root in self.roots(beside=beside) if next(root.parameters(), None) is not None]
+
+        roots = weighted(holder for holder, _ in self._holders.items())
+        keys = set(map(id, roots))
+        inside = {self.ledger.entry(parameter) for root in roots for parameter in root.parameters()}
+        held = (entry for _, book in self.ledger.optimizers.items() for entry in book.entries)
+        is_whole = len(roots) == 1 and all(entry in inside or not entry.is_parameter for entry in held)
+        if is_whole or keys in self._searched or len(self._searched) >= 2 * MOST_SEARCHES:
+            return roots
+        roots = [root for root in weighted(every(Module)) if self._takes_part(root)]
+        for root in roots:
+            self._holders[root] = None
+        self._searched += [keys, set(map(id, roots))]
+        return roots
+
+    def _takes_part(self, root: Module) -> bool:
+        entries = map(self.ledger.entry, root.parameters())
+        return any(map(self.was_called, root.modules())) or any(
+            each.reached or each.steps for each in entries
+        )
+
+    def _layers(self, module: Module, outer: Layer, seen: set[int]) -> Iterator[tuple[Module, Layer]]:
+        seen.add(id(module))
+        was_called, called_at = self.was_called(module), self._recorded.get(module)
+        layer = outer._replace(is_training=module.training)
+        if not outer.was_called:  # or else its parent uses it without a call
+            layer = layer._replace(was_called=was_called, called_at=called_at)
+        if not type(module).__module__.startswith("torch."):
+            layer = layer._replace(is_own=not is_library_class(type(module)), is_loose=False)
+        yield module, layer
+        is_list = isinstance(module, nn.ModuleList | nn.ModuleDict)
+        for name, child in module._modules.items():
+            if child is not None and id(child) not in seen:
+                family = (id(module), type(child)) if is_list else layer.family and (layer.family, name)
+                inner = layer._replace(path=f"{layer.path}.{name}".lstrip("."), family=family)
+                inner = inner._replace(was_called=layer.was_called and name in bypassed_by(module))
+                yield from self._layers(child, inner, seen)
+
+
+def bypassed_by(module: Module) -> list[str]:
+    """The children that it never calls. The class whose `forward` runs decides, not a subclass's base."""
+    owner = next(each for each in type(module).__mro__ if "forward" in vars(each))
+    fact = facts.for_call(f"{owner.__module__}.{owner.__name__}")
+    return fact.bypasses if fact else []
+
+
+def _labelled(roots: list[Module], variables: dict[str, object]) -> Iterator[tuple[str, Module]]:
+    """With several models, each name starts with its model's global variable, or else its class."""
+    names = {id(value): name for name, value in reversed(list(variables.items())) if name[:1] != "_"}
+    seen: Counter[str] = Counter()
+    for root in roots:
+        seen[name := names.get(id(root), type(root).__name__)] += 1
+        yield ("" if len(roots) == 1 else name if seen[name] == 1 else f"{name}#{seen[name]}"), root
 
 
 def named_parameters(roots: list[Module]) -> Named:
-    """With several models, each name starts with its model's class."""
     found: dict[int, tuple[str, Parameter]] = {}
-    for root in roots:
-        for name, parameter in root.named_parameters(type(root).__name__ if len(roots) > 1 else ""):
+    for label, root in _labelled(roots, {}):
+        for name, parameter in root.named_parameters(label):
             found.setdefault(id(parameter), (name, parameter))
     return list(found.values())
 
 
-def every_module() -> list[Module]:
-    """Slow, so kept for symptoms. Reading frames would be quicker, but that keeps their variables alive."""
-    found = (each for each in gc.get_objects() if issubclass(type(each), Module))
-    return [module for module in found if "_modules" in vars(module)]
-
-
-def _commonest(spans: dict[int, Span], parameters: Named) -> Span | None:
-    counts = Counter(spans[id(parameter)] for _, parameter in parameters if id(parameter) in spans)
-    return counts.most_common(1)[0][0] if counts else None
+def every(kind: type[Kind]) -> list[Kind]:
+    """All modules or optimizers. It is slow, but reading frames instead would keep their variables alive."""
+    found = (each for each in gc.get_objects() if issubclass(type(each), kind))
+    return [each for each in found if "_modules" in vars(each) or "param_groups" in vars(each)]

@@ -1,201 +1,228 @@
-"""Which cuts a tensor comes from. A cut alone is never a fault: it only explains a symptom."""
+"""Which cuts each tensor comes from, carried through torch's calls in the deep tier."""
 
 from __future__ import annotations
 
-import sys
-import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch.nn import Parameter
 
 from gradlint.core import facts
 from gradlint.core.events import CutKind
 from gradlint.core.finding import Span
-from gradlint.trace.frames import Frames, outwards, package_of
-from gradlint.trace.intercept import tensors_in
+from gradlint.trace import graph
+from gradlint.trace.escapes import Escapes
+from gradlint.trace.frames import MODULE_CALL, Frames
+from gradlint.trace.intercept import DIFFERENTIATE, Call, has_zero, tensors_in
+from gradlint.trace.ledger import Ledger
+from gradlint.trace.sums import Sums, merged
+from gradlint.trace.switches import Switches, kind_in
+from gradlint.trace.tags import NO_CUTS, UNTAGGED, Cut, Operand, Tag, union
+from gradlint.trace.timeline import Timeline
+from gradlint.trace.weak import WeakTable
 
-
-@dataclass(eq=False)
-class Cut:
-    kind: CutKind | None  # None for an operation with no derivative, such as argmax
-    span: Span
-    upstream: set[int] = field(default_factory=set)  # ids of the trainable parameters that it used
-    escaped: bool = False  # its values went to Python or NumPy, where the trail ends
-
-
-class Term(NamedTuple):
-    """A constant that is added on the way to the loss."""
-
-    cut: Cut
-    span: Span
-    proven: bool  # it is a scalar, and its trail from the cut is unbroken
-
-
-class Tag(NamedTuple):
-    nearest: frozenset[Cut] = frozenset()  # why it has no graph
-    used: frozenset[Cut] = frozenset()  # the `generate` calls that anything in it comes from
-    floats: frozenset[Cut] = frozenset()  # those of them whose scores or states it uses, not just tokens
-    terms: frozenset[Term] = frozenset()
-    hollow: bool = False  # it requires grad only because that was forced on a finished loss
-
-
-UNTAGGED = Tag()
-
-
-class Operand(NamedTuple):
-    """A call's input as it was before the call, which may change it in place."""
-
-    tensor: torch.Tensor
-    tag: Tag
-    alive: bool
+DETACHED = "gradlint: detached at"  # a key of a node's metadata
+GATHERS = {"all_gather", "all_gather_single", "all_gather_into_tensor"}
+LEAVES_TORCH = {"__array__", "__int__", "__index__"}  # beside those of the fact `detach`
+ENTERS_TORCH = {"tensor", "as_tensor", "asarray", "from_numpy", "new_tensor"}
+FLAT = {"step-function": CutKind.NO_DERIVATIVE, "draw": CutKind.SAMPLE}  # these may still record a node
 
 
 class Provenance:
-    def __init__(self, frames: Frames) -> None:
-        self.frames = frames
-        self.cuts: dict[tuple[CutKind | None, Span], Cut] = {}
-        # An attribute would leak into checkpoints, and a weakref's callback can swallow Ctrl-C.
-        self._tags: dict[int, tuple[weakref.ref[torch.Tensor], Tag]] = {}
-        self._prune_at = 4096
-        self._region: Cut | None = None
-        self._region_is_known = False
+    def __init__(self, frames: Frames, timeline: Timeline, ledger: Ledger, switches: Switches) -> None:
+        self.frames, self.timeline, self.ledger, self.switches = frames, timeline, ledger, switches
+        self.reach = graph.Reach(ledger.bit)
+        self.sums = Sums(self.reach, timeline)
+        self.escapes = Escapes()
+        self.cuts: dict[tuple[CutKind, Span, Span | None], Cut] = {}
+        self.tags: WeakTable[torch.Tensor, Tag] = WeakTable()
+        self._generation: Span | None = None
+        self._knows_generation = False
+        self._checkpoint: Cut | None = None  # a reentrant one that is running, with no input that needs grad
+        self._was_recording = True
 
-    def tag(self, tensor: torch.Tensor) -> Tag:
-        entry = self._tags.get(id(tensor))
-        return entry[1] if entry and entry[0]() is tensor else UNTAGGED
-
-    def forget(self, *tensors: torch.Tensor) -> None:
-        for tensor in tensors:
-            self._tags.pop(id(tensor), None)
-
-    def clear(self) -> None:
-        self._tags.clear()
+    def operand(self, tensor: torch.Tensor, is_written: bool = False) -> Operand:
+        tag = self.tags.get(tensor) or UNTAGGED
+        # A custom Function that hands its input back gives a view, out of the mode's sight.
+        if tag is UNTAGGED and self.tags and not tensor.dim() and tensor._base is not None:
+            tag = self.tags.get(tensor._base) or UNTAGGED
+        node = graph.node_of(tensor) if is_written else None
+        return Operand(tensor, tag, tensor.requires_grad and not tag.hollow, node)
 
     def grad_mode_changed(self) -> None:
-        self._region_is_known = False
+        self._knows_generation = False
 
-    def operands(self, tensors: list[torch.Tensor]) -> list[Operand]:
-        tags = map(self.tag, tensors)
-        return [
-            Operand(t, tag, t.requires_grad and not tag.hollow) for t, tag in zip(tensors, tags, strict=True)
-        ]
+    def note_checkpoint(self, inputs: Sequence[Any]) -> None:
+        is_dead = self._was_recording and not any(each.requires_grad for each in tensors_in(inputs))
+        self._checkpoint = self._cut(CutKind.CHECKPOINT, self.frames.here(), True) if is_dead else None
 
-    def record(self, name: str, operands: list[Operand], result: Any) -> None:
-        effect = facts.of_operation(name)
+    def record(self, call: Call) -> None:
+        name, operands = call.name, call.operands
+        effect = "detach" if name in LEAVES_TORCH else facts.of_operation(name)
         if effect == "convert":  # its other arguments give only a type or a shape
             operands = operands[:1]
-        changes_first = name in ("__setitem__", "requires_grad=")
-        outputs = [operands[0].tensor] if changes_first else tensors_in([result])
+        outputs = [operands[0].tensor] if name in ("__setitem__", "requires_grad=") else call.outputs
+        if not operands:
+            for output in outputs if name in ENTERS_TORCH and call.args else ():
+                self._set(output, self.escapes.tag(call.args[0]), is_new=True)
+            return
         is_alive = any(operand.alive for operand in operands)
         if torch.is_grad_enabled():
-            self._region_is_known = False
+            self._knows_generation, self._checkpoint, self._was_recording = False, None, True
+            if name == DIFFERENTIATE or name in GATHERS:
+                self._leave_graph(call)
+                return
             if effect != "detach" and all(operand.tag is UNTAGGED for operand in operands):
                 stays_attached = not is_alive or not outputs or outputs[0].requires_grad
-                if stays_attached and effect not in facts.SUMS:
+                if stays_attached and effect not in facts.SUMS and effect not in FLAT:
                     return
-        elif (region := self._no_grad_region(is_alive)) and (is_alive or region.kind is CutKind.GENERATE):
-            region.upstream.update(id(each.tensor) for each in operands if each.alive)
-            self._start(region, outputs)
+        elif region := self._region(is_alive):
+            self._start(region, operands, outputs)
+            if effect == "detach" and not outputs:
+                self.escapes.note(Tag(frozenset([region])), call.result)
             return
-        if not outputs and effect == "detach":
-            for cut in (cut for operand in operands for cut in operand.tag.nearest):
-                cut.escaped = True
+        if effect == "detach" and not outputs:
+            tag = self._detached(CutKind.DETACH, operands) if is_alive else _joined(operands)
+            self.escapes.note(tag, call.result)
         for output in outputs:
-            self._set(output, self._derived(name, effect, operands, output))
+            self._set(output, self._derived(call, effect, operands, output))
 
-    def _derived(self, name: str, effect: str, operands: list[Operand], output: torch.Tensor) -> Tag:
-        tags = [operand.tag for operand in operands]
-        used = frozenset[Cut]().union(*(tag.used for tag in tags))
-        floats = (
-            frozenset[Cut]().union(*(tag.floats for tag in tags))
-            if output.is_floating_point()
-            else frozenset()
-        )
+    def _derived(self, call: Call, effect: str, operands: list[Operand], output: torch.Tensor) -> Tag:
+        tag = _joined(operands)
+        if not output.is_floating_point() and tag.floats:
+            tag = tag._replace(floats=frozenset(c for c in tag.floats if c.kind is not CutKind.GENERATE))
         alive = [operand for operand in operands if operand.alive]
         if not alive:
-            nearest = frozenset[Cut]().union(*(tag.nearest for tag in tags))
+            if effect == "scale" and has_zero(call.args):
+                return UNTAGGED  # a term that is only logged, with a weight of zero
+            tag = tag._replace(alias=operands[0].tag.alias if output._is_view() else None)
             if not output.requires_grad:
-                return Tag(nearest, used, floats)
+                return tag
             # A forced scalar is a loss made to look alive; anything larger is an input to differentiate by.
-            is_hollow = bool(nearest) and (output.numel() == 1 or any(tag.hollow for tag in tags))
-            return Tag(nearest if is_hollow else frozenset(), used, floats, hollow=is_hollow)
+            is_hollow = tag.hollow or (bool(tag.nearest) and output.numel() == 1)
+            return tag._replace(hollow=True) if is_hollow else Tag(used=tag.used, floats=tag.floats)
+        live = Tag(used=tag.used, floats=tag.floats)
+        if any(isinstance(each.tensor, Parameter) and each.tensor.dim() > 1 for each in alive):
+            for cut in tag.used:
+                cut.feeds = True
         if not torch.is_grad_enabled():  # a custom Function's forward: its output gets a graph afterwards
-            return Tag(used=used, floats=floats)
-        if effect == "detach" or not output.requires_grad:
-            cut = self._cut(CutKind.DETACH if effect == "detach" else None, self.frames.here())
-            return Tag(
-                frozenset([cut] if cut else []),
-                used,
-                floats,
-                hollow=output.requires_grad and output.numel() == 1,
-            )
-        terms: frozenset[Term] = frozenset()
-        divides_by_it = "div" in name and not operands[0].alive
-        if effect in facts.LINEAR and not (effect == "scale" and len(alive) > 1) and not divides_by_it:
-            terms = terms.union(*(operand.tag.terms for operand in alive))
+            return live._replace(terms=alive[0].tag.terms if effect in ("detach", "convert") else ())
+        if effect == "detach" or effect in FLAT or not output.requires_grad:
+            return self._cut_off(effect, operands, output, live)
         if effect in facts.SUMS:
-            floats = frozenset[Cut]().union(*(operand.tag.floats for operand in alive))
-            terms = terms.union(self._new_terms(effect, operands, floats, output))
-        return Tag(frozenset(), used, floats, terms)
+            numbers = [self.escapes.tag(each) for each in call.args if not isinstance(each, torch.Tensor)]
+            summed = self.sums.add(effect, operands, numbers if call.at else [], output)
+            floats = union(operand.tag.floats for operand in alive) if output.numel() == 1 else tag.floats
+            return summed._replace(used=tag.used, floats=floats)
+        divides_by_it = "div" in call.name and not operands[0].alive
+        if effect in facts.LINEAR and len(alive) == 1 and not divides_by_it:
+            return live._replace(terms=alive[0].tag.terms, is_surrogate=alive[0].tag.is_surrogate)
+        if call.name == "cat":
+            return live._replace(terms=merged(term for each in alive for term in each.tag.terms))
+        return live
 
-    def _new_terms(
-        self, effect: str, operands: list[Operand], fed: frozenset[Cut], output: torch.Tensor
-    ) -> list[Term]:
-        dead = [operand for operand in operands if not operand.alive]
-        is_scalar = output.numel() == 1 or (
-            effect == "stack" and all(o.tensor.numel() == 1 for o in operands)
-        )
-        # A constant made of what also feeds the live side belongs to it, as a teacher's entropy does.
-        causes = {
-            (cut, is_scalar)
-            for operand in dead
-            for cut in operand.tag.nearest
-            if cut.kind is CutKind.GENERATE and not (cut in operand.tag.floats and cut in fed)
-        }
-        if not causes and is_scalar and (dead or len(operands) == 1):
-            causes = {(cut, False) for cut in self.generations() if cut.escaped}
-        span = self.frames.here() if causes else None
-        return [Term(cut, span, proven) for cut, proven in causes] if span else []
+    def _cut_off(self, effect: str, operands: list[Operand], output: torch.Tensor, live: Tag) -> Tag:
+        kind = CutKind.DETACH if effect == "detach" else FLAT.get(effect, CutKind.NO_DERIVATIVE)
+        tag = self._detached(kind, operands)
+        source = operands[0].tensor
+        if effect == "detach" and source.is_leaf:
+            tag = tag._replace(alias=self.ledger.entry(source))
+        if output.requires_grad and effect in FLAT:
+            self.reach.block(output)
+        is_hollow = output.requires_grad and (effect in FLAT or output.numel() == 1)
+        return tag._replace(used=tag.used | live.used, floats=tag.floats | live.floats, hollow=is_hollow)
 
-    def generations(self) -> list[Cut]:
-        return [cut for cut in self.cuts.values() if cut.kind is CutKind.GENERATE]
+    def _detached(self, kind: CutKind, operands: list[Operand]) -> Tag:
+        origin = self.frames.origin()
+        if origin is None:
+            return UNTAGGED
+        named = kind_in(origin, kind)
+        is_own = origin.by_user and MODULE_CALL not in origin.calls
+        cut = self._cut(named, origin.span, is_own or named is not kind or kind is CutKind.GATHER)
+        assert cut
+        stems: frozenset[int] = frozenset()
+        for operand in (each for each in operands if each.alive):
+            node = operand.node or graph.node_of(operand.tensor)
+            if node is not None and kind is CutKind.DETACH and is_own:
+                node.metadata[DETACHED] = origin.span
+            if operand.tensor.numel() == 1 and self.timeline.is_old(node):
+                return UNTAGGED  # a loss that has done its work, on its way to a log
+            cut.upstream |= self.reach.of_node(node) if node else self.reach.of(operand.tensor)
+            stems |= graph.stems(node)
+        only = frozenset([cut])
+        return Tag(only, only, only, stems=stems)
 
-    def _no_grad_region(self, is_needed: bool) -> Cut | None:
+    def _leave_graph(self, call: Call) -> None:
+        """Gathered copies, and gradients taken without `create_graph`."""
+        is_gather = call.name in GATHERS
+        sources = call.operands[-1:] if is_gather else call.operands[:1]
+        outputs = tensors_in(call.args[:1]) if is_gather else call.outputs
+        if sources[0].alive and (outputs := [output for output in outputs if not output.requires_grad]):
+            tag = self._detached(CutKind.GATHER if is_gather else CutKind.GRADIENT, sources)
+            for output in outputs:
+                self._set(output, tag._replace(stems=frozenset()))
+
+    def _region(self, is_needed: bool) -> Cut | None:
         """The cut that stands for the present stretch with gradients off."""
-        if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
-            return None  # inside a custom Function's forward
-        if not self._region_is_known:
-            self._region, self._region_is_known = self._generation(), True
-        return self._region or (self._cut(CutKind.NO_GRAD, self.frames.here()) if is_needed else None)
+        is_inference = torch.is_inference_mode_enabled()
+        if not (torch._C._is_fwd_grad_enabled() or is_inference):
+            return self._checkpoint if is_needed else None  # inside a custom Function's forward
+        self._was_recording = False
+        if not self._knows_generation:
+            self._generation, self._knows_generation = self.switches.generation(), True
+        if self._generation:
+            return self._cut(CutKind.GENERATE, self._generation, True)
+        if not (is_needed or is_inference):
+            return None
+        switch, here = self.switches.latest, self.timeline.latest
+        if switch and switch.kind is not CutKind.NO_GRAD and switch.span == here:
+            return self._cut(switch.kind, here, switch.by_user)
+        return self._cut(CutKind.NO_GRAD, here, not switch or switch.by_user, switch.span if switch else None)
 
-    def _generation(self) -> Cut | None:
-        """The user's call of a library's `generate`, if one is running."""
-        is_inside, found = False, None
-        for frame in outwards(sys._getframe(1)):
-            if self.frames.is_user(frame):
-                is_inside, found = False, frame if is_inside else found
-            elif (fact := facts.for_method(frame.f_code.co_name)) and fact.effect == "generate":
-                is_inside = is_inside or package_of(frame) == fact.library
-        return self._cut(CutKind.GENERATE, self.frames.span(found)) if found else None
+    def _cut(self, kind: CutKind, span: Span | None, by_user: bool, switch: Span | None = None) -> Cut | None:
+        if span is None:
+            return None
+        if (cut := self.cuts.get((kind, span, switch))) is None:
+            cut = self.cuts[kind, span, switch] = Cut(kind, span, by_user, switch)
+        return cut
 
-    def _cut(self, kind: CutKind | None, span: Span | None) -> Cut | None:
-        if span and (kind, span) not in self.cuts:
-            self.cuts[kind, span] = Cut(kind, span)
-        return self.cuts[kind, span] if span else None
-
-    def _start(self, region: Cut, outputs: Sequence[torch.Tensor]) -> None:
-        only = frozenset([region])
-        generated = only if region.kind is CutKind.GENERATE else frozenset()
+    def _start(self, region: Cut, operands: list[Operand], outputs: list[torch.Tensor]) -> None:
+        if outputs and outputs[0].requires_grad and outputs[0] is operands[0].tensor:
+            return  # a write under `no_grad` leaves its target in the graph
+        stems: frozenset[int] = frozenset()
+        for operand in (each for each in operands if each.alive):
+            region.upstream |= self.reach.of(operand.tensor)
+            stems |= graph.stems(graph.node_of(operand.tensor))
+        only, earlier = frozenset([region]), _joined(operands)
+        for cut in earlier.nearest:  # the lines of one block are one cut, which the last of them stands for
+            region.upstream |= cut.upstream if stems and cut.switch and cut.switch == region.switch else 0
+        is_generated = region.kind is CutKind.GENERATE
+        tag = Tag(only if stems or is_generated else only | earlier.nearest, only | earlier.used, stems=stems)
         for output in outputs:
-            self._set(output, Tag(only, generated, generated if output.is_floating_point() else frozenset()))
+            floats = NO_CUTS if is_generated and not output.is_floating_point() else only | earlier.floats
+            # A view that is made here may require grad, and still leads nowhere.
+            self._set(output, tag._replace(floats=floats, hollow=output.requires_grad))
 
-    def _set(self, tensor: torch.Tensor, tag: Tag) -> None:
-        if tag == UNTAGGED or isinstance(tensor, torch.nn.Parameter):
-            self._tags.pop(id(tensor), None)
-            return
-        if len(self._tags) > self._prune_at:
-            self._tags = {key: entry for key, entry in self._tags.items() if entry[0]() is not None}
-            self._prune_at = 4096 + 2 * len(self._tags)
-        self._tags[id(tensor)] = weakref.ref(tensor), tag
+    def _set(self, tensor: torch.Tensor, tag: Tag, is_new: bool = False) -> None:
+        if is_new and tensor.requires_grad:
+            tag = tag._replace(hollow=bool(tag.nearest) and tensor.numel() == 1 and tag.witness is None)
+        if tag == UNTAGGED or isinstance(tensor, Parameter):
+            self.tags.discard(tensor)
+        else:
+            self.tags[tensor] = tag
+
+
+def _joined(operands: list[Operand]) -> Tag:
+    tags = [operand.tag for operand in operands if operand.tag is not UNTAGGED]
+    if len(tags) == 1:
+        return tags[0]._replace(terms=(), alias=None) if tags[0].terms or tags[0].alias else tags[0]
+    witnesses = [tag.witness for tag in tags if tag.nearest]
+    return Tag(
+        union(tag.nearest for tag in tags),
+        union(tag.used for tag in tags),
+        union(tag.floats for tag in tags),
+        hollow=any(tag.hollow for tag in tags),
+        stems=frozenset(sorted(union(tag.stems for tag in tags))[-64:]),
+        witness=None if None in witnesses or not witnesses else witnesses[0],
+    )

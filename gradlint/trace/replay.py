@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from io import IOBase
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import psutil
@@ -19,7 +19,7 @@ from gradlint.core import facts
 from gradlint.core.finding import Finding, Span
 from gradlint.core.observation import Trace
 from gradlint.core.text import listed
-from gradlint.trace.frames import CellFinder
+from gradlint.trace.frames import CellFinder, outwards
 from gradlint.trace.guard import Guard, handling, time_limit
 from gradlint.trace.snapshot import CannotReplay, Snapshot
 from gradlint.trace.startup import Stop
@@ -37,6 +37,22 @@ class Replay:
     not_undone: list[str] = field(default_factory=list)
 
 
+class _Interrupts:
+    """A handler that lets Ctrl-C stop the replayed code, and never the work before and after it."""
+
+    has_come = False
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self.has_come = True
+        if any(each.f_code is _Interrupts.run.__code__ for each in outwards(frame)):
+            raise KeyboardInterrupt
+
+    def run(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        if self.has_come:
+            raise KeyboardInterrupt
+        exec(code, namespace)
+
+
 def replay(
     code: CodeType,
     namespace: dict[str, Any],
@@ -48,7 +64,6 @@ def replay(
 ) -> Replay:
     _check_room_for_copies(code, namespace)
     iterators = [name for name in _names(code, "LOAD") if _is_consumable(namespace.get(name))]
-    snapshot = Snapshot(namespace, hidden)
     tracer = Tracer(suspected, steps, MOST_IDLE_PASSES, find_cell, start)
     guard, outcome = Guard(tracer.frames), Replay(tracer.trace)
     counts = [0]
@@ -58,16 +73,17 @@ def replay(
         return counts[-1] > counts[-2]
 
     error: BaseException | None = None
-    try:
-        snapshot.push_on()
-        _reopen_finished_fits(namespace)
-        tracer.start()
-        with guard.active(), time_limit(MOST_IDLE_SECONDS, is_progressing):
-            exec(code, namespace)
-    except BaseException as raised:
-        error = raised
-    finally:
-        with handling(signal.SIGINT, signal.SIG_IGN):  # a second Ctrl-C must not cut the rollback short
+    snapshot, interrupts = Snapshot(namespace, hidden), _Interrupts()
+    with handling(signal.SIGINT, interrupts):
+        try:
+            snapshot.push_on()
+            _reopen_finished_fits(namespace)
+            tracer.start()
+            with guard.active(), time_limit(MOST_IDLE_SECONDS, is_progressing):
+                interrupts.run(code, namespace)
+        except BaseException as raised:
+            error = raised
+        finally:
             try:
                 tracer.stop(error)
             finally:

@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 
 from gradlint.core import facts
 from gradlint.trace.frames import is_library_file
-from gradlint.trace.intercept import Observer, name_of, tensors_in
+from gradlint.trace.intercept import Observer, is_inplace, name_of, tensors_in
 from gradlint.trace.startup import Stop
 from gradlint.trace.vault import Vault
 
@@ -31,15 +31,6 @@ SMALL = 64  # bytes; a scaler's counters are cheaper to copy than to watch
 LARGEST_ARRAY = 64 << 20  # bytes
 HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 SHARD_MARKS = ("ds_id", "_hp_mapping", "_fsdp_flattened", "_local_tensor", "_local_shard")
-INPLACE_OPERATORS = (
-    "__setitem__",
-    "__iadd__",
-    "__isub__",
-    "__imul__",
-    "__itruediv__",
-    "__idiv__",
-    "__ipow__",
-)
 HANDS_OUT_MEMORY = ("numpy", "__array__", "__dlpack__")
 
 
@@ -185,9 +176,9 @@ def _written(name: str, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]
         return tensors_in(given) if all(given[1:]) else []
     if name.startswith(("_foreach", "_fused")) or kwargs.get("max_norm") is not None:
         return tensors_in(given)
-    is_inplace = (name.endswith("_") and not name.endswith("__")) or name in INPLACE_OPERATORS
-    first = given[:1] if is_inplace or name in HANDS_OUT_MEMORY or kwargs.get("inplace") else []
-    return tensors_in([*first, kwargs.get("out"), kwargs.get("tensor") if is_inplace else None])
+    writes = is_inplace(name, kwargs)
+    first = given[:1] if writes or name in HANDS_OUT_MEMORY else []
+    return tensors_in([*first, kwargs.get("out"), kwargs.get("tensor") if writes else None])
 
 
 def _address(tensor: torch.Tensor) -> int:

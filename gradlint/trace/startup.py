@@ -16,9 +16,11 @@ class Stop(BaseException):
     """Ends a traced program early. Not an Exception, so that the program's own handlers let it by."""
 
 
-@contextmanager
-def insisting(stop: Stop, frames: Iterable[FrameType]) -> Iterator[None]:
-    """A bare `except:` has swallowed a Stop. Raise it again on the frames' next line: that `except`."""
+def insisting(stop: Stop, frames: Iterable[FrameType]) -> Callable[[], None]:
+    """A bare `except:` has swallowed a Stop. Raise it again on the frames' next line: that `except`.
+
+    The result undoes this.
+    """
 
     def on_event(frame: FrameType, event: str, argument: object) -> Any:
         if event == "line":
@@ -29,10 +31,7 @@ def insisting(stop: Stop, frames: Iterable[FrameType]) -> Iterator[None]:
     for frame in frames:
         frame.f_trace = on_event
     sys.settrace(lambda *_: None)
-    try:
-        yield
-    finally:
-        sys.settrace(before)
+    return lambda: sys.settrace(before)
 
 
 @contextmanager

@@ -1,7 +1,8 @@
-"""The tracer: it hooks into torch, hands what happens to the observers, and changes nothing.
+"""The tracer: it hooks into torch, hands what happens to the watchers, and changes nothing.
 
-The deep tier, a function mode and a module hook, carries provenance through the first steps. The cheap
-tier counts steps and watches `.grad` for the rest of the run.
+The cheap tier sees steps, backward passes and changes to parameters for the whole run. The deep tier, a
+function mode and a module hook, carries provenance through the first steps, and returns for a few more now
+and then, or when the cheap tier sees a change.
 """
 
 from __future__ import annotations
@@ -12,33 +13,36 @@ import sys
 import threading
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
 
 import torch
-from torch.nn import Parameter
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.autograd import grad_mode
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from gradlint.core import facts
+from gradlint.core.catalog import CUT_CODES
 from gradlint.core.finding import Finding, Span
-from gradlint.core.observation import ParameterState, Trace
 from gradlint.core.text import counted
-from gradlint.trace import adapters, intercept, losses
-from gradlint.trace.frames import CellFinder, Frames, outwards, package_of
-from gradlint.trace.grad_reads import GradReads
-from gradlint.trace.intercept import Observer, name_of, tensors_in
-from gradlint.trace.log import Log
-from gradlint.trace.models import Models, named_parameters
-from gradlint.trace.partitions import Partitions
-from gradlint.trace.provenance import Operand, Provenance
+from gradlint.trace import intercept, symptoms
+from gradlint.trace.bookkeeper import Bookkeeper
+from gradlint.trace.frames import CellFinder, outwards
+from gradlint.trace.ledger import Pass, grad_of, parameters_of
+from gradlint.trace.losses import LossKeeper, terms_of
+from gradlint.trace.mode import Mode
+from gradlint.trace.run import Run, Step
 from gradlint.trace.startup import Stop, insisting
 
 DEEP_STEPS = 3  # with warm-up, LoRA's A gets its first gradient in the third
 DEEP_PASSES = 32  # for programs that seldom or never step
-UNFOLLOWED = facts.words("metadata", "fresh") | {"grad", "grad=", "backward"}
+FIRST_VISIT = 8  # the deep tier returns after this step, then after four times as many, and so on
+MOST_CALLS_FOR_DEPTH = 8
+STEADY_PASSES = 8
+STEPS_PER_WAIT = 16  # for the cheap tier's readings
+NEED_DEPTH = frozenset({*CUT_CODES.values(), "GL207", "GL403", "GL605", "GL801", "GL802"})
 _running: weakref.WeakSet[Tracer] = weakref.WeakSet()
 
 
@@ -50,25 +54,23 @@ class Tracer:
         most_idle_passes: int | None = None,
         find_cell: CellFinder | None = None,
         start: Span | None = None,
+        earlier: Tracer | None = None,
     ) -> None:
-        self.frames = Frames(find_cell)
-        self.trace = Trace(start=start or self.frames.here() or Span(""))
-        self.log = Log(self.trace)
-        self.models = Models(self.frames)
-        self.provenance = Provenance(self.frames)
-        self.losses = losses.Losses(self.log, self.models, self.provenance)
-        self.grad_reads = GradReads(self.log, self.models, self.frames)
-        watched = [span for finding in suspected if finding.code == "GL801" for span in finding.spans]
-        self.partitions = Partitions(self.log, self.models, self.frames, watched)
-        self._awaited = [each for each in suspected if each.fails and each.code in ("GL201", "GL801")]
+        """`earlier` traced the code just before, and knows which lines made the models and optimizers."""
+        self.run = run = Run(suspected, find_cell, start)
+        self.frames, self.trace = run.frames, run.trace
+        if earlier:
+            run.ledger.inherit(earlier.run.ledger)
+        self._watchers = [watcher(run) for watcher in (Bookkeeper, LossKeeper, *symptoms.WATCHERS)]
+        self._mode = Mode(run, self._watchers)
+        self._awaited = [each.span for each in suspected if each.fails and each.code in NEED_DEPTH]
         self._stop_after, self._most_idle_passes = stop_after, most_idle_passes
-        self._mode = _Mode(self)
-        self._cheap, self._deep = ExitStack(), ExitStack()
-        self._observing = self._has_halted = False
-        self._steps: dict[int, tuple[int, int]] = {}  # optimizer id -> its steps, and the pass of its last
-        self._idle_passes = self._backward_depth = 0
-        self._leaves: list[torch.Tensor] = []  # of the backward pass that is running
-        self.is_updating = False  # inside an optimizer's arithmetic, where there is nothing to see
+        self._deep_until = (0, 0)  # steps, passes
+        self._next_visit, self._calls_for_depth = FIRST_VISIT, 0
+        self._reached = self._idle_passes = self._updates = 0
+        self._sizes: deque[int] = deque(maxlen=STEADY_PASSES)
+        self._odd_sizes: deque[int] = deque(maxlen=MOST_CALLS_FOR_DEPTH)
+        self._has_halted = self._has_closure = False
 
     def __enter__(self) -> Tracer:
         self.start()
@@ -78,234 +80,262 @@ class Tracer:
         self.stop(error)
 
     def start(self) -> None:
-        self._thread, self._graphs = threading.get_ident(), _compiled_graphs()
-        self._observing = True
-        _running.add(self)
-        self._cheap.enter_context(register_optimizer_step_pre_hook(self._before_step))
-        self._cheap.enter_context(register_optimizer_step_post_hook(self._after_step))
-        self._cheap.enter_context(intercept.patched(Parameter, "grad", self._watched_grad()))
-        intercept.wrap(self._cheap, torch.autograd, "backward", self._backward)
-        self._deep.enter_context(register_module_forward_pre_hook(self._before_forward))
-        intercept.keep_fast_paths(self._deep)
-        intercept.wrap(self._deep, torch.utils, "swap_tensors", self._swap_tensors)
-        warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
-        self._mode.push_on()
+        self._thread, self._was_recording = threading.get_ident(), torch.is_grad_enabled()
+        try:
+            self._install()
+        except BaseException:
+            self.remove()
+            raise
 
     def stop(self, error: BaseException | None = None) -> None:
         """Take everything out of torch, and conclude. `error` is what the program raised, if anything."""
         try:
-            self._leave_deep_tier()
+            self.remove()
         finally:
-            self._cheap.close()
-        if error is not None:
-            self.safely(self._explain, error)
-        self.safely(self._conclude)
-        self._observing = False
+            self.remove()  # in case an interrupt cut the first short
+        if isinstance(error, KeyboardInterrupt):  # one inside `no_grad`'s own code leaves it on
+            torch._C._set_grad_enabled(self._was_recording)
+        self.run.is_cut_short = error is not None and not isinstance(error, SystemExit)
+        self.run.safely(self._conclude, error)
+        self.run.is_observing = False
 
-    def safely(self, observe: Callable[..., Any], *args: Any) -> Any:
-        """Run the tracer's own work unseen by any mode. A fault in it ends the trace, never the program."""
-        if not self._observing:
-            return None
-        try:
-            with torch._C.DisableTorchFunction():
-                return observe(*args)
-        except Exception as error:
-            self._observing = self._mode.active = False
-            self.log.gap(f"the tracer stopped observing, because of a bug in gradlint: {error!r}")
-            return None
+    def remove(self) -> None:
+        """Take everything out of torch. It does no harm to do so twice."""
+        self.run.is_deep = False
+        self._mode.take_off()
+        self.run.deep.close()
+        self.run.cheap.close()
+        self.run.provenance.tags.clear()
 
-    # Calls
+    def _install(self) -> None:
+        run = self.run
+        run.is_observing = True
+        _running.add(self)
+        intercept.add_hook(run.cheap, _global_optimizer_pre_hooks, self._before_step)
+        intercept.add_hook(run.cheap, _global_optimizer_post_hooks, self._after_step)
+        intercept.wrap(run.cheap, torch.autograd, "backward", self._backward)
+        run.before(grad_mode.set_grad_enabled, "__init__", self._switching)
+        run.before(grad_mode.inference_mode, "__enter__", self._entering_inference)
+        for watcher in self._watchers:
+            watcher.start()
+        self._enter_deep_tier()
 
-    def before_call(self, name: str, args: Sequence[Any]) -> list[Operand]:
-        if name == "_set_grad_enabled":
-            self.provenance.grad_mode_changed()
-        elif name in ("requires_grad=", "requires_grad_") and len(args) > 1 and not args[1]:
-            self.models.note_freeze(args[0])
-        return self.provenance.operands(tensors_in(args))
+    # The tiers
 
-    def after_call(self, name: str, operands: list[Operand], result: Any, raised: bool) -> None:
-        self.partitions.note(name, [operand.tensor for operand in operands], result, raised)
-        if not raised and facts.of_operation(name) != "size":
-            self.provenance.record(name, operands, result)
+    def _enter_deep_tier(self) -> None:
+        run = self.run
+        self._deep_until = self.trace.steps + DEEP_STEPS, self.trace.backward_passes + DEEP_PASSES
+        run.wants_depth = False
+        if not run.is_deep:
+            run.window += 1
+            run.timeline.clear()
+            intercept.add_hook(
+                run.deep, torch.nn.modules.module._global_forward_pre_hooks, self._before_forward
+            )
+            _ignore_warning(run.deep, "Using `torch.compile.module.` when there are global hooks")
+            self._mode.start()
+            run.is_deep = True
 
-    def _before_forward(self, module: torch.nn.Module, args: object) -> None:
-        if not torch.compiler.is_compiling() and self._observing:
-            self.is_updating = False
-            self.models.note_call(module)
+    def _leave_deep_tier(self) -> None:
+        self.run.is_deep = False
+        self._mode.take_off()
+        self.run.deep.close()
+        self.run.provenance.tags.clear()
 
-    def _swap_tensors(self, swap: Callable[..., None], *tensors: torch.Tensor) -> None:
-        self.provenance.forget(*tensors)  # it refuses a tensor that has a weak reference
-        swap(*tensors)
+    def _choose_tier(self) -> None:
+        run, steps = self.run, self.trace.steps
+        if threading.get_ident() != self._thread or run.in_backward:
+            return
+        is_due = steps >= self._next_visit
+        self._next_visit *= 4 if is_due else 1
+        is_called = run.wants_depth and self._calls_for_depth < MOST_CALLS_FOR_DEPTH
+        self._calls_for_depth += is_called
+        # A mode that comes and goes makes compiled code compile again, and upsets the program's own modes.
+        if (
+            (is_due or is_called)
+            and run.is_observing
+            and not (run.is_compiled or intercept.has_other_modes())
+        ):
+            self._enter_deep_tier()
+        elif self._mode.active and (not run.is_observing or self._has_seen_enough()):
+            self._leave_deep_tier()
 
-    def _watched_grad(self) -> property:
-        inner: Any = vars(Parameter).get("grad") or torch.Tensor.grad
+    def _has_seen_enough(self) -> bool:
+        """The deep tier stays on while a flagged line has yet to run, and then for some steps more."""
+        awaited = [span for span in self._awaited if not self.run.timeline.has_run(span)]
+        if len(awaited) < len(self._awaited):
+            self._awaited = awaited
+            self._deep_until = max(self._deep_until, (self.trace.steps + 2, self._deep_until[1] + 2))
+        steps, passes = self._deep_until
+        return not awaited and (self.trace.steps >= steps or self.trace.backward_passes >= passes)
 
-        def read(parameter: Parameter) -> Any:
-            value = inner.__get__(parameter)
-            if not torch.compiler.is_compiling() and self.frames.is_user(frame := sys._getframe(1)):
-                self.safely(self.grad_reads.note, parameter, value is None, frame)
-            return value
+    # What torch tells us
 
-        return property(read, inner.__set__, inner.__delete__)
+    def _tell(self, event: str, *args: Any) -> None:
+        for watcher in self._watchers:
+            getattr(watcher, event)(*args)
 
-    # Backward passes and steps
+    def _switching(self, context: object, mode: bool) -> None:
+        self.run.provenance.grad_mode_changed()
+        if not mode and torch.is_grad_enabled() and not self._mode.is_updating:
+            self.run.switches.note(is_inference=False, in_depth=self.run.is_deep)
+
+    def _entering_inference(self, context: Any) -> None:
+        if context.mode and not torch.is_inference_mode_enabled():
+            self.run.switches.note(is_inference=True, in_depth=self.run.is_deep)
+
+    def _before_forward(self, module: Module, args: object) -> None:
+        run = self.run
+        if torch.compiler.is_compiling() or not run.is_deep:
+            return
+        self._mode.is_updating = False
+        if not run.in_backward:
+            run.safely(run.timeline.mark_call, sys._getframe(1))
+        run.models.note_call(module, run.timeline.latest or self.trace.start)
+        if self._idle_passes >= DEEP_PASSES and self.trace.backward_passes >= self._deep_until[1]:
+            self._choose_tier()  # the mode cannot leave during `backward()`, which runs inside it
 
     def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
         """Reentrant checkpoints nest passes, on the device's thread under CUDA; the outermost counts."""
-        roots = tensors_in([tensors])
-        is_deep = self._mode.active
-        if is_deep:
-            self.safely(self._reach, roots)
-        self._backward_depth += 1
+        run, roots = self.run, intercept.tensors_in([tensors])
+        run.safely(self._before_backward, roots)
+        run.in_backward += 1
+        error = None
         try:
             backward(tensors, *args, **kwargs)
+        except Exception as raised:
+            error = raised
+            raise
         finally:
-            self._backward_depth -= 1
-            if not self._backward_depth:
+            run.in_backward -= 1
+            if not run.in_backward:
                 self.trace.backward_passes += 1  # counted even after a fault, since stopping depends on it
                 self._idle_passes += 1
-                self.safely(self._after_backward, roots if is_deep else [])
-        if not self._backward_depth and self._idle_passes >= (self._most_idle_passes or math.inf):
+                run.safely(self._after_backward, roots, error)
+            error = None  # it holds this frame, and so the loss
+        if not run.in_backward and self._idle_passes >= (self._most_idle_passes or math.inf):
             self._halt(f"after {counted(self._idle_passes, 'backward pass')} with no optimizer step")
 
-    def _reach(self, roots: list[torch.Tensor]) -> None:
-        self._leaves += losses.leaves(roots)
+    def _before_backward(self, roots: list[torch.Tensor]) -> None:
+        if not self.run.in_backward:
+            self._reached = 0
+            self._tell("before_backward", roots)
+        for root in roots if self.run.is_deep else ():
+            self._reached |= self.run.provenance.reach.of(root)
 
-    def _after_backward(self, roots: list[torch.Tensor]) -> None:
-        reached, self._leaves = self._leaves, []
-        self.models.reached.update(map(id, reached))
-        at = self.grad_reads.backward_at = self.frames.here() or self.trace.start
-        self.grad_reads.by_deepspeed = any(
-            package_of(each) == "deepspeed" for each in outwards(sys._getframe())
-        )
-        if not roots:
-            return
+    def _after_backward(self, roots: list[torch.Tensor], error: Exception | None) -> None:
+        run = self.run
         if threading.get_ident() != self._thread:
-            self.log.gap("a backward pass ran on another thread")
-            return
-        is_early = self.trace.backward_passes <= DEEP_PASSES
-        has_dead_adapters = is_early and adapters.examine(self.log, self.models, at)
-        if is_early:
-            self._list_parameters()
-        if len(roots) == 1:
-            self.losses.examine(roots[0], reached, at, has_dead_adapters)
-        self.models.end_pass()
+            run.log.gap("a backward pass ran on another thread")
+            roots = []
+        key = run.here(), self._reached if run.is_deep else None
+        if run.is_deep and key[1]:  # an input that requires grad is a new leaf at each step
+            key = key[0], sum(each.bit for each in run.ledger.among(key[1]) if each.is_parameter or each.held)
+        run.last_pass = run.ledger.passes.setdefault(key, Pass(*key))
+        for entry in run.ledger.among(self._reached):
+            entry.reached = True
+        self._tell("after_backward", roots, run.last_pass, error)
+        self._note_size(run.timeline.end_pass())
+        run.models.end_pass()
+        run.provenance.escapes.latest.clear()
 
-    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling():
-            # Lightning runs the forward pass inside the step, as its closure.
-            self.is_updating = not any(map(callable, (*args[1:], *kwargs.values())))
+    def _note_size(self, nodes: int) -> None:
+        """A graph of a new size, after many of the same, means that the program does something new."""
+        is_steady = len(self._sizes) == STEADY_PASSES and len(set(self._sizes)) <= STEADY_PASSES // 2
+        if is_steady and nodes not in self._sizes and nodes not in self._odd_sizes and not self.run.is_deep:
+            self._odd_sizes.append(nodes)
+            self.run.wants_depth |= len(self._odd_sizes) < MOST_CALLS_FOR_DEPTH // 2
+        self._sizes.append(nodes)
 
-    def _after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling():
             return
-        self.is_updating, self._idle_passes = False, 0
-        # Subclasses and ZeRO call `step` several times for one update, with no backward pass between.
-        steps, last_pass = self._steps.get(id(optimizer), (0, -1))
-        if last_pass != self.trace.backward_passes or not last_pass:
-            self._steps[id(optimizer)] = steps + 1, self.trace.backward_passes
-            self.trace.steps = max(self.trace.steps, steps + 1)
-        if self._mode.active:
-            self.safely(self._note_step, optimizer)
-            if self.safely(self._has_seen_enough) and threading.get_ident() == self._thread:
-                self._leave_deep_tier()
+        # Lightning runs the forward pass inside the step, as its closure.
+        self._has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        self._mode.is_updating = not self._has_closure
+        self.run.safely(self._tell, "before_update", optimizer)
+        if not self._has_closure:
+            self._note_step(optimizer)
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if any(map(callable, (*args[1:], *kwargs.values()))):
+            self._note_step(optimizer)
+        self._mode.is_updating, self._idle_passes = False, 0
+        self.run.safely(self._after_update, optimizer)
+        self._choose_tier()
         if self._stop_after and self.trace.steps >= self._stop_after:
             self._halt(f"after {counted(self.trace.steps, 'optimizer step')}")
 
+    def _note_step(self, optimizer: Optimizer) -> None:
+        """Subclasses and ZeRO call `step` several times for one update, with no backward pass between."""
+        book, passes = self.run.ledger.book(optimizer), self.trace.backward_passes
+        if book.last_pass != passes or not passes:
+            self.run.safely(self._tell_step, optimizer)
+            book.steps, book.last_pass = book.steps + 1, passes
+            book.pending.clear()
+            self.trace.steps = max(self.trace.steps, book.steps)
+
+    def _tell_step(self, optimizer: Optimizer) -> None:
+        ledger, parameters = self.run.ledger, parameters_of(optimizer)
+        book = ledger.book(optimizer)
+        book.stepped_at = self.run.here()
+        ledger.take_stock(optimizer, book)
+        step = Step(optimizer, book, parameters, book.entries, list(map(grad_of, parameters)), [])
+        self._tell("on_step", step)
+
+    def _after_update(self, optimizer: Optimizer) -> None:
+        self._tell("after_update", optimizer)
+        self._updates += 1
+        if self.run.is_deep or not self._updates % STEPS_PER_WAIT:
+            self.run.meter.flush()
+
     def _halt(self, when: str) -> None:
         if self._has_halted:
-            self._cheap.enter_context(
-                insisting(Stop(when), filter(self.frames.is_user, outwards(sys._getframe())))
-            )
+            users = filter(self.frames.is_user, outwards(sys._getframe()))
+            self.run.cheap.callback(insisting(Stop(when), users))
         self._has_halted = True
         raise Stop(when)
 
-    def _note_step(self, optimizer: torch.optim.Optimizer) -> None:
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self.models.optimized.update(map(id, parameters))
-        self.losses.after_step(had_gradients=any(parameter.grad is not None for parameter in parameters))
-
-    def _has_seen_enough(self) -> bool:
-        """The deep tier stays on past its first steps while a flagged line has yet to run."""
-        if self.trace.steps < DEEP_STEPS and self.trace.backward_passes < DEEP_PASSES:
-            return False
-        ran = [span for each in self.trace.observations for span in each.spans]
-        ran += [cut.span for cut in self.provenance.generations()]
-        return all(any(finding.span.shares_a_row(span) for span in ran) for finding in self._awaited)
-
-    def _leave_deep_tier(self) -> None:
-        self._mode.take_off()
-        self._deep.close()
-        self.provenance.clear()
-
     # The end
 
-    def _list_parameters(self) -> None:
-        if parameters := named_parameters(self.models.roots()):
-            reached = self.models.reached
-            self.trace.parameters = [
-                ParameterState(n, p.requires_grad, id(p) in reached) for n, p in parameters
-            ]
+    def _conclude(self, error: BaseException | None) -> None:
+        run, trace = self.run, self.trace
+        if error is not None and (innermost := self._innermost(error)):
+            at = self.frames.span(innermost.tb_frame, innermost.tb_lasti, innermost.tb_lineno)
+            self._tell("on_error", error, at)
+        self._tell("conclude")
+        has_trained = trace.backward_passes > 0
+        trace.parameters = [entry.state(has_trained, trace.steps > 0) for entry in run.models.listed]
+        trace.terms = terms_of(run)
+        trace.ran = [span for span, _ in run.timeline.ran.values()]
+        if run.is_compiled or any(hasattr(root, "_orig_mod") for root in run.models.roots()):
+            run.log.gap("the tracer does not see inside `torch.compile`")
 
-    def _explain(self, error: BaseException) -> None:
-        innermost: TracebackType | None = None
-        entry = error.__traceback__
+    def _innermost(self, error: BaseException) -> TracebackType | None:
+        innermost, entry = None, error.__traceback__
         while entry:
             innermost = entry if self.frames.is_user(entry.tb_frame) else innermost
             entry = entry.tb_next
-        if innermost is None:
-            return
-        at = self.frames.span(innermost.tb_frame, innermost.tb_lasti, innermost.tb_lineno)
-        self.grad_reads.explain(error, at)
-        if isinstance(error, ValueError) and "empty parameter list" in str(error):
-            self.losses.explain_empty_optimizer(innermost.tb_frame, at)
-        is_explained = self.trace.gaps or any(each.finding for each in self.trace.observations)
-        if "does not require grad" in str(error) and not is_explained:
-            self.losses.unexplained(at)
-
-    def _conclude(self) -> None:
-        self.losses.conclude()
-        self.grad_reads.conclude()
-        if not self.trace.parameters:
-            self._list_parameters()
-        is_compiled = any(hasattr(root, "_orig_mod") for root in self.models.roots())
-        if is_compiled or _compiled_graphs() > self._graphs:
-            self.log.gap("the tracer does not see inside `torch.compile`")
+        return innermost
 
 
-class _Mode(Observer):
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
-        self.tracer = tracer
+def _ignore_warning(patches: intercept.Patches, message: str) -> None:
+    """`catch_warnings` would also undo the filters that the program adds meanwhile."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or not self.active or self.tracer.is_updating:
-            return func(*args, **kwargs)
-        tracer = self.tracer
-        name = tracer.safely(name_of, func)
-        if name in UNFOLLOWED:
-            return func(*args, **kwargs)
-        operands = tracer.safely(tracer.before_call, name, (*args, *kwargs.values()))
-        try:
-            result = func(*args, **kwargs)
-        except Exception:
-            tracer.safely(tracer.after_call, name, operands, None, True)
-            raise
-        if operands:
-            tracer.safely(tracer.after_call, name, operands, result, False)
-        return result
+    def undo() -> None:
+        filters: Any = warnings.filters
+        filters[:] = [each for each in filters if getattr(each[1], "pattern", None) != message]
 
-
-def _compiled_graphs() -> int:
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
+    patches.callback(undo)
+    warnings.filterwarnings("ignore", message)
 
 
 def _go_inert() -> None:
     """A forked DataLoader worker inherits the hooks, and has no one to report to."""
     for tracer in _running:
-        tracer._observing = tracer._mode.active = False
+        tracer.run.is_observing = tracer.run.is_deep = False
 
 
 if hasattr(os, "register_at_fork"):

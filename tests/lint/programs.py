@@ -11,9 +11,9 @@ PRELUDE = (
 )
 
 
-def read_cases():
+def read_cases(folder=Path(__file__).parent):
     """A `[case name]` starts with train.py, and `[file name]` starts another. `...imports` is PRELUDE."""
-    for path in sorted(Path(__file__).with_name("cases").glob("*.txt")):
+    for path in sorted((folder / "cases").glob("*.txt")):
         parts = re.split(r"^\[case (.+)\]\n", path.read_text().replace("...imports\n", PRELUDE), flags=re.M)
         for name, text in zip(parts[1::2], parts[2::2], strict=True):
             pieces = ["train.py", *re.split(r"^\[file (.+)\]\n", text, flags=re.M)]

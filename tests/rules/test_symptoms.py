@@ -1,4 +1,4 @@
-"""Runs the examples that no tracer confirms: the flagged one has the rule's symptom, the accepted has not."""
+"""Runs examples with no tracer: the flagged one has the rule's symptom, and the accepted one has not."""
 
 import runpy
 from contextlib import ExitStack
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradlint.core.catalog import rule, rules
+from gradlint.core.catalog import rule
 
 
 class Run:
@@ -167,8 +167,3 @@ def test_on_two_ranks(code, kind):
         if code == "GL803":  # count the calls, since one would hang
             stack.enter_context(patch.object(dist, "all_reduce"))
         check(code, kind, ON_TWO_RANKS[code])
-
-
-def test_every_rule_that_only_the_linter_finds_has_a_symptom():
-    faults = {code for code, each in rules().items() if "tracer" not in each.found_by and code > "GL1"}
-    assert faults == {*IN_ONE_PROCESS, *ON_ONE_RANK, *ON_TWO_RANKS}

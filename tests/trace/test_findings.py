@@ -152,7 +152,7 @@ def test_what_was_not_traced_is_not_called_healthy():
         thread.start()
         thread.join()
     with pytest.raises(RuntimeError), gradlint.watch() as unexplained:
-        model(torch.ones(2)).argmax().float().backward()
+        torch.ones(()).backward()
     for report, says in (
         (idle, "no backward pass"),
         (threaded, "another thread"),

@@ -43,7 +43,7 @@ def test_the_program_sees_what_python_would_show_it(program, tmp_path):
 
 def test_steps(tmp_path):
     write(tmp_path, {"a.py": LOOP})
-    done = gradlint("run", "--steps", "2", "a.py", cwd=tmp_path)
+    done = gradlint("run", "--steps", "2", "--output-format", "concise", "a.py", cwd=tmp_path)
     assert done.stdout == "finished 0\nTraced 2 backward passes and 2 optimizer steps. No fault found.\n"
     assert done.returncode == 0
 
@@ -81,7 +81,7 @@ def test_suspicions_are_refuted_confirmed_or_not_run(tmp_path):
     assert verdicts(traced(tmp_path, "a.py")[1]) == [
         ("GL401", "possible", "refuted"),
         ("GL401", "possible", "not-run"),
-        ("GL401", "error", "confirmed"),
+        ("GL404", "warning", "confirmed"),
     ]
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import re
 import sys
-import weakref
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +11,20 @@ import torch
 from gradlint.core import facts
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
+from gradlint.core.text import counted, listed
 from gradlint.trace import frames
-from gradlint.trace.log import Log
-from gradlint.trace.models import Models
+from gradlint.trace.intercept import Call
+from gradlint.trace.run import Run, Watcher
+from gradlint.trace.weak import WeakTable
 
 # These are not uses of its values, or not yet: only the linter can tell what becomes of the result.
 HARMLESS_ALONE = facts.words("convert") - {"clone"} | {"data", "detach", "__repr__", "__format__"}
 NOT_USES = frozenset({"grad", "requires_grad_"})
 OWN_FRAMES = ("gradlint", "torch")
+OWN_SAVES = {
+    name for fact in facts.with_effect("save") if "own-weights" in fact.traits for name in fact.methods
+}
+MISMATCH = re.compile(r"size mismatch for (\S+): .* the shape in current model is torch\.Size\(\[0\]\)")
 
 
 class Placeholder(NamedTuple):
@@ -27,13 +32,41 @@ class Placeholder(NamedTuple):
     shape: list[int]  # when it is whole
 
 
-class Partitions:
-    def __init__(self, log: Log, models: Models, places: frames.Frames, watched: Sequence[Span]) -> None:
-        self.log, self.models, self.frames, self.watched = log, models, places, watched
-        self._views: dict[int, tuple[weakref.ref[torch.Tensor], Placeholder]] = {}  # such as `weight.data`
+class Partitions(Watcher):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.models, self.frames = run.models, run.frames
+        self.watched = [span for finding in run.flagged("GL801") for span in finding.spans]
+        self._views: WeakTable[torch.Tensor, Placeholder] = WeakTable()  # such as `weight.data`
         self._reported: dict[object, Span] = {}
 
-    def note(self, name: str, tensors: Sequence[torch.Tensor], result: object, raised: bool) -> None:
+    def start(self) -> None:
+        self.run.before(torch.nn.Module, "state_dict", self._collecting)
+
+    def _collecting(self, module: torch.nn.Module, *args: Any, destination: Any = None, **_: Any) -> None:
+        """Models are saved long after the deep tier has ended."""
+        if args or destination is not None or "deepspeed" not in sys.modules:
+            return
+        empty = [name for name, each in module.named_parameters() if self._placeholder(each)]
+        origin = self.frames.origin() if empty else None
+        if origin and "deepspeed" not in origin.libraries:
+            evidence = f"{counted(len(empty), 'weight')} ({listed(empty)}) were collected with shape [0]"
+            if origin.calls & OWN_SAVES and origin.calls.isdisjoint(facts.words("save") - OWN_SAVES):
+                self.log.fault("GL801", "save", origin.span, evidence)
+            self.log.note("GL801", Weight.SYMPTOM, evidence, origin.span)
+
+    def on_error(self, error: BaseException, at: Span) -> None:
+        if "deepspeed" in sys.modules and (names := MISMATCH.findall(str(error))):
+            evidence = (
+                f"{counted(len(names), 'weight')} ({listed(names)}) had shape [0] when the values were loaded"
+            )
+            self.log.fault("GL801", "load", at, evidence)
+
+    def on_call(self, call: Call) -> None:
+        if "deepspeed" in sys.modules or self.watched:
+            self._note(call.name, [operand.tensor for operand in call.operands], call.result, call.raised)
+
+    def _note(self, name: str, tensors: list[torch.Tensor], result: object, raised: bool) -> None:
         parameters = [tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter)]
         if not (parameters or self._views):
             return
@@ -72,7 +105,7 @@ class Partitions:
             return
         is_fault = raised or name not in HARMLESS_ALONE
         if not is_fault and isinstance(result, torch.Tensor) and not isinstance(result, torch.nn.Parameter):
-            self._views[id(result)] = weakref.ref(result), empty
+            self._views[result] = empty
         if (span, is_fault) in self._reported:
             return
         self._reported[span, is_fault] = span
@@ -89,5 +122,4 @@ class Partitions:
     def _placeholder(self, tensor: Any) -> Placeholder | None:
         if hasattr(tensor, "ds_status") and tensor.ds_status.name == "NOT_AVAILABLE":
             return Placeholder(id(tensor), list(tensor.ds_shape))
-        view = self._views.get(id(tensor))
-        return view[1] if view and view[0]() is tensor else None
+        return self._views.get(tensor)

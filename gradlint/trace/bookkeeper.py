@@ -1,0 +1,155 @@
+"""Keeps the ledger: who made, froze, loaded or changed each parameter, and which optimizer applied what."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import Module, Parameter
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from gradlint.trace.frames import is_inside
+from gradlint.trace.intercept import Call, tensors_in
+from gradlint.trace.ledger import Entry, Pass, grad_of, parameters_of
+from gradlint.trace.meter import Readings
+from gradlint.trace.run import Run, Step, Watcher
+
+OVERWRITES = ("copy_", "__setitem__")
+MOST_CENSUSES = 2  # between two steps
+
+
+class Bookkeeper(Watcher):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._censuses = 0
+
+    def start(self) -> None:
+        run = self.run
+        run.after(Parameter, "__new__", self._born)
+        run.before(Parameter, "requires_grad_", self._set_trainable)
+        run.before(Parameter, "__setattr__", self._set_attribute)
+        run.after(Module, "load_state_dict", self._loaded)
+        run.after(Optimizer, "__init__", self._optimizer_made)
+        run.before(LRScheduler, "__init__", self._scheduled)
+
+    def _born(self, parameter: torch.Tensor, *_: Any, **__: Any) -> None:
+        self.ledger.note_birth(parameter, self.run.frames.origin())
+
+    def _set_trainable(self, parameter: Parameter, requires_grad: bool = True) -> None:
+        entry = self.ledger.entry(parameter)
+        entry.trainable = bool(requires_grad)
+        if requires_grad and not parameter.requires_grad:
+            entry.unfrozen = self.run.frames.origin()
+        elif not requires_grad and (parameter.requires_grad or not entry.frozen):
+            entry.frozen = self.run.frames.origin()
+
+    def _set_attribute(self, parameter: Parameter, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self._set_trainable(parameter, value)
+        elif name == "data" and isinstance(value, torch.Tensor):
+            entry = self.ledger.entry(parameter)
+            if value.dtype != parameter.dtype:
+                entry.converted_at = self.run.frames.here()
+            elif entry.frozen and entry.frozen.by_adapters and not self.run.by_deepspeed:
+                origin = (
+                    self.run.frames.origin()
+                )  # merging takes away the adapters, which were all that trained
+                entry.frozen = origin if origin and origin.freezes_all else entry.frozen
+            elif self._is_users_write():
+                self._written(entry, is_overwritten=True)
+
+    def _is_users_write(self) -> bool:
+        """Not `Module.to`, which also sets `.data`."""
+        origin = self.run.frames.origin() if self.run.frames.direct_caller() else None
+        return origin is not None and origin.by_user and "_apply" not in origin.calls
+
+    def _loaded(self, result: Any, module: Module, state_dict: Any, *_: Any, **__: Any) -> None:
+        missing = set(getattr(result, "missing_keys", ()))
+        for name, parameter in module.named_parameters():
+            if name not in missing:
+                self._written(self.ledger.entry(parameter), is_overwritten=True)
+
+    def _written(self, entry: Entry, is_overwritten: bool) -> None:
+        entry.is_loaded |= is_overwritten
+        entry.by_hand |= self.run.trace.backward_passes > 0 and not entry.is_sharded
+
+    def on_write(self, call: Call) -> None:
+        for tensor in tensors_in(call.args[:1]):
+            tag = next((each.tag for each in call.operands if each.tensor is tensor), None)
+            is_leaf = isinstance(tensor, Parameter)
+            if entry := self.ledger.entry(tensor) if is_leaf else tag and tag.alias:
+                self._written(entry, call.name in OVERWRITES)
+
+    def _optimizer_made(self, _: None, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        book = self.ledger.book(optimizer, self.run.frames.origin())
+        # A new phase of training gets the deep tier again.
+        self.run.wants_depth |= [each.span for each in self.ledger.books].count(book.span) == 1
+
+    def _scheduled(self, scheduler: LRScheduler, optimizer: Any = None, *_: Any, **__: Any) -> None:
+        if book := isinstance(optimizer, Optimizer) and self.ledger.optimizers.get(optimizer):
+            book.scheduled_at = self.run.frames.here()
+
+    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
+        self.run.by_deepspeed |= self.run.is_deep and is_inside("deepspeed")
+        if self.run.is_deep and self._censuses < MOST_CENSUSES:
+            self._censuses += 1
+            self.run.models.census()
+        for optimizer, book in self.ledger.optimizers.items():
+            if done.reached and not any(entry.is_sharded for entry in book.entries[:1]):
+                is_fed = bool(done.reached & book.bits)
+            else:
+                is_fed = any(grad_of(parameter) is not None for parameter in parameters_of(optimizer))
+            if is_fed:
+                book.pending[done] = book.pending.get(done, 0) + 1
+
+    def on_step(self, step: Step) -> None:
+        self._censuses = 0
+        if latest := self.run.last_pass:
+            latest.next = latest.next or step.book
+            is_new = not step.book.steps and step.book not in latest.discarded  # unknown until now, perhaps
+            if is_new and (latest.reached is None or latest.reached & step.book.bits):
+                step.book.pending.setdefault(latest, 1)
+        step.book.is_scheduled = any("initial_lr" in group for group in step.optimizer.param_groups)
+        for done in step.book.pending:
+            done.applied.add(step.book)
+        for entry, parameter, gradient in zip(step.entries, step.parameters, step.gradients, strict=True):
+            entry.steps += 1
+            if gradient is not None and parameter.requires_grad:
+                entry.pauses += entry.fed > 0 and entry.missed > 1
+                entry.fed, entry.missed = entry.fed + 1, 0
+            else:
+                entry.pauses += entry.fed > 0 and not step.book.steps  # a new optimizer, so a new phase
+                entry.missed += 1
+                self.run.wants_depth |= entry.missed == 2 and entry.has_stopped
+        # A fused optimizer is given scaled gradients, and skips the step itself if they have overflowed.
+        overflow = getattr(step.optimizer, "found_inf", None)
+        step.on_measured.append(partial(note_gradients, step.entries))
+        self.run.meter.largest([*step.gradients, overflow], partial(_hand_out, step.on_measured))
+
+    def conclude(self) -> None:
+        run = self.run
+        if not run.models.listed:
+            run.models.census()
+        if not run.trace.steps:
+            alive = [each for root in run.models.roots() for each in root.parameters()]
+            entries = list(map(self.ledger.entry, alive))
+            run.meter.largest(list(map(grad_of, alive)), partial(note_gradients, entries))
+        run.meter.flush()
+        if run.by_deepspeed:
+            for entry in run.models.listed:
+                entry.held, entry.steps = True, run.trace.steps
+
+
+def _hand_out(listeners: list[Callable[[Readings], None]], readings: Readings) -> None:
+    *gradients, overflow = readings
+    for listener in listeners:
+        listener([None] * len(gradients) if overflow else gradients)
+
+
+def note_gradients(entries: list[Entry], readings: Readings) -> None:
+    for entry, reading in zip(entries, readings, strict=True):
+        if reading is not None:
+            entry.gradient, entry.nonzero = reading, entry.nonzero or reading != 0

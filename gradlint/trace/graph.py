@@ -1,0 +1,82 @@
+"""Reading autograd's graph. A set of leaves is an integer, with the ledger's bit for each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+Node = Any
+LEAF = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+NEAR = 4  # operations
+
+
+def node_of(tensor: torch.Tensor) -> Node:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view made under `no_grad`, whose base has changed since
+        return None
+
+
+def inputs_of(node: Node) -> list[Node]:
+    return [earlier for earlier, _ in node.next_functions if earlier is not None]
+
+
+def walk(roots: Iterable[torch.Tensor]) -> Iterator[Node]:
+    """Every node that a backward pass from these would run."""
+    pending = [node for node in map(node_of, roots) if node is not None]
+    seen = set(pending)
+    while pending:
+        yield (node := pending.pop())
+        fresh = [earlier for earlier in dict.fromkeys(inputs_of(node)) if earlier not in seen]
+        seen.update(fresh)
+        pending += fresh
+
+
+def stems(node: Node) -> frozenset[int]:
+    """The numbers of a node and of those just before it."""
+    found: set[int] = set()
+    layer = [node] if node is not None else []
+    for _ in range(NEAR):
+        found.update(each._sequence_nr() for each in layer if type(each) is not LEAF)
+        layer = [earlier for each in layer[:8] for earlier in inputs_of(each)]
+    return frozenset(found)
+
+
+class Reach:
+    """The leaves behind a tensor. Answers are kept in the nodes' metadata, and so die with the graph."""
+
+    def __init__(self, bit_of: Callable[[torch.Tensor], int]) -> None:
+        self._bit_of, self._key = bit_of, object()
+
+    def of(self, tensor: torch.Tensor) -> int:
+        node = node_of(tensor)
+        if node is None:
+            return self._bit_of(tensor) if tensor.requires_grad else 0
+        return self.of_node(node)
+
+    def of_node(self, root: Node) -> int:
+        pending = [root] if self._known(root) is None else []
+        while pending:
+            bits, size = 0, len(pending)
+            for earlier in inputs_of(node := pending[-1]):
+                if (known := self._known(earlier)) is None:
+                    pending.append(earlier)
+                else:
+                    bits |= known
+            if len(pending) == size:
+                node.metadata[self._key] = bits
+                pending.pop()
+        return self._known(root) or 0
+
+    def block(self, tensor: torch.Tensor) -> None:
+        """Its operation's derivative is zero everywhere, so nothing is reached through it."""
+        if (node := node_of(tensor)) is not None:
+            node.metadata[self._key] = 0
+
+    def _known(self, node: Node) -> int | None:
+        if type(node) is LEAF:
+            return self._bit_of(node.variable)
+        known: int | None = node.metadata.get(self._key)
+        return known

@@ -1,0 +1,221 @@
+"""What has happened to each parameter and each optimizer. The records outlive the objects."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from gradlint.core.finding import Span
+from gradlint.core.observation import ParameterState, Status
+from gradlint.trace.frames import Origin
+from gradlint.trace.weak import WeakTable
+
+MOST_BOOKS = 8  # for one line, since an inner loop may make an optimizer at every step
+HISTORY = ("is_parameter", "born", "trainable", "frozen", "unfrozen", "converted_at", "is_loaded")
+grad_of = torch.Tensor.grad.__get__  # type: ignore[union-attr]  # unseen by the watch on `Parameter.grad`
+
+
+class Layer(NamedTuple):
+    """The module that holds a parameter."""
+
+    path: str
+    model: int  # the id of the outermost module
+    is_own: bool  # the user's code put it together, not a library's
+    is_loose: bool  # no module of the user's or of a library's is around it
+    family: object  # the same for members of one list or dictionary of modules, such as experts
+    is_training: bool
+    was_called: bool
+    called_at: Span | None  # the user's line that led to its latest call with gradients on
+
+
+@dataclass(eq=False)
+class Entry:
+    """A parameter, or any other leaf of a graph."""
+
+    is_parameter: bool
+    born: Origin | None = None
+    bit: int = 0
+    name: str = ""
+    position: int = 0  # among the parameters of the models
+    size: int = 0
+    layer: Layer | None = None
+    trainable: bool = True
+    is_sharded: bool = False  # so that one rank cannot tell whether it learns
+    frozen: Origin | None = None
+    unfrozen: Origin | None = None
+    converted_at: Span | None = None  # to another dtype
+    is_loaded: bool = False  # its first values were overwritten
+    by_hand: bool = False  # something other than an optimizer changes it, as an average does
+    grad_is_read: bool = False  # by the user's code
+    reached: bool = False  # by a backward pass that was traced in depth
+    held: bool = False  # by an optimizer
+    steps: int = 0  # that an optimizer took with it
+    fed: int = 0  # those of them at which it had a gradient
+    missed: int = 0  # the steps since it last had one
+    pauses: int = 0  # how often it got one again after that
+    gradient: float | None = None
+    nonzero: bool = False  # whether any of its gradients was
+    is_stuck: bool = False  # no step changed it
+
+    @property
+    def born_at(self) -> Span | None:
+        return self.born.span if self.born else None
+
+    @property
+    def is_adapter(self) -> bool:
+        return bool(self.born and self.born.by_adapters)
+
+    @property
+    def has_gradient(self) -> bool:
+        """Zeros count only if a graph led to it: they may be left over, or come from a flat function."""
+        return self.reached or self.nonzero or (self.fed > 0 and self.gradient is None)
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.fed > 0 and self.missed >= 2 and not self.pauses
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether the user's own code made it, with random values."""
+        if self.born:
+            return self.born.by_user and not (self.born.is_copy or self.is_loaded)
+        return bool(self.layer and self.layer.is_own) and not self.is_loaded
+
+    def state(self, has_trained: bool, has_optimizer: bool) -> ParameterState:
+        if not self.trainable and (not self.fed or self.missed):
+            status = Status.FROZEN
+        elif not self.has_gradient or self.has_stopped:
+            status = Status.UNREACHED if has_trained and not self.is_sharded else Status.UNKNOWN
+        elif self.gradient is not None and not math.isfinite(self.gradient):
+            status = Status.NON_FINITE
+        elif self.gradient == 0 and not (self.nonzero or self.is_sharded):
+            status = Status.ZERO
+        elif not (self.held or self.by_hand):
+            status = Status.NOT_IN_OPTIMIZER if has_optimizer else Status.UNKNOWN
+        elif self.is_stuck:
+            status = Status.NOT_UPDATED
+        else:
+            status = Status.LEARNING if self.steps or self.by_hand else Status.UNKNOWN
+        return ParameterState(self.name, self.trainable, self.has_gradient, status, self.size, self.gradient)
+
+
+@dataclass(eq=False)
+class Pass:
+    """The backward passes of one line that reach the same leaves."""
+
+    span: Span
+    reached: int | None  # None beyond the deep tier
+    next: Book | None = None  # the optimizer that steps right after it
+    applied: set[Book] = field(default_factory=set)  # the optimizers that stepped with its gradients
+    discarded: set[Book] = field(default_factory=set)  # those whose share was cleared before a step
+
+
+@dataclass(eq=False)
+class Book:
+    """An optimizer."""
+
+    made: Origin | None
+    groups: list[list[Entry]] = field(default_factory=list)
+    scheduled_at: Span | None = None
+    is_scheduled: bool = False
+    stepped_at: Span | None = None
+    steps: int = 0
+    last_pass: int = -1  # how many backward passes had run at its latest step
+    pending: dict[Pass, int] = field(default_factory=dict)  # passes that await a step, and how often
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for group in self.groups for entry in group]
+
+    @property
+    def bits(self) -> int:
+        return bits_of(self.entries)
+
+    @property
+    def made_at(self) -> Span | None:
+        return self.made.span if self.made else None
+
+    @property
+    def span(self) -> Span | None:
+        return self.made_at or self.stepped_at
+
+
+def bits_of(entries: Iterable[Entry]) -> int:
+    return sum({entry.bit for entry in entries})
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class Ledger:
+    """Parameters are known by id only: a weak reference to one would break `swap_tensors`."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []  # those that have a bit, in its order
+        self.books: list[Book] = []
+        self.passes: dict[tuple[Span, int | None], Pass] = {}
+        self.optimizers: WeakTable[Optimizer, Book] = WeakTable()
+        self._by_id: dict[int, Entry] = {}
+        self._books_at: Counter[Span | None] = Counter()
+
+    def inherit(self, earlier: Ledger) -> None:
+        """Take over where things came from, but not how they have fared."""
+        for key, old in earlier._by_id.items():
+            if old.is_parameter:
+                self._by_id[key] = Entry(**{name: getattr(old, name) for name in HISTORY})
+        for optimizer, book in earlier.optimizers.items():
+            self.book(optimizer, book.made).scheduled_at = book.scheduled_at
+
+    def note_birth(self, parameter: torch.Tensor, origin: Origin | None) -> None:
+        """This also forgets the dead parameter that had the same id."""
+        self._by_id[id(parameter)] = Entry(True, origin, trainable=parameter.requires_grad)
+
+    def entry(self, tensor: torch.Tensor) -> Entry:
+        found = self._by_id.get(id(tensor))
+        if found is None:
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            found = self._by_id[id(tensor)] = Entry(is_parameter, trainable=tensor.requires_grad)
+        return found
+
+    def bit(self, tensor: torch.Tensor) -> int:
+        return self.entry(tensor).bit or self.enlist(tensor).bit
+
+    def enlist(self, tensor: torch.Tensor) -> Entry:
+        """The entry of a tensor that takes part in training."""
+        entry = self.entry(tensor)
+        if not entry.bit:
+            entry.bit = 1 << len(self.entries)
+            self.entries.append(entry)
+        return entry
+
+    @property
+    def trainees(self) -> int:
+        """The leaves that may be meant to train: not an input that only requires grad."""
+        return bits_of(entry for entry in self.entries if entry.is_parameter or entry.held)
+
+    def among(self, bits: int) -> list[Entry]:
+        digits = reversed(f"{bits:b}")
+        return [entry for entry, digit in zip(self.entries, digits, strict=False) if digit == "1"]
+
+    def book(self, optimizer: Optimizer, made: Origin | None = None) -> Book:
+        book = self.optimizers.get(optimizer)
+        if book is None:
+            book = self.optimizers[optimizer] = Book(made)
+            self._books_at[book.span] += 1
+            if made is None or self._books_at[book.span] <= MOST_BOOKS:
+                self.books.append(book)
+            self.take_stock(optimizer, book)
+        return book
+
+    def take_stock(self, optimizer: Optimizer, book: Book) -> None:
+        find = self.enlist if book in self.books else self.entry
+        book.groups = [list(map(find, group["params"])) for group in optimizer.param_groups]
+        for entry in book.entries:
+            entry.held = True

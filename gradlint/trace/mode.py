@@ -1,0 +1,100 @@
+"""The deep tier's view of torch's calls: a function mode, and patches for the calls that it cannot see."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from gradlint.core import facts
+from gradlint.core.finding import Span
+from gradlint.trace import intercept
+from gradlint.trace.intercept import Call, Observer, is_inplace, name_of, tensors_in
+from gradlint.trace.run import Run, Watcher
+from gradlint.trace.tags import Operand
+
+UNFOLLOWED = facts.words("metadata", "fresh") | {"backward", "_set_grad_enabled"}
+NOT_VALUES = facts.words("size") | {"grad", "grad="}
+
+
+class Mode(Observer):
+    def __init__(self, run: Run, watchers: Sequence[Watcher]) -> None:
+        super().__init__()
+        self.run = run
+        self.is_updating = False  # inside an optimizer's arithmetic, where only a cleared gradient matters
+        self._on_call = [each.on_call for each in watchers if type(each).on_call is not Watcher.on_call]
+        self._on_write = [each.on_write for each in watchers if type(each).on_write is not Watcher.on_write]
+
+    def start(self) -> None:
+        patches = self.run.deep
+        intercept.keep_fast_paths(patches)
+        intercept.wrap(patches, torch.utils, "swap_tensors", self._swap_tensors)
+        intercept.wrap(patches, torch.utils.checkpoint, "check_backward_validity", self._checkpoint)
+        intercept.wrap(patches, torch, "from_numpy", self._unseen("from_numpy", 0))
+        intercept.wrap(patches, type(torch.autograd.Variable), "__call__", self._unseen("detach", 1))
+        self.push_on()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or not (self.active and self.run.is_deep):
+            return func(*args, **kwargs)
+        if self.is_updating and func is not torch.Tensor.zero_:
+            return func(*args, **kwargs)
+        name = self.run.safely(name_of, func)
+        if name in UNFOLLOWED:
+            return func(*args, **kwargs)
+        return self._follow(name, func, args, kwargs, sys._getframe(1))
+
+    def _follow(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType) -> Any:
+        safely = self.run.safely
+        before = safely(self._before, name, args, kwargs, caller)
+        try:
+            result = func(*args, **kwargs)
+        except Exception:
+            safely(self._after, name, args, before, None, True)
+            raise
+        safely(self._after, name, args, before, result, False)
+        return result
+
+    def _before(
+        self, name: str, args: Any, kwargs: dict[str, Any], caller: FrameType
+    ) -> tuple[list[Operand], Span | None, bool]:
+        writes, operand = is_inplace(name, kwargs), self.run.provenance.operand
+        operands = [operand(tensor, writes) for tensor in tensors_in((*args, *kwargs.values()))]
+        return operands, self.run.timeline.mark(caller), writes
+
+    def _after(self, name: str, args: Any, before: Any, result: Any, raised: bool) -> None:
+        operands, at, writes = before
+        call = Call(name, args, operands, result, tensors_in([result]), at, raised)
+        if not raised and name not in NOT_VALUES:
+            self.run.provenance.record(call)
+        for observe in self._on_call:
+            observe(call)
+        for observe in self._on_write if writes and operands and not raised else ():
+            observe(call)
+
+    def _unseen(self, name: str, first: int) -> Callable[..., Any]:
+        """Treat a call as the named operation on its arguments from the `first` on."""
+
+        def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            def call(*rest: Any, **options: Any) -> Any:
+                return original(*args[:first], *rest, **options)
+
+            if not (self.run.is_deep and intercept.is_on_this_thread(self)):
+                return original(*args, **kwargs)
+            return self._follow(name, call, args[first:], kwargs, sys._getframe())
+
+        return around
+
+    def _swap_tensors(self, swap: Callable[..., None], *tensors: torch.Tensor) -> None:
+        for tensor in tensors:  # it refuses a tensor that has a weak reference
+            self.run.provenance.tags.discard(tensor)
+        swap(*tensors)
+
+    def _checkpoint(self, check: Callable[..., None], inputs: Any) -> None:
+        self.run.safely(self.run.provenance.note_checkpoint, inputs)
+        check(inputs)

@@ -1,0 +1,161 @@
+"""One traced run, as the watchers see it."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from gradlint.core.finding import Finding, Span
+from gradlint.core.observation import Trace
+from gradlint.trace import intercept
+from gradlint.trace.frames import CellFinder, Frames
+from gradlint.trace.intercept import Call, Patches
+from gradlint.trace.ledger import Book, Entry, Ledger, Pass
+from gradlint.trace.log import Log
+from gradlint.trace.meter import Meter, Readings
+from gradlint.trace.models import Models, every
+from gradlint.trace.provenance import Provenance
+from gradlint.trace.switches import Switches
+from gradlint.trace.tags import Loss
+from gradlint.trace.timeline import Timeline
+
+
+class Step(NamedTuple):
+    """An optimizer's step, with the gradients that it applies."""
+
+    optimizer: Optimizer
+    book: Book
+    parameters: list[torch.Tensor]
+    entries: list[Entry]
+    gradients: list[torch.Tensor | None]
+    on_measured: list[Callable[[Readings], None]]  # these get each gradient's largest value, when it is known
+
+
+class Run:
+    def __init__(
+        self, suspected: Sequence[Finding], find_cell: CellFinder | None, start: Span | None
+    ) -> None:
+        self.suspected = suspected
+        self.frames = Frames(find_cell)
+        self.trace = Trace(start=start or self.frames.here() or Span(""))
+        self.log = Log(self.trace)
+        self.ledger, self.meter = Ledger(), Meter()
+        self.timeline, self.switches = Timeline(self.frames), Switches(self.frames)
+        self.models = Models(self.ledger, self.frames)
+        self.provenance = Provenance(self.frames, self.timeline, self.ledger, self.switches)
+        self.cheap, self.deep = Patches(), Patches()
+        self.losses: dict[Pass, Loss] = defaultdict(Loss)
+        self.last_pass: Pass | None = None
+        self.is_observing = self.is_deep = self.wants_depth = False
+        self.window = 0  # how often the deep tier has begun
+        self.in_backward = 0  # how many passes are open; reentrant checkpoints nest them
+        self.by_deepspeed = False  # whose optimizers hold copies, and which clears `.grad` itself
+        self.is_cut_short = False  # by gradlint, an interrupt or an error
+        self._graphs = _compiled_graphs()
+
+    @property
+    def is_compiled(self) -> bool:
+        return _compiled_graphs() > self._graphs
+
+    def find_optimizers(self) -> None:
+        """Add the older ones that have not stepped in this run."""
+        for optimizer in every(Optimizer):
+            self.ledger.take_stock(optimizer, self.ledger.book(optimizer))
+
+    @property
+    def backward_at(self) -> Span:
+        return self.last_pass.span if self.last_pass else self.trace.start
+
+    def here(self) -> Span:
+        return self.frames.here() or self.trace.start
+
+    def flagged(self, code: str) -> list[Finding]:
+        return [finding for finding in self.suspected if finding.code == code]
+
+    def safely(self, observe: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run the tracer's own work unseen by any mode. A fault in it ends the trace, never the program."""
+        if not self.is_observing:
+            return None
+        try:
+            with torch._C.DisableTorchFunction():
+                return observe(*args, **kwargs)
+        except Exception as error:
+            self.is_observing = self.is_deep = False
+            self.log.gap(f"the tracer stopped observing, because of a bug in gradlint: {error!r}")
+            return None
+
+    def probe(self, node: Any, then: Callable[[Readings, Readings], None]) -> None:
+        """Measure the gradients that a node of the graph receives and passes on."""
+
+        def split(received: int, readings: Readings) -> None:
+            then(readings[:received], readings[received:])
+
+        def hook(passed_on: tuple[Any, ...], received: tuple[Any, ...]) -> None:
+            if self.in_backward:
+                self.safely(self.meter.largest, [*received, *passed_on], partial(split, len(received)))
+
+        node.register_hook(hook)
+
+    def before(self, owner: Any, name: str, observe: Callable[..., Any]) -> None:
+        """Show each call of a function to `observe`, for the whole run."""
+
+        def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            self.safely(observe, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        if hasattr(owner, name):  # older releases of torch lack some
+            intercept.wrap(self.cheap, owner, name, around)
+
+    def after(self, owner: Any, name: str, observe: Callable[..., Any]) -> None:
+        """The same once the call has returned. `observe` gets its result first."""
+
+        def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            self.safely(observe, result, *args, **kwargs)
+            return result
+
+        if hasattr(owner, name):
+            intercept.wrap(self.cheap, owner, name, around)
+
+
+class Watcher:
+    """Looks for one family of symptoms. The tracer calls these in the order in which things happen."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.log, self.ledger = run, run.log, run.ledger
+
+    def start(self) -> None:
+        """Add patches of its own."""
+
+    def on_call(self, call: Call) -> None:
+        """Any call of torch's, in the deep tier."""
+
+    def on_write(self, call: Call) -> None:
+        """A call that changed its first argument, in the deep tier."""
+
+    def before_backward(self, roots: list[torch.Tensor]) -> None: ...
+
+    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None: ...
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """The weights are still the old ones. With a closure, the gradients are yet to come."""
+
+    def on_step(self, step: Step) -> None: ...
+
+    def after_update(self, optimizer: Optimizer) -> None: ...
+
+    def on_error(self, error: BaseException, at: Span) -> None:
+        """The program raised. `at` is the user's innermost line in the traceback."""
+
+    def conclude(self) -> None: ...
+
+
+def _compiled_graphs() -> int:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0

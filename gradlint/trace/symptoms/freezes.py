@@ -1,0 +1,173 @@
+"""Freezes that leave nothing to train, that undo what the user asked for, or that come late."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from gradlint.core.finding import Severity, Span
+from gradlint.core.observation import Weight
+from gradlint.core.text import counted
+from gradlint.trace.ledger import Entry, Pass, parameters_of
+from gradlint.trace.log import named, part
+from gradlint.trace.models import named_parameters
+from gradlint.trace.run import Run, Step, Watcher
+
+NOTHING_LEFT = "nothing is left to train here"
+
+
+class Freezes(Watcher):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._all_frozen: tuple[list[Entry], Span] | None = None  # waits for a step that changes nothing
+        self._last_layer: list[Entry] = []
+
+    def before_backward(self, roots: list[torch.Tensor]) -> None:
+        weighted = (module for module in reversed(self.run.models.recent()) if any(module._parameters))
+        if (last := next(weighted, None)) is not None:
+            self._last_layer = [self.ledger.entry(parameter) for parameter in last.parameters()]
+
+    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
+        models = self.run.models
+        if done.reached or len(roots) != 1:
+            return
+        if not self.run.is_deep:
+            held = [p for optimizer, _ in self.ledger.optimizers.items() for p in parameters_of(optimizer)]
+            if not roots[0].requires_grad and (entries := self._if_frozen(held)):
+                self._nothing_trains(entries, done.span, "the loss had no graph")
+        elif not roots[0].is_leaf:  # it may lead to something else, such as an input that is optimized
+            if entries := self._if_frozen(p for _, p in named_parameters(models.roots(only_recent=True))):
+                self._all_frozen = entries, done.span
+        elif not any(cut.upstream for cut in self.run.provenance.operand(roots[0]).tag.nearest):
+            entries = self._if_frozen(p for _, p in named_parameters(models.in_use()))
+            if entries:
+                self._nothing_trains(entries, done.span, "the loss had no graph")
+
+    def on_step(self, step: Step) -> None:
+        is_fed = any(g is not None for g in step.gradients) or any(
+            e.reached and e.trainable for e in step.entries
+        )
+        if self._all_frozen and not is_fed and not any(p.requires_grad for p in step.parameters):
+            self._nothing_trains(*self._all_frozen, "the optimizer stepped with no gradient")
+        self._all_frozen = None
+
+    def on_error(self, error: BaseException, at: Span) -> None:
+        if isinstance(error, ValueError) and "empty parameter list" in str(error):
+            # A freeze is to blame only if every model in the caller's sight is frozen.
+            held = [each for each in _in_sight(error, self.run) if issubclass(type(each), Module)]
+            models = self.run.models.roots(only_recent=True, beside=held)
+            if entries := self._if_frozen(p for _, p in named_parameters(models)):
+                self._nothing_trains(entries, at, "the optimizer got an empty list")
+
+    def _if_frozen(self, parameters: Iterable[torch.Tensor]) -> list[Entry]:
+        parameters = list(parameters)
+        return [] if any(p.requires_grad for p in parameters) else list(map(self.ledger.enlist, parameters))
+
+    def _nothing_trains(self, entries: list[Entry], at: Span, symptom: str) -> None:
+        evidence = f"0 of {counted(len(entries), 'parameter')} require grad, and {symptom}"
+        last = max((entry.frozen for entry in entries if entry.frozen), key=lambda o: o.time, default=None)
+        code, message = "GL301", "frozen"
+        if last and last.freezes_all:
+            code, message = "GL704", "all"
+        elif last and any(e.is_adapter and e.born_at == last.span for e in entries):
+            code, message = "GL702", "all"
+        span = last.span if last else None
+        self.log.explained.update(entries)
+        self.log.fault(
+            code, message, span or at, evidence, None, [(at, NOTHING_LEFT)], [span], total=len(entries)
+        )
+
+    def conclude(self) -> None:
+        by_line: dict[Span, list[Entry]] = defaultdict(list)
+        for entry in self.ledger.entries:
+            if entry.frozen and not entry.trainable and entry not in self.log.explained:
+                by_line[entry.frozen.span].append(entry)
+        for span, entries in by_line.items() if self.run.trace.backward_passes else ():
+            idle = [entry for entry in entries if not entry.has_gradient]
+            self._late(span, [entry for entry in entries if entry.has_stopped])
+            self._by_adapters(span, [e for e in idle if e.frozen and e.frozen.by_adapters])
+            if idle:
+                evidence = f"{named(idle)} were frozen here, and never got a gradient"
+                self.log.note("GL704", Weight.SYMPTOM, evidence, span)
+        self._late_unseen()
+        self._head()
+
+    def _late(self, span: Span | None, stopped: list[Entry]) -> None:
+        """They trained, and their optimizer went on stepping without them."""
+        stopped = [e for e in stopped if not e.by_hand and (not e.frozen or e.frozen.by_user)]
+        if stopped:
+            first = stopped[0]
+            evidence = (
+                f"{named(stopped)} trained until step {first.steps - first.missed}, and were frozen for the "
+                f"{counted(first.missed, 'step')} after it"
+            )
+            book = next((book for book in self.ledger.books if first in book.entries), None)
+            held = book.span if book else None
+            self.log.explained.update(stopped)
+            way = [(held, "the optimizer still holds them")]
+            self.log.fault(
+                "GL309",
+                "frozen",
+                span or held or self.run.trace.start,
+                evidence,
+                None,
+                way,
+                what=part(stopped),
+            )
+
+    def _late_unseen(self) -> None:
+        stopped = [e for e in self.ledger.entries if e.has_stopped and not (e.trainable or e.frozen)]
+        self._late(None, stopped)
+
+    def _by_adapters(self, span: Span, idle: list[Entry]) -> None:
+        if not idle:
+            return
+        adapters = [entry for entry in self.ledger.entries if entry.is_adapter]
+        undone = [e for e in idle if e.unfrozen and e.unfrozen.by_user and not e.is_adapter]
+        groups = (group for book in self.ledger.books if book.steps for group in book.groups)
+        whole = [entry for group in groups if group and set(group) <= set(idle) for entry in group]
+        if undone and undone[0].unfrozen:
+            evidence = f"{named(undone)} had been unfrozen, were frozen again here, and never got a gradient"
+            way = [(undone[0].unfrozen.span, "these were unfrozen before it")]
+            self.log.fault("GL704", "injection", span, evidence, Severity.WARNING, way)
+        elif whole and not adapters and whole[0].frozen and whole[0].frozen.freezes_all:
+            evidence = f"a whole group of the optimizer, {named(whole)}, was frozen and never got a gradient"
+            self.log.fault("GL704", "part", span, evidence, Severity.WARNING, what=part(whole))
+        if loaded := [e for e in idle if e.is_adapter and e.born_at == span]:
+            self.log.note(
+                "GL702", Weight.SYMPTOM, f"{named(loaded)} were frozen, and never got a gradient", span
+            )
+
+    def _head(self) -> None:
+        """The last layer of the forward pass, if adding adapters froze it."""
+        head = self._last_layer
+        if not head or any(entry.has_gradient or entry.trainable for entry in head):
+            return
+        frozen_at = next((e.frozen.span for e in head if e.frozen and e.frozen.by_adapters), None)
+        evidence = f"the last layer of the forward pass, {part(head)}, was frozen and never got a gradient"
+        self.log.note("GL705", Weight.SYMPTOM, evidence, frozen_at)
+        others = [entry for entry in self.run.models.listed if not entry.trainable]
+        is_on_a_loaded_model = sum(not entry.is_fresh for entry in others) > len(others) / 2
+        is_new = all(entry.born and entry.is_fresh for entry in head)
+        if frozen_at and is_new and is_on_a_loaded_model and not self.log.has_fault:
+            way = [(head[0].born_at, "it is made here")]
+            self.log.fault("GL705", "head", frozen_at, evidence, None, way, what=part(head))
+
+
+def _in_sight(error: BaseException, run: Run) -> list[Any]:
+    """The variables of the user's innermost frame, and what they hold, as in `self.model`."""
+    frame: FrameType | None = None
+    entry = error.__traceback__
+    while entry:
+        frame, entry = entry.tb_frame if run.frames.is_user(entry.tb_frame) else frame, entry.tb_next
+    variables = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)] if frame else []
+    instances = (each for each in variables if type(each).__dictoffset__ and not callable(each))
+    return [
+        *variables,
+        *(v for each in instances for v in object.__getattribute__(each, "__dict__").values()),
+    ]

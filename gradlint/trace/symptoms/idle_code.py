@@ -1,0 +1,91 @@
+"""Code that seems to act on gradients and does not: a futile freeze, a bare `no_grad()`, a `backward`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from difflib import SequenceMatcher
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.nn import Parameter
+
+from gradlint.core.finding import Span
+from gradlint.core.observation import Weight
+from gradlint.trace.intercept import Call
+from gradlint.trace.ledger import Entry, Pass
+from gradlint.trace.log import named
+from gradlint.trace.run import Run, Watcher
+
+ALIKE = 0.85
+
+
+class IdleCode(Watcher):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._futile: dict[tuple[Span | None, str], set[Entry]] = defaultdict(set)  # by line and attribute
+        self._backwards: set[CodeType] = set()
+        self._examined: set[Pass] = set()
+
+    def start(self) -> None:
+        self.run.before(Parameter, "__setattr__", self._set_attribute)
+
+    def _set_attribute(self, parameter: Parameter, name: str, value: Any) -> None:
+        is_new = value is False and not hasattr(Parameter, name)
+        if (
+            is_new
+            and SequenceMatcher(None, name, "requires_grad").ratio() > ALIKE
+            and self.run.frames.direct_caller()
+        ):
+            self._futile[self.run.here(), name].add(self.ledger.enlist(parameter))
+
+    def on_call(self, call: Call) -> None:
+        if call.name in ("requires_grad=", "requires_grad_") and call.at and call.args[1:] == (False,):
+            tag = call.operands[0].tag
+            if tag.alias and any(call.at.shares_a_row(cut.span) for cut in tag.nearest):
+                self._futile[call.at, "data"].add(tag.alias)
+
+    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
+        if not (self.run.is_deep and done.reached) or done in self._examined:
+            return
+        self._examined.add(done)
+        for kind in self.run.models.kinds:
+            if code := getattr(getattr(kind, "backward", None), "__code__", None):
+                self._backwards.add(code)
+        for module in (each for root in self.run.models.roots() for each in root.modules()):
+            if vars(module).get("requires_grad") is False:
+                self._futile[None, "module"].update(map(self.ledger.entry, module.parameters()))
+
+    def conclude(self) -> None:
+        for (span, name), entries in self._futile.items():
+            if learning := [
+                entry for entry in self.ledger.entries if entry in entries and entry.has_gradient
+            ]:
+                evidence = f"{named(learning)} still got gradients"
+                if span and any(entry.fed and not entry.unfrozen for entry in learning):
+                    self.log.fault(
+                        "GL307", "data" if name == "data" else "misspelt", span, evidence, name=name
+                    )
+                self.log.note("GL307", Weight.SYMPTOM, evidence, span)
+        ran = {code for _, code in self.run.timeline.ran.values()}
+        for code in self._backwards - ran:
+            if self.run.frames.is_users_file(code.co_filename):
+                evidence = (
+                    "the module ran, and autograd used the derivative of its `forward`, not this method"
+                )
+                self.log.note("GL108", Weight.SYMPTOM, evidence, *self.run.frames.lines(code))
+        for finding in self.run.flagged("GL207"):
+            self._bare_context(finding.span)
+
+    def _bare_context(self, span: Span) -> None:
+        timeline = self.run.timeline
+        timeline.settle()
+        for line, code in timeline.ran.values():
+            if (
+                line.row > span.row
+                and id(line) in timeline.recording
+                and any(map(span.shares_a_row, self.run.frames.lines(code)))
+            ):
+                self.log.note(
+                    "GL207", Weight.SYMPTOM, f"line {line.row} after it still recorded a graph", span
+                )

@@ -1,0 +1,86 @@
+"""Trainable parameters that no backward pass reaches, with no cut to explain it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from gradlint.core.finding import Severity, Span
+from gradlint.core.observation import Weight
+from gradlint.core.text import counted
+from gradlint.trace.ledger import Entry
+from gradlint.trace.log import named, part
+from gradlint.trace.run import Watcher
+
+ENOUGH_STEPS = 3
+
+
+class Unreached(Watcher):
+    def conclude(self) -> None:
+        if not self.run.trace.backward_passes:
+            return
+        listed = [entry for entry in self.ledger.entries if entry.layer and not entry.is_sharded]
+        self._by_birth(listed)
+        learning = [entry for entry in listed if entry.has_gradient]
+        idle = [e for e in listed if e.trainable and e.steps and not (e.has_gradient or e.by_hand)]
+        groups: dict[Span | None, list[Entry]] = defaultdict(list)
+        for entry in idle:
+            if entry not in self.log.explained:
+                groups[self._dropped_at(entry, learning)].append(entry)
+        for span, entries in groups.items():
+            outcome, what = f"got no gradient in {counted(entries[0].steps, 'step')}", part(entries)
+            if span:
+                evidence = f"{named(entries)} ran, and {outcome}"
+                self.log.fault("GL308", "dropped", span, evidence, Severity.WARNING, what=what)
+            else:
+                span = entries[0].born_at or self.run.backward_at
+                self.log.fault("GL308", "idle", span, f"{named(entries)} {outcome}", Severity.NOTE, what=what)
+
+    def _dropped_at(self, entry: Entry, learning: list[Entry]) -> Span | None:
+        """The call of a layer of the user's own that runs with gradients on, in a model that learns."""
+        layer = entry.layer
+        if not (layer and layer.is_own and layer.is_training) or entry.steps < ENOUGH_STEPS:
+            return None
+        is_in_use = any(other.layer and other.layer.model == layer.model for other in learning)
+        is_unclear = self.run.is_compiled or has_learning_kin(entry, learning)
+        return layer.called_at if is_in_use and not is_unclear else None
+
+    def _by_birth(self, entries: list[Entry]) -> None:
+        """What became of the parameters that each line made, for the linter's suspicions about that line."""
+        groups: dict[Span | str, list[Entry]] = defaultdict(list)
+        for entry in entries:
+            if entry.born:
+                groups[entry.born.span].append(entry)
+            elif entry.layer:  # made before the trace, so only its name can tie it to a finding
+                path = entry.layer.path.split(".")
+                groups[next((name for name in reversed(path) if not name.isdigit()), "")].append(entry)
+        passes = counted(self.run.trace.backward_passes, "backward pass")
+        for key, group in groups.items():
+            span, subject = (key, "") if isinstance(key, Span) else (None, f"`{key}`")
+            if not any(e.has_gradient or e.by_hand or (e.layer and e.layer.was_called) for e in group):
+                for code in ("GL306", "GL703"):
+                    self.log.note(
+                        code,
+                        Weight.SYMPTOM,
+                        f"{named(group)} were never called in {passes}",
+                        span,
+                        subject=subject,
+                    )
+            elif span and all(entry.has_gradient and entry.fed for entry in group):
+                for code in ("GL304", "GL305", "GL306", "GL702", "GL703"):
+                    self.log.note(
+                        code,
+                        Weight.HARMLESS,
+                        f"an optimizer applied the gradients of all {named(group)}",
+                        span,
+                    )
+
+
+def has_learning_kin(entry: Entry, learning: Iterable[Entry]) -> bool:
+    """Whether its own layer learns, as when only a bias drops out, or its like in the same list of modules,
+    as when no input is routed to one expert."""
+    own, others = entry.layer, (other.layer for other in learning if other.layer)
+    return own is not None and any(
+        (each.model, each.path) == (own.model, own.path) or (own.family and each.family == own.family)
+        for each in others
+    )

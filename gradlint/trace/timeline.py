@@ -1,0 +1,90 @@
+"""Which of the user's lines ran, and which made each node of the graph.
+
+Autograd numbers its nodes in the order in which a thread makes them, so a list of the numbers at which
+the user's line changed places every node.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from gradlint.core.finding import Span
+from gradlint.trace.frames import MODULE_CALL, PLUMBING, Frames, package_of
+
+MOST_MARKS = 100_000
+now = torch._C._autograd._get_sequence_nr
+
+
+class Timeline:
+    def __init__(self, frames: Frames) -> None:
+        self.frames = frames
+        self.ran: dict[int, tuple[Span, CodeType]] = {}  # by the span's id, which `frames` keeps stable
+        self.recording: set[int] = set()  # the ids of those that added to a graph
+        self.latest: Span | None = None
+        self.last_backward = 0  # nodes below this number were made before it
+        self._numbers: list[int] = []
+        self._spans: list[Span] = []
+
+    def mark(self, frame: FrameType | None) -> Span | None:
+        """Note the user's line behind a call. It is returned if the call is that line's own."""
+        is_own = True
+        while frame and not self.frames.is_user(frame):
+            if frame.f_code.co_name == MODULE_CALL:
+                return None  # the line was noted when that module was called
+            is_own = is_own and package_of(frame) in PLUMBING
+            frame = frame.f_back
+        if frame is None:
+            return None
+        span = self.frames.span(frame)
+        if span is not self.latest:
+            if len(self._spans) > MOST_MARKS:
+                del self._numbers[: MOST_MARKS // 2], self._spans[: MOST_MARKS // 2]
+            self.settle()
+            self.latest = span
+            self._numbers.append(now())
+            self._spans.append(span)
+            while frame and self.frames.is_user(frame):
+                line = self.frames.span(frame)
+                self.ran[id(line)] = line, frame.f_code
+                frame = frame.f_back
+        return span if is_own else None
+
+    def mark_call(self, frame: FrameType | None) -> None:
+        """The same for the call of a module, from the frame that runs its hooks."""
+        while frame and frame.f_code.co_name != MODULE_CALL:
+            frame = frame.f_back
+        self.mark(frame and frame.f_back)
+
+    def settle(self) -> None:
+        if self.latest and now() > self._numbers[-1]:
+            self.recording.add(id(self.latest))
+
+    def end_pass(self) -> int:
+        """How many nodes were made for it."""
+        earlier, self.last_backward, self.latest = self.last_backward, now(), None
+        return self.last_backward - earlier
+
+    def made_at(self, node: Any) -> Span | None:
+        place = bisect_right(self._numbers, node._sequence_nr()) if node is not None else 0
+        return self._spans[place - 1] if place else None
+
+    def is_old(self, node: Any) -> bool:
+        """Whether it was made before the latest backward pass. A leaf's node has the highest number."""
+        return node is not None and node._sequence_nr() < self.last_backward
+
+    def ran_since_backward(self, span: Span) -> bool:
+        return span in self._spans[max(bisect_right(self._numbers, self.last_backward - 1), 0) :]
+
+    def has_recorded(self) -> bool:
+        """Whether any node has been made since the latest backward pass."""
+        return now() > self.last_backward
+
+    def has_run(self, span: Span) -> bool:
+        return any(span.shares_a_row(line) for line, _ in self.ran.values())
+
+    def clear(self) -> None:
+        self.latest, self._numbers, self._spans = None, [], []

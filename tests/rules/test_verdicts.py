@@ -1,0 +1,79 @@
+"""Every rule's flagged examples are confirmed by a run, and its accepted ones raise no alarm in one."""
+
+import runpy
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import traced, write
+
+from gradlint.confirm import judge
+from gradlint.core.catalog import rule, rules
+from gradlint.core.survey import Survey
+from gradlint.lint.request import Request
+from gradlint.lint.run import lint
+from gradlint.trace.tracer import Tracer
+
+FAULTS = [code for code in rules() if code > "GL1"]
+ON_ONE_RANK = ["GL402", "GL801", "GL807"]
+ON_TWO_RANKS = ["GL105", "GL405", "GL802", "GL804", "GL805", "GL806", "GL808"]
+IN_ONE_PROCESS = [code for code in FAULTS if code not in (*ON_ONE_RANK, *ON_TWO_RANKS, "GL803")]
+
+
+def examples(codes):
+    kinds = ("flagged", "traced", "accepted")
+    cases = [
+        (code, kind, n) for code in codes for kind in kinds for n, _ in enumerate(getattr(rule(code), kind))
+    ]
+    return pytest.mark.parametrize(("code", "kind", "number"), cases)
+
+
+def check(code, kind, number):
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    path = Path(f"rank{rank}", "example.py").absolute()
+    write(path.parent, {path.name: getattr(rule(code), kind)[number]})
+    survey, is_faulty = lint(Request([path], command=[])), kind != "accepted"
+    torch.manual_seed(rank)
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(dist, "init_process_group"))  # where there is a group, it is made
+        stack.enter_context(suppress(*[Exception] * is_faulty))
+        tracer = stack.enter_context(Tracer(survey.findings))
+        runpy.run_path(str(path), run_name="__main__")
+    assert not tracer.trace.gaps
+    together = [(f.code, f.verdict.value) for f in judge(survey, tracer.trace) if f.fails]
+    assert together == [(code, "confirmed")] * is_faulty
+    alone = [finding.code for finding in judge(Survey(), tracer.trace) if finding.fails]
+    # Where a rule has `traced` examples, the flagged ones may need the linter too.
+    is_due = "tracer" in rule(code).found_by and is_faulty
+    is_optional = kind == "flagged" and rule(code).traced
+    assert alone == [code] * is_due or (is_optional and not alone)
+
+
+@examples(IN_ONE_PROCESS)
+@pytest.mark.filterwarnings("ignore")
+def test_in_one_process(code, kind, number, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    check(code, kind, number)
+
+
+@examples(ON_ONE_RANK)
+@pytest.mark.usefixtures("rank")
+@pytest.mark.xdist_group("rule-examples")
+def test_on_one_rank(code, kind, number):
+    check(code, kind, number)
+
+
+@examples(ON_TWO_RANKS)
+@pytest.mark.usefixtures("rank", "second_rank")
+@pytest.mark.xdist_group("rule-examples")
+def test_on_two_ranks(code, kind, number):
+    check(code, kind, number)
+
+
+def test_a_collective_whose_peer_has_left(tmp_path):
+    write(tmp_path, {"a.py": rule("GL803").flagged[0]})
+    _, findings = traced(tmp_path, "a.py", ranks=2)
+    assert [(each["code"], each["verdict"]) for each in findings] == [("GL803", "confirmed")]

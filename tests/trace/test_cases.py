@@ -1,0 +1,50 @@
+"""Each program of cases/*.txt, traced alone, gets the errors and warnings that it marks, and no others.
+
+A program starts with the names of `prelude`. One that may raise says `# raises` on its first line.
+"""
+
+from contextlib import nullcontext, suppress
+from pathlib import Path
+
+import pytest
+import torch
+from lint.programs import marks, read_cases
+
+import gradlint
+
+PRELUDE = """
+import copy, math, numpy as np, torch, torch.nn.functional as F
+from torch import nn
+body, head = nn.Sequential(nn.Linear(4, 8), nn.Tanh()), nn.Linear(8, 2)
+model = nn.Sequential(body, head)
+def batches(count=4):
+    return [(torch.randn(8, 4), torch.randint(2, (8,))) for _ in range(count)]
+def sgd(*modules, lr=0.1):
+    return torch.optim.SGD([p for module in modules for p in module.parameters()], lr=lr)
+def fit(loss, *modules, steps=4):
+    optimizer = sgd(*modules or [model])
+    for x, y in batches(steps):
+        optimizer.zero_grad()
+        loss(x, y).backward()
+        optimizer.step()
+"""
+CASES = [pytest.param(files, id=name) for name, files in read_cases(Path(__file__).parent)]
+
+
+@pytest.mark.parametrize("files", CASES)
+@pytest.mark.filterwarnings("ignore")
+def test_case(files, device, tmp_path):
+    text, namespace = files["train.py"], {"__name__": "__main__"}
+    torch.manual_seed(0)
+    raising = (
+        suppress(RuntimeError, AttributeError, TypeError) if text.startswith("# raises") else nullcontext()
+    )
+    placing = nullcontext() if device == "cpu" else torch.device(device)
+    with torch.enable_grad(), placing, raising, gradlint.watch() as report:
+        for name, source in {"prelude.py": PRELUDE, "train.py": text}.items():
+            (tmp_path / name).write_text(source)
+            exec(compile(source, tmp_path / name, "exec"), namespace)
+    shown = [f for f in report.findings if f.fails or f.code == "GL005" or f"# {f.code} note" in text]
+    assert marks(files) == sorted(
+        (Path(f.span.filename).name, f.span.row, f"{f.code} {f.severity.value}") for f in shown
+    )
