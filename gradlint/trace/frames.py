@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count, islice
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple
 
 from gradlint.core import facts
@@ -124,6 +124,20 @@ class Frames:
             if package_of(frame) not in PLUMBING:
                 break
         return None
+
+    def innermost(self, error: BaseException) -> TracebackType | None:
+        """The user's last entry in its traceback."""
+        found, entry = None, error.__traceback__
+        while entry:
+            found, entry = entry if self.is_user(entry.tb_frame) else found, entry.tb_next
+        return found
+
+    def in_sight(self, error: BaseException) -> dict[str, Any]:
+        """The variables that the user's code saw where it raised."""
+        if not (entry := self.innermost(error)):
+            return {}
+        frame = entry.tb_frame
+        return {name: frame.f_globals.get(name) for name in frame.f_code.co_names} | dict(frame.f_locals)
 
     def here(self) -> Span | None:
         frame = self.caller()

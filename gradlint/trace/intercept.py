@@ -133,6 +133,19 @@ def add_hook(stack: Stack, table: dict[Any, Any], hook: Callable[..., Any]) -> N
     table[key] = hook
 
 
+def add_module_hook(stack: Stack, hook: Callable[..., Any]) -> None:
+    """Run it before every module's call. `torch.compile` would warn of it, so it is not told."""
+    tables = torch.nn.modules.module
+
+    def has_any_hook(original: Callable[[], object]) -> object:
+        others = [each for each in tables._global_forward_pre_hooks.values() if each != hook]
+        return others or tables._global_forward_hooks or tables._global_backward_hooks
+
+    add_hook(stack, tables._global_forward_pre_hooks, hook)
+    if hasattr(tables, "_has_any_global_hook"):
+        wrap(stack, tables, "_has_any_global_hook", has_any_hook)
+
+
 def wrap(stack: Stack, owner: Any, name: str, around: Callable[..., Any]) -> None:
     """Until the stack closes, send a function's calls through `around(original, *args, **kwargs)`."""
     original, is_open = getattr(owner, name), [True]

@@ -89,4 +89,5 @@ def part(entries: Iterable[Entry]) -> str:
         if len(set(names)) > 1:
             break
         shared.append(names[0])
-    return f"`{'.'.join(shared)}`" if any(shared) else "a part of the model"
+    name = ".".join(shared)
+    return "a part of the model" if not name else f"layer `{name}`" if name[0].isdigit() else f"`{name}`"

@@ -28,6 +28,7 @@ class Timeline:
         self.last_backward = 0  # nodes below this number were made before it
         self._numbers: list[int] = []
         self._spans: list[Span] = []
+        self._end: int | None = None  # later nodes were made beyond the deep tier
 
     def mark(self, frame: FrameType | None) -> Span | None:
         """Note the user's line behind a call. It is returned if the call is that line's own."""
@@ -69,7 +70,8 @@ class Timeline:
         return self.last_backward - earlier
 
     def made_at(self, node: Any) -> Span | None:
-        place = bisect_right(self._numbers, node._sequence_nr()) if node is not None else 0
+        is_known = node is not None and (self._end is None or node._sequence_nr() < self._end)
+        place = bisect_right(self._numbers, node._sequence_nr()) if is_known else 0
         return self._spans[place - 1] if place else None
 
     def is_old(self, node: Any) -> bool:
@@ -86,5 +88,8 @@ class Timeline:
     def has_run(self, span: Span) -> bool:
         return any(span.shares_a_row(line) for line, _ in self.ran.values())
 
-    def clear(self) -> None:
-        self.latest, self._numbers, self._spans = None, [], []
+    def resume(self) -> None:
+        self.latest, self._numbers, self._spans, self._end = None, [], [], None
+
+    def pause(self) -> None:
+        self._end = now()

@@ -11,11 +11,9 @@ import math
 import os
 import sys
 import threading
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from types import TracebackType
 from typing import Any
 
 import torch
@@ -128,16 +126,14 @@ class Tracer:
         run.wants_depth = False
         if not run.is_deep:
             run.window += 1
-            run.timeline.clear()
-            intercept.add_hook(
-                run.deep, torch.nn.modules.module._global_forward_pre_hooks, self._before_forward
-            )
-            _ignore_warning(run.deep, "Using `torch.compile.module.` when there are global hooks")
+            run.timeline.resume()
+            intercept.add_module_hook(run.deep, self._before_forward)
             self._mode.start()
             run.is_deep = True
 
     def _leave_deep_tier(self) -> None:
         self.run.is_deep = False
+        self.run.timeline.pause()
         self._mode.take_off()
         self.run.deep.close()
         self.run.provenance.tags.clear()
@@ -302,9 +298,8 @@ class Tracer:
 
     def _conclude(self, error: BaseException | None) -> None:
         run, trace = self.run, self.trace
-        if error is not None and (innermost := self._innermost(error)):
-            at = self.frames.span(innermost.tb_frame, innermost.tb_lasti, innermost.tb_lineno)
-            self._tell("on_error", error, at)
+        if error is not None and (entry := self.frames.innermost(error)):
+            self._tell("on_error", error, self.frames.span(entry.tb_frame, entry.tb_lasti, entry.tb_lineno))
         self._tell("conclude")
         has_trained = trace.backward_passes > 0
         trace.parameters = [entry.state(has_trained, trace.steps > 0) for entry in run.models.listed]
@@ -312,24 +307,6 @@ class Tracer:
         trace.ran = [span for span, _ in run.timeline.ran.values()]
         if run.is_compiled or any(hasattr(root, "_orig_mod") for root in run.models.roots()):
             run.log.gap("the tracer does not see inside `torch.compile`")
-
-    def _innermost(self, error: BaseException) -> TracebackType | None:
-        innermost, entry = None, error.__traceback__
-        while entry:
-            innermost = entry if self.frames.is_user(entry.tb_frame) else innermost
-            entry = entry.tb_next
-        return innermost
-
-
-def _ignore_warning(patches: intercept.Patches, message: str) -> None:
-    """`catch_warnings` would also undo the filters that the program adds meanwhile."""
-
-    def undo() -> None:
-        filters: Any = warnings.filters
-        filters[:] = [each for each in filters if getattr(each[1], "pattern", None) != message]
-
-    patches.callback(undo)
-    warnings.filterwarnings("ignore", message)
 
 
 def _go_inert() -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -59,7 +58,8 @@ class Freezes(Watcher):
     def on_error(self, error: BaseException, at: Span) -> None:
         if isinstance(error, ValueError) and "empty parameter list" in str(error):
             # A freeze is to blame only if every model in the caller's sight is frozen.
-            held = [each for each in _in_sight(error, self.run) if issubclass(type(each), Module)]
+            in_sight = _with_attributes(list(self.run.frames.in_sight(error).values()))
+            held = [each for each in in_sight if issubclass(type(each), Module)]
             models = self.run.models.roots(only_recent=True, beside=held)
             if entries := self._if_frozen(p for _, p in named_parameters(models)):
                 self._nothing_trains(entries, at, "the optimizer got an empty list")
@@ -159,15 +159,7 @@ class Freezes(Watcher):
             self.log.fault("GL705", "head", frozen_at, evidence, None, way, what=part(head))
 
 
-def _in_sight(error: BaseException, run: Run) -> list[Any]:
-    """The variables of the user's innermost frame, and what they hold, as in `self.model`."""
-    frame: FrameType | None = None
-    entry = error.__traceback__
-    while entry:
-        frame, entry = entry.tb_frame if run.frames.is_user(entry.tb_frame) else frame, entry.tb_next
-    variables = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)] if frame else []
-    instances = (each for each in variables if type(each).__dictoffset__ and not callable(each))
-    return [
-        *variables,
-        *(v for each in instances for v in object.__getattribute__(each, "__dict__").values()),
-    ]
+def _with_attributes(values: list[Any]) -> list[Any]:
+    """Also what instances hold, as in `self.model`."""
+    instances = (each for each in values if type(each).__dictoffset__ and not callable(each))
+    return [*values, *(v for each in instances for v in object.__getattribute__(each, "__dict__").values())]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections import defaultdict
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from gradlint.trace.ledger import Pass, grad_of
 from gradlint.trace.run import Run, Watcher
 
 ZERO_ATTRIBUTES = ("ds_id", "_hp_mapping")  # DeepSpeed hangs these on the parameters that it manages
+READ = re.compile(r"(?<![\w.])(\w+)\.grad\b")
 MOST_CENSUSES = 3  # for one line; a guarded read may see None at every step of a long run
 
 
@@ -86,10 +88,8 @@ class GradReads(Watcher):
         self._last_missing = span, id(parameter), passes
         if line.census_pass != passes and line.censuses < MOST_CENSUSES:
             line.census_pass, line.censuses = passes, line.censuses + 1
-            line.reason, line.has_fallback = (
-                self._reason(id(parameter)),
-                mentions(frame, facts.words("full-gradient")),
-            )
+            line.reason = self._reason(id(parameter))
+            line.has_fallback = mentions(frame, facts.words("full-gradient"))
 
     def on_call(self, call: Call) -> None:
         """Other tensors than parameters are seen in the deep tier only."""
@@ -99,19 +99,7 @@ class GradReads(Watcher):
         if call.result is not None:
             line.present += 1
             return
-        if getattr(tensor._base, "_is_flat_param", False):
-            reason = Reason("GL405", "flattened", "`.grad` was None on a view of FSDP's flat parameter")
-        elif node := graph.node_of(tensor):
-            cause = self.run.timeline.made_at(node), "it is computed here"
-            reason = Reason("GL403", "non-leaf", f"`.grad` was None on a result of `{node.name()}`", cause)
-        elif not tensor.requires_grad:
-            cuts = [cut.span for cut in call.operands[0].tag.nearest]
-            cause = cuts[0] if cuts else None, "it is detached here"
-            evidence = "`.grad` was None on a tensor that does not require grad"
-            reason = Reason("GL403", "detached" if cuts else "constant", evidence, cause)
-        else:
-            reason = self._out_of_time() or Reason("GL401", "unreached", "`.grad` was None on a leaf")
-        line.missing, line.reason = line.missing + 1, reason
+        line.missing, line.reason = line.missing + 1, (reason := self._reason_of_tensor(tensor))
         self._last_missing = call.at, reason, self.run.trace.backward_passes
 
     def on_error(self, error: BaseException, at: Span) -> None:
@@ -119,18 +107,27 @@ class GradReads(Watcher):
         wanted_a_tensor = isinstance(error, TypeError) or (
             isinstance(error, AttributeError) and hasattr(Parameter, error.name or "")
         )
-        if not (self._last_missing and wanted_a_tensor and "None" in str(error)):
+        if not (wanted_a_tensor and "None" in str(error) and (missing := self._tripped_over(error, at))):
             return
-        read, subject, passes = self._last_missing
-        if passes != self.run.trace.backward_passes:
-            return
-        reason = subject if isinstance(subject, Reason) else self._reason(subject)
+        read, reason = missing
         evidence = f"{reason.evidence}; the program then raised {type(error).__name__}"
         # A None read elsewhere is tied to this error by a small distance, or else only by the linter.
         if (read.filename, read.cell) == (at.filename, at.cell) and 0 <= at.row - read.row <= 1:
             self.log.fault(reason.code, reason.message, at, evidence, None, [reason.cause], [at, read])
         else:
             self.log.note(reason.code, Weight.SYMPTOM, evidence, at, read)
+
+    def _tripped_over(self, error: BaseException, at: Span) -> tuple[Span, Reason] | None:
+        """The cheap tier sees only parameters' reads, but another tensor is still in the failed frame."""
+        for tensor in map(self.run.frames.in_sight(error).get, READ.findall(at.excerpt)):
+            if type(tensor) is not torch.Tensor or tensor.retains_grad:
+                continue
+            if not tensor.is_leaf or grad_of(tensor) is None:
+                return at, self._reason_of_tensor(tensor)
+        if self._last_missing and self._last_missing[2] == self.run.trace.backward_passes:
+            read, subject, _ = self._last_missing
+            return read, subject if isinstance(subject, Reason) else self._reason(subject)
+        return None
 
     def conclude(self) -> None:
         for span, line in self._lines.items():
@@ -170,6 +167,19 @@ class GradReads(Watcher):
         if not self.run.trace.backward_passes:
             return Reason("GL404", "early", "`.grad` was None, and no backward pass had run")
         return None
+
+    def _reason_of_tensor(self, tensor: torch.Tensor) -> Reason:
+        if getattr(tensor._base, "_is_flat_param", False):
+            return Reason("GL405", "flattened", "`.grad` was None on a view of FSDP's flat parameter")
+        if node := graph.node_of(tensor):
+            cause = self.run.timeline.made_at(node), "it is computed here"
+            return Reason("GL403", "non-leaf", f"`.grad` was None on a result of `{node.name()}`", cause)
+        if tensor.requires_grad:
+            return self._out_of_time() or Reason("GL401", "unreached", "`.grad` was None on a leaf")
+        cuts = [cut.span for cut in self.run.provenance.operand(tensor).tag.nearest]
+        cause = cuts[0] if cuts else None, "it is detached here"
+        evidence = "`.grad` was None on a tensor that does not require grad"
+        return Reason("GL403", "detached" if cuts else "constant", evidence, cause)
 
     def _reason(self, parameter: int) -> Reason:
         parameters = self.run.models.around(parameter)

@@ -98,7 +98,12 @@ class Reuse(Watcher):
                 )
                 return True
         # Beyond the deep tier nodes have no lines, but the same line has worked until now.
-        if old and not self.run.is_deep and done.span == self._earlier_pass:
+        if (
+            old
+            and not self.timeline.made_at(old[0])
+            and self.run.trace.backward_passes > 2
+            and done.span == self._earlier_pass
+        ):
             evidence = f"the loss led back to a `{old[0].name()}` of an earlier step, and {symptom}"
             self.log.fault("GL602", "late", done.span, evidence, about=[])
             return True
