@@ -14,7 +14,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import gradlint
-from gradlint.trace.tracer import DEEP_STEPS
+from gradlint.trace.schedule import DEEP_STEPS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TINY = GPT2Config(n_layer=6, n_embd=12, n_head=2, vocab_size=100, bos_token_id=0, eos_token_id=0)

@@ -22,7 +22,7 @@ KIN = (
 )
 GUESSES = ("GL401", "GL402")  # the source may not show why a `.grad` is None, and the run does
 # A warning of these is about some path or launch, which one harmless run does not rule out.
-CONDITIONAL = ("GL401", "GL403", "GL404", "GL501", "GL505", "GL702", "GL703")
+CONDITIONAL = ("GL401", "GL403", "GL505", "GL702")
 
 
 def judge(survey: Survey, trace: Trace) -> list[Finding]:
@@ -43,45 +43,38 @@ def _bears_on(observation: Observation, finding: Finding) -> bool:
     def touches(span: Span) -> bool:
         return any(span.shares_a_row(place) for place in finding.spans)
 
-    if observation.code != finding.code:
-        is_kin = any({observation.code, finding.code} <= codes for codes in KIN)
-        # A cut's code depends on how the graph is cut, and its symptom does not.
-        is_cut = observation.code in CUT_CODES.values() and observation.weight is Weight.SYMPTOM
-        if not (is_kin and (observation.finding or is_cut)):
-            return False
+    if observation.code != finding.code and not _is_kin(observation, finding):
+        return False
     if observation.through and not touches(observation.through):
         return False
-    if observation.weight in (Weight.HARMLESS, Weight.UNCLEAR) and observation.spans:
-        return any(map(finding.span.shares_a_row, observation.spans)) or finding.code in ("GL503", "GL801")
-    return any(map(touches, observation.spans)) or (
-        not observation.spans and observation.subject in finding.message
-    )
+    if not observation.spans:
+        return observation.subject in finding.message
+    is_evidence = observation.weight in (Weight.FAULT, Weight.SYMPTOM)
+    return any(map(touches if is_evidence else finding.span.shares_a_row, observation.spans))
+
+
+def _is_kin(observation: Observation, finding: Finding) -> bool:
+    if not any({observation.code, finding.code} <= codes for codes in KIN):
+        return False
+    if observation.code in CUT_CODES.values():  # the code says how the graph is cut; the symptom is the same
+        return bool(observation.spans) and observation.weight in (Weight.FAULT, Weight.SYMPTOM)
+    return observation.finding is not None and (observation.finding.fails or bool(observation.spans))
 
 
 def _with_verdict(finding: Finding, about: list[Observation], trace: Trace) -> Finding:
-    seen = min(about, key=lambda each: (_strength(each), each.code != finding.code), default=None)
+    seen = min(about, key=lambda each: (each.rank, each.code != finding.code), default=None)
     if seen and seen.weight in (Weight.FAULT, Weight.SYMPTOM):
         return _confirmed(_settled(finding, seen), seen)
-    here = [
-        each
-        for each in about
-        if any(span.shares_a_row(place) for span in each.spans for place in finding.spans)
-    ]
+    here = [each for each in about if each.spans]
     is_conditional = finding.code in CONDITIONAL and finding.severity is Severity.WARNING
     if here and not is_conditional and all(each.weight is Weight.HARMLESS for each in here):
         return replace(finding, verdict=Verdict.REFUTED, evidence=here[0].evidence)
-    if told := here or [each for each in about if not each.spans]:
-        return replace(finding, verdict=Verdict.INCONCLUSIVE, evidence=told[0].evidence)
+    if about:
+        return replace(finding, verdict=Verdict.INCONCLUSIVE, evidence=(here or about)[0].evidence)
     if any(map(finding.span.shares_a_row, trace.ran)):
         return replace(finding, verdict=Verdict.INCONCLUSIVE, evidence="it ran, and its symptom was not seen")
     verdict = Verdict.INCONCLUSIVE if trace.gaps else Verdict.NOT_RUN
     return replace(finding, verdict=verdict, evidence="the traced run was not seen to reach this")
-
-
-def _strength(observation: Observation) -> tuple[int, int]:
-    return list(Weight).index(
-        observation.weight
-    ), observation.finding.severity.rank if observation.finding else 0
 
 
 def _settled(finding: Finding, seen: Observation) -> Finding:

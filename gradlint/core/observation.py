@@ -27,6 +27,11 @@ class Observation:
     through: Span | None = None  # a symptom counts only for a finding whose way leads through here
     subject: str = ""  # with no spans, it counts only for a finding that names this
 
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Lowest for the one that shows most."""
+        return list(Weight).index(self.weight), self.finding.severity.rank if self.finding else 0
+
 
 class Status(str, Enum):
     """What became of a parameter."""

@@ -49,6 +49,8 @@ class Bookkeeper(Watcher):
     def _set_attribute(self, parameter: Parameter, name: str, value: Any) -> None:
         if name == "requires_grad":
             self._set_trainable(parameter, value)
+        elif value is False and (at := self.run.frames.direct_caller()):
+            self.ledger.enlist(parameter).flag = name, self.run.frames.span(at)
         elif name == "data" and isinstance(value, torch.Tensor):
             entry = self.ledger.entry(parameter)
             if value.dtype != parameter.dtype:
@@ -86,7 +88,8 @@ class Bookkeeper(Watcher):
     def _optimizer_made(self, _: None, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         book = self.ledger.book(optimizer, self.run.frames.origin())
         # A new phase of training gets the deep tier again.
-        self.run.wants_depth |= [each.span for each in self.ledger.books].count(book.span) == 1
+        is_first_here = [each.span for each in self.ledger.books].count(book.span) == 1
+        self.run.wants_depth |= is_first_here and self.run.trace.steps > 0
 
     def _scheduled(self, scheduler: LRScheduler, optimizer: Any = None, *_: Any, **__: Any) -> None:
         if book := isinstance(optimizer, Optimizer) and self.ledger.optimizers.get(optimizer):
@@ -113,7 +116,7 @@ class Bookkeeper(Watcher):
             if is_new and (latest.reached is None or latest.reached & step.book.bits):
                 step.book.pending.setdefault(latest, 1)
         step.book.is_scheduled = any("initial_lr" in group for group in step.optimizer.param_groups)
-        for done in step.book.pending:
+        for done in step.book.pending if step.book.is_kept else ():
             done.applied.add(step.book)
         for entry, parameter, gradient in zip(step.entries, step.parameters, step.gradients, strict=True):
             entry.steps += 1

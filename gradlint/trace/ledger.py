@@ -17,7 +17,8 @@ from gradlint.trace.frames import Origin
 from gradlint.trace.weak import WeakTable
 
 MOST_BOOKS = 8  # for one line, since an inner loop may make an optimizer at every step
-HISTORY = ("is_parameter", "born", "trainable", "frozen", "unfrozen", "converted_at", "is_loaded")
+MOST_PASSES = 256  # routing and dropped layers reach other leaves at every step
+HISTORY = ("is_parameter", "born", "trainable", "frozen", "unfrozen", "flag", "converted_at", "is_loaded")
 grad_of = torch.Tensor.grad.__get__  # type: ignore[union-attr]  # unseen by the watch on `Parameter.grad`
 
 
@@ -49,6 +50,7 @@ class Entry:
     is_sharded: bool = False  # so that one rank cannot tell whether it learns
     frozen: Origin | None = None
     unfrozen: Origin | None = None
+    flag: tuple[str, Span] | None = None  # another attribute that the user set to False, and where
     converted_at: Span | None = None  # to another dtype
     is_loaded: bool = False  # its first values were overwritten
     by_hand: bool = False  # something other than an optimizer changes it, as an average does
@@ -121,6 +123,7 @@ class Book:
     """An optimizer."""
 
     made: Origin | None
+    is_kept: bool = True  # to be judged at the end
     groups: list[list[Entry]] = field(default_factory=list)
     scheduled_at: Span | None = None
     is_scheduled: bool = False
@@ -204,18 +207,30 @@ class Ledger:
         digits = reversed(f"{bits:b}")
         return [entry for entry, digit in zip(self.entries, digits, strict=False) if digit == "1"]
 
+    def pass_at(self, span: Span, reached: int | None) -> Pass:
+        """An input that requires grad is a new leaf at each step, so it does not count."""
+        key = span, reached and reached & self.trainees
+        if key not in self.passes and len(self.passes) >= MOST_PASSES:
+            key = next(
+                (each for each in self.passes if each[0] == span and bool(each[1]) == bool(key[1])), key
+            )
+        if key not in self.passes:
+            self.passes[key] = Pass(*key)
+        return self.passes[key]
+
     def book(self, optimizer: Optimizer, made: Origin | None = None) -> Book:
         book = self.optimizers.get(optimizer)
         if book is None:
             book = self.optimizers[optimizer] = Book(made)
             self._books_at[book.span] += 1
-            if made is None or self._books_at[book.span] <= MOST_BOOKS:
+            book.is_kept = self._books_at[book.span] <= (MOST_BOOKS if made else MOST_BOOKS**2)
+            if book.is_kept:
                 self.books.append(book)
             self.take_stock(optimizer, book)
         return book
 
     def take_stock(self, optimizer: Optimizer, book: Book) -> None:
-        find = self.enlist if book in self.books else self.entry
+        find = self.enlist if book.is_kept else self.entry
         book.groups = [list(map(find, group["params"])) for group in optimizer.param_groups]
         for entry in book.entries:
             entry.held = True

@@ -11,7 +11,6 @@ from gradlint.core.observation import Observation, Trace, Weight
 from gradlint.core.text import counted, listed
 from gradlint.trace.ledger import Entry
 
-STRENGTH = {weight: -position for position, weight in enumerate(Weight)}
 BACKWARD = "back-propagated here"
 SWITCHED_OFF = "gradients are switched off here"
 
@@ -60,17 +59,13 @@ class Log:
         place = observation.finding.span.order[:3] if observation.finding else observation.spans[:1]
         key = observation.code, place, observation.through, observation.subject
         earlier = self._kept.get(key)
-        if earlier is None or _strength(observation) > _strength(earlier):
+        if earlier is None or observation.rank < earlier.rank:
             self._kept[key] = observation
             self.trace.observations = list(self._kept.values())
 
     def gap(self, what: str) -> None:
         if what not in self.trace.gaps:
             self.trace.gaps.append(what)
-
-
-def _strength(observation: Observation) -> tuple[int, int]:
-    return STRENGTH[observation.weight], -observation.finding.severity.rank if observation.finding else 0
 
 
 def named(entries: Iterable[Entry]) -> str:

@@ -52,6 +52,8 @@ class Meter:
 
     def flush(self) -> None:
         """Fetch all readings, with one wait for each device, and hand them out in order."""
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return
         queue, self._queue = self._queue, []
         by_device = defaultdict(list)
         for parts, _, _ in queue:

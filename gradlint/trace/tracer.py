@@ -12,7 +12,6 @@ import os
 import sys
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,25 +21,19 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from gradlint.core.catalog import CUT_CODES
 from gradlint.core.finding import Finding, Span
 from gradlint.core.text import counted
 from gradlint.trace import intercept, symptoms
 from gradlint.trace.bookkeeper import Bookkeeper
 from gradlint.trace.frames import CellFinder, outwards
-from gradlint.trace.ledger import Pass, grad_of, parameters_of
+from gradlint.trace.ledger import grad_of, parameters_of
 from gradlint.trace.losses import LossKeeper, terms_of
 from gradlint.trace.mode import Mode
 from gradlint.trace.run import Run, Step
+from gradlint.trace.schedule import DEEP_PASSES, Schedule
 from gradlint.trace.startup import Stop, insisting
 
-DEEP_STEPS = 3  # with warm-up, LoRA's A gets its first gradient in the third
-DEEP_PASSES = 32  # for programs that seldom or never step
-FIRST_VISIT = 8  # the deep tier returns after this step, then after four times as many, and so on
-MOST_CALLS_FOR_DEPTH = 8
-STEADY_PASSES = 8
 STEPS_PER_WAIT = 16  # for the cheap tier's readings
-NEED_DEPTH = frozenset({*CUT_CODES.values(), "GL207", "GL403", "GL605", "GL801", "GL802"})
 _running: weakref.WeakSet[Tracer] = weakref.WeakSet()
 
 
@@ -61,14 +54,10 @@ class Tracer:
             run.ledger.inherit(earlier.run.ledger)
         self._watchers = [watcher(run) for watcher in (Bookkeeper, LossKeeper, *symptoms.WATCHERS)]
         self._mode = Mode(run, self._watchers)
-        self._awaited = [each.span for each in suspected if each.fails and each.code in NEED_DEPTH]
+        self._schedule = Schedule(run)
         self._stop_after, self._most_idle_passes = stop_after, most_idle_passes
-        self._deep_until = (0, 0)  # steps, passes
-        self._next_visit, self._calls_for_depth = FIRST_VISIT, 0
-        self._reached = self._idle_passes = self._updates = 0
-        self._sizes: deque[int] = deque(maxlen=STEADY_PASSES)
-        self._odd_sizes: deque[int] = deque(maxlen=MOST_CALLS_FOR_DEPTH)
-        self._has_halted = self._has_closure = False
+        self._reached = self._idle_passes = self._updates = self._counted_at = 0
+        self._has_halted = False
 
     def __enter__(self) -> Tracer:
         self.start()
@@ -96,14 +85,12 @@ class Tracer:
         self.run.is_cut_short = error is not None and not isinstance(error, SystemExit)
         self.run.safely(self._conclude, error)
         self.run.is_observing = False
+        self.run.provenance.tags.clear()
 
     def remove(self) -> None:
         """Take everything out of torch. It does no harm to do so twice."""
-        self.run.is_deep = False
-        self._mode.take_off()
-        self.run.deep.close()
+        self._leave_deep_tier()
         self.run.cheap.close()
-        self.run.provenance.tags.clear()
 
     def _install(self) -> None:
         run = self.run
@@ -122,8 +109,7 @@ class Tracer:
 
     def _enter_deep_tier(self) -> None:
         run = self.run
-        self._deep_until = self.trace.steps + DEEP_STEPS, self.trace.backward_passes + DEEP_PASSES
-        run.wants_depth = False
+        self._schedule.extend()
         if not run.is_deep:
             run.window += 1
             run.timeline.resume()
@@ -132,38 +118,23 @@ class Tracer:
             run.is_deep = True
 
     def _leave_deep_tier(self) -> None:
+        if self.run.is_deep:
+            self.run.timeline.pause()
         self.run.is_deep = False
-        self.run.timeline.pause()
         self._mode.take_off()
         self.run.deep.close()
-        self.run.provenance.tags.clear()
 
     def _choose_tier(self) -> None:
-        run, steps = self.run, self.trace.steps
+        run = self.run
         if threading.get_ident() != self._thread or run.in_backward:
             return
-        is_due = steps >= self._next_visit
-        self._next_visit *= 4 if is_due else 1
-        is_called = run.wants_depth and self._calls_for_depth < MOST_CALLS_FOR_DEPTH
-        self._calls_for_depth += is_called
+        is_due = self._schedule.is_due() and run.is_observing
         # A mode that comes and goes makes compiled code compile again, and upsets the program's own modes.
-        if (
-            (is_due or is_called)
-            and run.is_observing
-            and not (run.is_compiled or intercept.has_other_modes())
-        ):
+        if is_due and not (run.is_compiled or intercept.has_other_modes()):
             self._enter_deep_tier()
-        elif self._mode.active and (not run.is_observing or self._has_seen_enough()):
+        elif self._mode.active and (not run.is_observing or self._schedule.is_over()):
             self._leave_deep_tier()
-
-    def _has_seen_enough(self) -> bool:
-        """The deep tier stays on while a flagged line has yet to run, and then for some steps more."""
-        awaited = [span for span in self._awaited if not self.run.timeline.has_run(span)]
-        if len(awaited) < len(self._awaited):
-            self._awaited = awaited
-            self._deep_until = max(self._deep_until, (self.trace.steps + 2, self._deep_until[1] + 2))
-        steps, passes = self._deep_until
-        return not awaited and (self.trace.steps >= steps or self.trace.backward_passes >= passes)
+            run.provenance.tags.clear()
 
     # What torch tells us
 
@@ -185,10 +156,14 @@ class Tracer:
         if torch.compiler.is_compiling() or not run.is_deep:
             return
         self._mode.is_updating = False
-        if not run.in_backward:
-            run.safely(run.timeline.mark_call, sys._getframe(1))
+        if torch._C._current_graph_task_id() == -1:  # or else a checkpoint is being computed again
+            if threading.get_ident() == self._thread:
+                run.safely(run.timeline.mark_call, sys._getframe(1))
+            elif module.training and module._parameters and torch.is_grad_enabled():
+                run.log.gap("a forward pass ran on another thread")
         run.models.note_call(module, run.timeline.latest or self.trace.start)
-        if self._idle_passes >= DEEP_PASSES and self.trace.backward_passes >= self._deep_until[1]:
+        if self._idle_passes >= DEEP_PASSES and self._counted_at != self._idle_passes:
+            self._counted_at = self._idle_passes
             self._choose_tier()  # the mode cannot leave during `backward()`, which runs inside it
 
     def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
@@ -224,39 +199,26 @@ class Tracer:
         if threading.get_ident() != self._thread:
             run.log.gap("a backward pass ran on another thread")
             roots = []
-        key = run.here(), self._reached if run.is_deep else None
-        if run.is_deep and key[1]:  # an input that requires grad is a new leaf at each step
-            key = key[0], sum(each.bit for each in run.ledger.among(key[1]) if each.is_parameter or each.held)
-        run.last_pass = run.ledger.passes.setdefault(key, Pass(*key))
+        run.last_pass = run.ledger.pass_at(run.here(), self._reached if run.is_deep else None)
         for entry in run.ledger.among(self._reached):
             entry.reached = True
         self._tell("after_backward", roots, run.last_pass, error)
-        self._note_size(run.timeline.end_pass())
+        self._schedule.note_size(run.timeline.end_pass())
         run.models.end_pass()
         run.provenance.escapes.latest.clear()
-
-    def _note_size(self, nodes: int) -> None:
-        """A graph of a new size, after many of the same, means that the program does something new."""
-        is_steady = len(self._sizes) == STEADY_PASSES and len(set(self._sizes)) <= STEADY_PASSES // 2
-        if is_steady and nodes not in self._sizes and nodes not in self._odd_sizes and not self.run.is_deep:
-            self._odd_sizes.append(nodes)
-            self.run.wants_depth |= len(self._odd_sizes) < MOST_CALLS_FOR_DEPTH // 2
-        self._sizes.append(nodes)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling():
             return
-        # Lightning runs the forward pass inside the step, as its closure.
-        self._has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-        self._mode.is_updating = not self._has_closure
+        self._mode.is_updating = not _has_closure(args, kwargs)
         self.run.safely(self._tell, "before_update", optimizer)
-        if not self._has_closure:
+        if self._mode.is_updating:
             self._note_step(optimizer)
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling():
             return
-        if any(map(callable, (*args[1:], *kwargs.values()))):
+        if _has_closure(args, kwargs):
             self._note_step(optimizer)
         self._mode.is_updating, self._idle_passes = False, 0
         self.run.safely(self._after_update, optimizer)
@@ -307,6 +269,11 @@ class Tracer:
         trace.ran = [span for span, _ in run.timeline.ran.values()]
         if run.is_compiled or any(hasattr(root, "_orig_mod") for root in run.models.roots()):
             run.log.gap("the tracer does not see inside `torch.compile`")
+
+
+def _has_closure(args: Any, kwargs: Any) -> bool:
+    """Lightning and L-BFGS run the forward and backward passes inside the step."""
+    return any(map(callable, (*args[1:], *kwargs.values())))
 
 
 def _go_inert() -> None:

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from difflib import SequenceMatcher
 from types import CodeType
-from typing import Any
 
 import torch
-from torch.nn import Parameter
 
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
@@ -26,18 +24,6 @@ class IdleCode(Watcher):
         self._futile: dict[tuple[Span | None, str], set[Entry]] = defaultdict(set)  # by line and attribute
         self._backwards: set[CodeType] = set()
         self._examined: set[Pass] = set()
-
-    def start(self) -> None:
-        self.run.before(Parameter, "__setattr__", self._set_attribute)
-
-    def _set_attribute(self, parameter: Parameter, name: str, value: Any) -> None:
-        is_new = value is False and not hasattr(Parameter, name)
-        if (
-            is_new
-            and SequenceMatcher(None, name, "requires_grad").ratio() > ALIKE
-            and self.run.frames.direct_caller()
-        ):
-            self._futile[self.run.here(), name].add(self.ledger.enlist(parameter))
 
     def on_call(self, call: Call) -> None:
         if call.name in ("requires_grad=", "requires_grad_") and call.at and call.args[1:] == (False,):
@@ -57,6 +43,9 @@ class IdleCode(Watcher):
                 self._futile[None, "module"].update(map(self.ledger.entry, module.parameters()))
 
     def conclude(self) -> None:
+        for entry in self.ledger.entries:
+            if entry.flag and SequenceMatcher(None, entry.flag[0], "requires_grad").ratio() > ALIKE:
+                self._futile[entry.flag[1], entry.flag[0]].add(entry)
         for (span, name), entries in self._futile.items():
             if learning := [
                 entry for entry in self.ledger.entries if entry in entries and entry.has_gradient

@@ -37,8 +37,8 @@ class Record:
     empty: Counter[Span] = field(default_factory=Counter)  # clears that left a step with nothing
     partial: Counter[tuple[Span, Span]] = field(default_factory=Counter)  # clears inside an accumulation
     accumulations: int = 0  # steps that applied several passes of one line
-    clears: int = 0  # that threw a gradient away
-    cleared_at: Span | None = None
+    wasted: int = 0  # how often its own `zero_grad` threw a gradient away
+    cleared_at: Span | None = None  # all of them, by a `zero_grad`
     is_attempted: bool = False  # a scaler skipped its step
 
 
@@ -63,19 +63,18 @@ class Order(Watcher):
         if isinstance(owner, Optimizer):
             self.ledger.book(owner)
         for optimizer, book in self.ledger.optimizers.items():
-            if book not in self.ledger.books:
-                continue
-            record = self._records[book]
-            record.is_stale &= owner is not optimizer
-            if book.pending and (
-                owner is optimizer or all(grad_of(p) is None for p in parameters_of(optimizer))
-            ):
-                record.clears, record.cleared_at = record.clears + 1, self.run.here()
-                for done in book.pending:
-                    done.discarded.add(book)
-                    if not self._has_stepped:
-                        record.lost[done.span] = record.cleared_at
-                book.pending.clear()
+            is_own = owner is optimizer
+            if book.is_kept and (is_own or all(grad_of(p) is None for p in parameters_of(optimizer))):
+                self._clear(book, self._records[book], is_own)
+
+    def _clear(self, book: Book, record: Record, is_own: bool) -> None:
+        record.is_stale, record.cleared_at = False, self.run.here()
+        record.wasted += is_own and bool(book.pending)
+        for done in book.pending:
+            done.discarded.add(book)
+            if not self._has_stepped:
+                record.lost[done.span] = record.cleared_at
+        book.pending.clear()
 
     def on_call(self, call: Call) -> None:
         """Any other way of clearing, such as `p.grad = None` or `p.grad.data.zero_()`."""
@@ -96,7 +95,7 @@ class Order(Watcher):
 
     def on_step(self, step: Step) -> None:
         book, self._has_stepped = step.book, True
-        if book not in self.ledger.books:
+        if not book.is_kept:
             return
         record = self._records[book]
         has_gradients = any(gradient is not None for gradient in step.gradients)
@@ -122,7 +121,7 @@ class Order(Watcher):
         for book in self.ledger.books if not self.run.by_deepspeed else ():
             if book.steps and book.stepped_at:
                 self._stepped(book, self._records[book], book.stepped_at)
-            elif not self._records[book].is_attempted:
+            elif not (self._records[book].is_attempted or self.run.is_compiled):  # which hides a step
                 self._never_stepped(book, self._records[book])
 
     def _stepped(self, book: Book, record: Record, at: Span) -> None:
@@ -131,7 +130,7 @@ class Order(Watcher):
         if record.stale_steps and not record.fresh_steps and not self.run.is_compiled:
             evidence = f"{counted(record.stale_steps, 'step')} applied the last step's gradients again"
             self.log.fault("GL501", "missing", at, evidence)
-        elif record.fresh_steps and not record.stale_steps:
+        elif record.fresh_steps and record.cleared_at and not record.stale_steps:
             self.log.note(
                 "GL501", Weight.HARMLESS, "the gradients were cleared between all steps seen in depth", at
             )
@@ -150,7 +149,7 @@ class Order(Watcher):
             self.log.note("GL503", Weight.SYMPTOM, evidence, span)
         if record.accumulations and not record.partial:
             evidence = f"{counted(record.accumulations, 'step')} applied several batches, and lost none"
-            self.log.note("GL503", Weight.HARMLESS, evidence, at)
+            self.log.note("GL503", Weight.HARMLESS, evidence, record.cleared_at or at)
 
     def _never_stepped(self, book: Book, record: Record) -> None:
         idle = [entry for entry in book.entries if entry.reached and not entry.steps]
@@ -160,9 +159,9 @@ class Order(Watcher):
         evidence = f"{named(idle)} got gradients, and no step followed in {counted(passes, 'backward pass')}"
         # A run that was cut short may not have come to the phase in which this optimizer steps.
         is_alone, is_whole = not self.run.trace.steps, not self.run.is_cut_short
-        is_sure = (record.clears > 1 and (is_alone or is_whole)) or (
-            is_alone and is_whole and passes >= IDLE_PASSES
-        )
+        is_wasted = record.wasted > 1 and (is_alone or is_whole)
+        is_forgotten = is_alone and is_whole and passes >= IDLE_PASSES
+        is_sure = (is_wasted or is_forgotten) and all(not e.layer or e.layer.is_training for e in idle)
         place = made_at or record.cleared_at
         if is_sure and place and not any(entry.grad_is_read for entry in idle):
             self.log.explained.update(idle)
@@ -174,14 +173,13 @@ class Order(Watcher):
         """A framework's hook ran and its optimizer stepped, with no backward pass in the whole run."""
         trace = self.run.trace
         hooks = {code for _, code in self.run.timeline.ran.values() if code.co_name in LOSS_HOOKS}
-        for code in hooks if trace.steps and not any(entry.fed for entry in self.ledger.entries) else ():
-            if not trace.backward_passes and any(entry.held and entry.layer for entry in self.ledger.entries):
-                lines, evidence = (
-                    self.run.frames.lines(code),
-                    f"{counted(trace.steps, 'step')} had no backward pass",
-                )
-                self.log.explained.update(self.ledger.entries)
-                self.log.fault("GL508", "traced", lines[0], evidence, about=lines)
+        has_weights = any(entry.held and entry.layer for entry in self.ledger.entries)
+        is_fed = trace.backward_passes or any(entry.fed for entry in self.ledger.entries)
+        for code in hooks if trace.steps and has_weights and not is_fed else ():
+            lines = self.run.frames.lines(code)
+            evidence = f"{counted(trace.steps, 'step')} had no backward pass"
+            self.log.explained.update(self.ledger.entries)
+            self.log.fault("GL508", "traced", lines[0], evidence, about=lines)
 
 
 def _is_gradient(target: torch.Tensor, parameter: torch.Tensor) -> bool:

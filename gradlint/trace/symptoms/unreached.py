@@ -33,8 +33,9 @@ class Unreached(Watcher):
                 evidence = f"{named(entries)} ran, and {outcome}"
                 self.log.fault("GL308", "dropped", span, evidence, Severity.WARNING, what=what)
             else:
-                span = entries[0].born_at or self.run.backward_at
-                self.log.fault("GL308", "idle", span, f"{named(entries)} {outcome}", Severity.NOTE, what=what)
+                born_at, evidence = entries[0].born_at, f"{named(entries)} {outcome}"
+                span = born_at or self.run.backward_at
+                self.log.fault("GL308", "idle", span, evidence, Severity.NOTE, about=[born_at], what=what)
 
     def _dropped_at(self, entry: Entry, learning: list[Entry]) -> Span | None:
         """The call of a layer of the user's own that runs with gradients on, in a model that learns."""

@@ -53,14 +53,14 @@ class Updates(Watcher):
 
     def before_update(self, optimizer: Optimizer) -> None:
         book, self._samples, self._gradients = self.ledger.book(optimizer), [], []
-        is_due = self.run.is_deep and book in self.ledger.books and moves(optimizer)
+        is_due = self.run.is_deep and book.is_kept and moves(optimizer)
         if is_due and len(self._records[book].shares) < MOST_MEASURES:
             trainable = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
             chosen = trainable[:: len(trainable) // MOST_SAMPLED | 1]
             self._samples = [(each, values) for each in chosen if (values := sample(each)) is not None]
 
     def on_step(self, step: Step) -> None:
-        if step.book not in self.ledger.books:
+        if not step.book.is_kept:
             return
         record, rate = self._records[step.book], _rate(step.optimizer)
         record.idle_steps = 0 if rate else record.idle_steps + 1

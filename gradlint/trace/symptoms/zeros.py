@@ -77,7 +77,7 @@ class Zeros(Watcher):
 
     def on_step(self, step: Step) -> None:
         if moves(step.optimizer):
-            self._updates[step.book if step.book in self.ledger.books else None] += 1
+            self._updates[step.book if step.book.is_kept else None] += 1
         if self.run.is_deep or self._is_spreading:
             step.on_measured.append(self._measured)
 
@@ -106,7 +106,9 @@ class Zeros(Watcher):
             is_idle = all(has_learning_kin(entry, learning) for entry in entries)
             is_meant = learning and (not stopper or stopper.is_weight or is_idle or not is_own)
             if stopper is None or stopper.span == backward:
-                self.log.fault("GL110", "somewhere", backward, evidence, Severity.NOTE, what=part(entries))
+                self.log.fault(
+                    "GL110", "somewhere", backward, evidence, Severity.NOTE, about=[], what=part(entries)
+                )
             else:
                 evidence += f"; `{stopper.name}` got a gradient here, and passed on zeros"
                 severity, way = Severity.NOTE if is_meant else None, [(backward, BACKWARD)]
