@@ -6,6 +6,7 @@ Chromium a failure.
 
 import json
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -263,7 +264,7 @@ def test_a_real_run_marks_each_part(live):
     picture = report(live)
     expect(row(picture, "embed.weight")).to_contain_text("■ frozen")
     expect(row(picture, "x12")).to_contain_text("✓ learning")
-    expect(row(picture, "value")).to_contain_text("✗ unreached")
+    expect(row(picture, re.compile(r"value(?!s)"))).to_contain_text("✗ unreached")
     expect(picture).to_contain_text("Largest gradient by layer")
 
 
