@@ -25,6 +25,7 @@ class Bookkeeper(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._censuses = 0
+        self._counted_in: dict[Pass, int] = {}  # the window of the deep tier
 
     def start(self) -> None:
         run = self.run
@@ -97,8 +98,9 @@ class Bookkeeper(Watcher):
 
     def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
         self.run.by_deepspeed |= self.run.is_deep and is_inside("deepspeed")
-        if self.run.is_deep and self._censuses < MOST_CENSUSES:
-            self._censuses += 1
+        is_new = self._counted_in.get(done) != self.run.window
+        if self.run.is_deep and is_new and self._censuses < MOST_CENSUSES:
+            self._censuses, self._counted_in[done] = self._censuses + 1, self.run.window
             self.run.models.census()
         for optimizer, book in self.ledger.optimizers.items():
             if done.reached and not any(entry.is_sharded for entry in book.entries[:1]):

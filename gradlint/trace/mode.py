@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from types import FrameType
+from types import FrameType, MethodWrapperType
 from typing import Any
 
 import torch
@@ -18,7 +18,9 @@ from gradlint.trace.run import Run, Watcher
 from gradlint.trace.tags import Operand
 
 UNFOLLOWED = facts.words("metadata", "fresh") | {"backward", "_set_grad_enabled"}
-NOT_VALUES = facts.words("size") | {"grad", "grad="}
+SIZES = facts.words("size")  # these matter only for a partitioned weight
+NOT_VALUES = SIZES | {"grad", "grad="}
+MOST_NAMES = 2048
 
 
 class Mode(Observer):
@@ -26,6 +28,7 @@ class Mode(Observer):
         super().__init__()
         self.run = run
         self.is_updating = False  # inside an optimizer's arithmetic, where only a cleared gradient matters
+        self._names: dict[int, tuple[Any, str]] = {}
         self._on_call = [each.on_call for each in watchers if type(each).on_call is not Watcher.on_call]
         self._on_write = [each.on_write for each in watchers if type(each).on_write is not Watcher.on_write]
 
@@ -44,10 +47,21 @@ class Mode(Observer):
             return func(*args, **kwargs)
         if self.is_updating and func is not torch.Tensor.zero_:
             return func(*args, **kwargs)
-        name = self.run.safely(name_of, func)
-        if name in UNFOLLOWED:
+        name = self._names.get(id(func), (None, None))[1] or self.run.safely(self._name, func)
+        if name in UNFOLLOWED or (name in SIZES and not self._follows_sizes()):
             return func(*args, **kwargs)
         return self._follow(name, func, args, kwargs, sys._getframe(1))
+
+    def _follows_sizes(self) -> bool:
+        return "deepspeed" in sys.modules or bool(self.run.suspected)
+
+    def _name(self, func: Any) -> str:
+        name = name_of(func)
+        if (
+            not isinstance(func, MethodWrapperType) and len(self._names) < MOST_NAMES
+        ):  # made anew for each use
+            self._names[id(func)] = func, name
+        return name
 
     def _follow(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType) -> Any:
         safely = self.run.safely
