@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
+from torch.jit._builtins import _find_builtin, _get_builtin_table
 from torch.overrides import TorchFunctionMode
 
 from gradlint.core.finding import Span
@@ -156,6 +157,11 @@ def wrap(stack: Stack, owner: Any, name: str, around: Callable[..., Any]) -> Non
             return original(*args, **kwargs)
         return around(original, *args, **kwargs)
 
+    if isinstance(owner, ModuleType):
+        wrapper.__module__ = owner.__name__  # where pickle will look for it
+    if operator := _find_builtin(original):  # TorchScript knows its functions by their ids
+        stack.callback(lambda: _get_builtin_table().pop(id(wrapper), None))
+        _get_builtin_table()[id(wrapper)] = operator
     stack.callback(is_open.clear)  # a module imported meanwhile may have kept the wrapper
     is_static = isinstance(vars(owner).get(name), staticmethod)
     patch(stack, owner, name, staticmethod(wrapper) if is_static else wrapper)

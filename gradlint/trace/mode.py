@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import FrameType, MethodWrapperType
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch.utils.checkpoint
 from gradlint.core import facts
 from gradlint.core.finding import Span
 from gradlint.trace import intercept
+from gradlint.trace.compilers import is_transforming
 from gradlint.trace.intercept import Call, Observer, is_inplace, name_of, tensors_in
 from gradlint.trace.run import Run, Watcher
 from gradlint.trace.tags import Operand
@@ -37,8 +39,7 @@ class Mode(Observer):
         intercept.keep_fast_paths(patches)
         intercept.wrap(patches, torch.utils, "swap_tensors", self._swap_tensors)
         intercept.wrap(patches, torch.utils.checkpoint, "check_backward_validity", self._checkpoint)
-        intercept.wrap(patches, torch, "from_numpy", self._unseen("from_numpy", 0))
-        intercept.wrap(patches, type(torch.autograd.Variable), "__call__", self._unseen("detach", 1))
+        intercept.wrap(patches, type(torch.autograd.Variable), "__call__", self._variable)
         self.push_on()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -49,6 +50,8 @@ class Mode(Observer):
             return func(*args, **kwargs)
         name = self._names.get(id(func), (None, None))[1] or self.run.safely(self._name, func)
         if name in UNFOLLOWED or (name in SIZES and not self._follows_sizes()):
+            return func(*args, **kwargs)
+        if is_transforming():
             return func(*args, **kwargs)
         return self._follow(name, func, args, kwargs, sys._getframe(1))
 
@@ -91,23 +94,16 @@ class Mode(Observer):
         for observe in self._on_write if writes and operands and not raised else ():
             observe(call)
 
-    def _unseen(self, name: str, first: int) -> Callable[..., Any]:
-        """Treat a call as the named operation on its arguments from the `first` on."""
+    def _variable(self, make: Callable[..., Any], kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        """`Variable(t)` detaches, out of any mode's sight."""
+        if self.run.is_deep and intercept.is_on_this_thread(self) and not is_transforming():
+            return self._follow("detach", partial(make, kind), args, kwargs, sys._getframe())
+        return make(kind, *args, **kwargs)
 
-        def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            def call(*rest: Any, **options: Any) -> Any:
-                return original(*args[:first], *rest, **options)
-
-            if not (self.run.is_deep and intercept.is_on_this_thread(self)):
-                return original(*args, **kwargs)
-            return self._follow(name, call, args[first:], kwargs, sys._getframe())
-
-        return around
-
-    def _swap_tensors(self, swap: Callable[..., None], *tensors: torch.Tensor) -> None:
-        for tensor in tensors:  # it refuses a tensor that has a weak reference
+    def _swap_tensors(self, swap: Callable[..., None], t1: torch.Tensor, t2: torch.Tensor) -> None:
+        for tensor in (t1, t2):  # it refuses a tensor that has a weak reference
             self.run.provenance.tags.discard(tensor)
-        swap(*tensors)
+        swap(t1, t2)
 
     def _checkpoint(self, check: Callable[..., None], inputs: Any) -> None:
         self.run.safely(self.run.provenance.note_checkpoint, inputs)

@@ -25,7 +25,7 @@ from gradlint.trace.weak import WeakTable
 DETACHED = "gradlint: detached at"  # a key of a node's metadata
 GATHERS = {"all_gather", "all_gather_single", "all_gather_into_tensor"}
 LEAVES_TORCH = {"__array__", "__int__", "__index__"}  # beside those of the fact `detach`
-ENTERS_TORCH = {"tensor", "as_tensor", "asarray", "from_numpy", "new_tensor"}
+ENTERS_TORCH = {"tensor", "as_tensor", "asarray", "new_tensor"}
 FLAT = {"step-function": CutKind.NO_DERIVATIVE, "draw": CutKind.SAMPLE}  # these may still record a node
 
 
@@ -34,7 +34,7 @@ class Provenance:
         self.frames, self.timeline, self.ledger, self.switches = frames, timeline, ledger, switches
         self.reach = graph.Reach(ledger.bit)
         self.sums = Sums(self.reach, timeline)
-        self.escapes = Escapes()
+        self.escapes = Escapes(frames)
         self.cuts: dict[tuple[CutKind, Span, Span | None], Cut] = {}
         self.tags: WeakTable[torch.Tensor, Tag] = WeakTable()
         self._generation: Span | None = None
@@ -47,6 +47,8 @@ class Provenance:
         # A custom Function that hands its input back gives a view, out of the mode's sight.
         if tag is UNTAGGED and self.tags and not tensor.dim() and tensor._base is not None:
             tag = self.tags.get(tensor._base) or UNTAGGED
+        if tag is UNTAGGED and self.escapes.latest and (tag := self.escapes.tag_of_shared(tensor)).nearest:
+            self.tags[tensor] = tag
         node = graph.node_of(tensor) if is_written else None
         return Operand(tensor, tag, tensor.requires_grad and not tag.hollow, node)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,6 +13,7 @@ from torch.optim import Optimizer
 from gradlint.core.finding import Finding, Span
 from gradlint.core.observation import Trace
 from gradlint.trace import intercept
+from gradlint.trace.compilers import compiled_graphs
 from gradlint.trace.frames import CellFinder, Frames
 from gradlint.trace.intercept import Call, Patches
 from gradlint.trace.ledger import Book, Entry, Ledger, Pass
@@ -57,11 +57,11 @@ class Run:
         self.in_backward = 0  # how many passes are open; reentrant checkpoints nest them
         self.by_deepspeed = False  # whose optimizers hold copies, and which clears `.grad` itself
         self.is_cut_short = False  # by gradlint, an interrupt or an error
-        self._graphs = _compiled_graphs()
+        self._graphs = compiled_graphs()
 
     @property
     def is_compiled(self) -> bool:
-        return _compiled_graphs() > self._graphs
+        return compiled_graphs() > self._graphs
 
     def find_optimizers(self) -> None:
         """Add the older ones that have not stepped in this run."""
@@ -154,8 +154,3 @@ class Watcher:
         """The program raised. `at` is the user's innermost line in the traceback."""
 
     def conclude(self) -> None: ...
-
-
-def _compiled_graphs() -> int:
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0

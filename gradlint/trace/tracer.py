@@ -25,6 +25,7 @@ from gradlint.core.finding import Finding, Span
 from gradlint.core.text import counted
 from gradlint.trace import intercept, symptoms
 from gradlint.trace.bookkeeper import Bookkeeper
+from gradlint.trace.compilers import never_compile_our_frames
 from gradlint.trace.frames import CellFinder, outwards
 from gradlint.trace.ledger import grad_of, parameters_of
 from gradlint.trace.losses import LossKeeper, terms_of
@@ -94,11 +95,13 @@ class Tracer:
 
     def _install(self) -> None:
         run = self.run
+        never_compile_our_frames()
         run.is_observing = True
         _running.add(self)
         intercept.add_hook(run.cheap, _global_optimizer_pre_hooks, self._before_step)
         intercept.add_hook(run.cheap, _global_optimizer_post_hooks, self._after_step)
         intercept.wrap(run.cheap, torch.autograd, "backward", self._backward)
+        intercept.wrap(run.cheap, torch.export, "export", self._export)
         run.before(grad_mode.set_grad_enabled, "__init__", self._switching)
         run.before(grad_mode.inference_mode, "__enter__", self._entering_inference)
         for watcher in self._watchers:
@@ -142,6 +145,17 @@ class Tracer:
         for watcher in self._watchers:
             getattr(watcher, event)(*args)
 
+    def _export(self, export: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A strict export fails if there is any global hook on modules."""
+        was_deep = self.run.is_deep and threading.get_ident() == self._thread
+        try:
+            if was_deep:
+                self._leave_deep_tier()
+            return export(*args, **kwargs)
+        finally:
+            if was_deep:
+                self._enter_deep_tier()
+
     def _switching(self, context: object, mode: bool) -> None:
         self.run.provenance.grad_mode_changed()
         if not mode and torch.is_grad_enabled() and not self._mode.is_updating:
@@ -159,7 +173,7 @@ class Tracer:
         if torch._C._current_graph_task_id() == -1:  # or else a checkpoint is being computed again
             if threading.get_ident() == self._thread:
                 run.safely(run.timeline.mark_call, sys._getframe(1))
-            elif module.training and module._parameters and torch.is_grad_enabled():
+            elif module.training and module._parameters.keys() and torch.is_grad_enabled():
                 run.log.gap("a forward pass ran on another thread")
         run.models.note_call(module, run.timeline.latest or self.trace.start)
         if self._idle_passes >= DEEP_PASSES and self._counted_at != self._idle_passes:

@@ -27,7 +27,8 @@ class Freezes(Watcher):
         self._last_layer: list[Entry] = []
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
-        weighted = (module for module in reversed(self.run.models.recent()) if any(module._parameters))
+        recent = self.run.models.recent() if self.run.is_deep else []
+        weighted = (module for module in reversed(recent) if module._parameters.keys())
         if (last := next(weighted, None)) is not None:
             self._last_layer = [self.ledger.entry(parameter) for parameter in last.parameters()]
 
@@ -48,10 +49,7 @@ class Freezes(Watcher):
                 self._nothing_trains(entries, done.span, "the loss had no graph")
 
     def on_step(self, step: Step) -> None:
-        is_fed = any(g is not None for g in step.gradients) or any(
-            e.reached and e.trainable for e in step.entries
-        )
-        if self._all_frozen and not is_fed and not any(p.requires_grad for p in step.parameters):
+        if self._all_frozen and not any(parameter.requires_grad for parameter in step.parameters):
             self._nothing_trains(*self._all_frozen, "the optimizer stepped with no gradient")
         self._all_frozen = None
 
@@ -94,12 +92,11 @@ class Freezes(Watcher):
             if idle:
                 evidence = f"{named(idle)} were frozen here, and never got a gradient"
                 self.log.note("GL704", Weight.SYMPTOM, evidence, span)
-        self._late_unseen()
         self._head()
 
-    def _late(self, span: Span | None, stopped: list[Entry]) -> None:
+    def _late(self, span: Span, stopped: list[Entry]) -> None:
         """They trained, and their optimizer went on stepping without them."""
-        stopped = [e for e in stopped if not e.by_hand and (not e.frozen or e.frozen.by_user)]
+        stopped = [e for e in stopped if not e.by_hand and e.frozen and e.frozen.by_user]
         if stopped:
             first = stopped[0]
             evidence = (
@@ -110,19 +107,7 @@ class Freezes(Watcher):
             held = book.span if book else None
             self.log.explained.update(stopped)
             way = [(held, "the optimizer still holds them")]
-            self.log.fault(
-                "GL309",
-                "frozen",
-                span or held or self.run.trace.start,
-                evidence,
-                None,
-                way,
-                what=part(stopped),
-            )
-
-    def _late_unseen(self) -> None:
-        stopped = [e for e in self.ledger.entries if e.has_stopped and not (e.trainable or e.frozen)]
-        self._late(None, stopped)
+            self.log.fault("GL309", "frozen", span, evidence, None, way, what=part(stopped))
 
     def _by_adapters(self, span: Span, idle: list[Entry]) -> None:
         if not idle:
