@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from functools import cache
 from types import CodeType
 from typing import Any
 
 import torch
+
+from gradlint.trace.frames import outwards, package_of
+from gradlint.trace.intercept import Patches, wrap
 
 eval_frame: Any = torch._C._dynamo.eval_frame
 
@@ -18,9 +22,54 @@ def is_transforming() -> bool:
     return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
 
 
-def compiled_graphs() -> int:
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
+class Compiled:
+    """Tells when compiled code starts and ends. With a mode on the stack, Dynamo would build other graphs."""
+
+    def __init__(self, patches: Patches, on_start: Callable[[], None], on_end: Callable[[], None]) -> None:
+        self._patches, self._on_start, self._on_end = patches, on_start, on_end
+        self._running: dict[int, int] = {}  # by thread, the id of the outermost compiled call's frame
+        self.has_run = self._is_watching = False
+
+    def watch(self) -> None:
+        wrap(self._patches, torch, "compile", self._compile)
+        wrap(self._patches, torch.export, "export", self._export)
+        self._watch_dynamo()
+
+    def _watch_dynamo(self) -> None:
+        """Importing Dynamo takes a second, so that is left to the program."""
+        module = sys.modules.get("torch._dynamo.eval_frame")
+        if not self._is_watching and hasattr(module, "_maybe_set_eval_frame"):
+            self._is_watching = True
+            wrap(self._patches, module, "_maybe_set_eval_frame", self._switch)
+
+    def _compile(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        compiled = original(*args, **kwargs)
+        self._watch_dynamo()
+        return compiled
+
+    def _switch(self, original: Callable[[Any], Any], callback: Any) -> Any:
+        """A compiled function calls this once to turn Dynamo on, and once to put it back."""
+        caller = next(frame for frame in outwards(sys._getframe()) if package_of(frame) != "gradlint")
+        thread = threading.get_ident()
+        if self._running.get(thread) == id(caller):
+            del self._running[thread]
+            self._on_end()
+        elif callback and thread not in self._running and caller.f_code.co_name == "compile_wrapper":
+            self._running[thread], self.has_run = id(caller), True
+            self._on_start()
+        return original(callback)
+
+    def _export(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        thread = threading.get_ident()
+        if thread in self._running:
+            return original(*args, **kwargs)
+        try:
+            self._running[thread] = 0
+            self._on_start()
+            return original(*args, **kwargs)
+        finally:
+            del self._running[thread]
+            self._on_end()
 
 
 @cache

@@ -34,13 +34,12 @@ class Mode(Observer):
         self._on_call = [each.on_call for each in watchers if type(each).on_call is not Watcher.on_call]
         self._on_write = [each.on_write for each in watchers if type(each).on_write is not Watcher.on_write]
 
-    def start(self) -> None:
+    def patch(self) -> None:
         patches = self.run.deep
         intercept.keep_fast_paths(patches)
         intercept.wrap(patches, torch.utils, "swap_tensors", self._swap_tensors)
         intercept.wrap(patches, torch.utils.checkpoint, "check_backward_validity", self._checkpoint)
         intercept.wrap(patches, type(torch.autograd.Variable), "__call__", self._variable)
-        self.push_on()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

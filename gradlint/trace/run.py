@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from gradlint.core.finding import Finding, Span
 from gradlint.core.observation import Trace
 from gradlint.trace import intercept
-from gradlint.trace.compilers import compiled_graphs
 from gradlint.trace.frames import CellFinder, Frames
 from gradlint.trace.intercept import Call, Patches
 from gradlint.trace.ledger import Book, Entry, Ledger, Pass
@@ -57,11 +56,7 @@ class Run:
         self.in_backward = 0  # how many passes are open; reentrant checkpoints nest them
         self.by_deepspeed = False  # whose optimizers hold copies, and which clears `.grad` itself
         self.is_cut_short = False  # by gradlint, an interrupt or an error
-        self._graphs = compiled_graphs()
-
-    @property
-    def is_compiled(self) -> bool:
-        return compiled_graphs() > self._graphs
+        self.is_compiled = False
 
     def find_optimizers(self) -> None:
         """Add the older ones that have not stepped in this run."""

@@ -13,7 +13,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import grad_mode
@@ -25,7 +25,7 @@ from gradlint.core.finding import Finding, Span
 from gradlint.core.text import counted
 from gradlint.trace import intercept, symptoms
 from gradlint.trace.bookkeeper import Bookkeeper
-from gradlint.trace.compilers import never_compile_our_frames
+from gradlint.trace.compilers import Compiled, never_compile_our_frames
 from gradlint.trace.frames import CellFinder, outwards
 from gradlint.trace.ledger import grad_of, parameters_of
 from gradlint.trace.losses import LossKeeper, terms_of
@@ -36,6 +36,14 @@ from gradlint.trace.startup import Stop, insisting
 
 STEPS_PER_WAIT = 16  # for the cheap tier's readings
 _running: weakref.WeakSet[Tracer] = weakref.WeakSet()
+
+
+class Aside(NamedTuple):
+    """What to go back to when compiled code ends."""
+
+    thread: int
+    was_deep: bool
+    had_mode: bool
 
 
 class Tracer:
@@ -56,6 +64,8 @@ class Tracer:
         self._watchers = [watcher(run) for watcher in (Bookkeeper, LossKeeper, *symptoms.WATCHERS)]
         self._mode = Mode(run, self._watchers)
         self._schedule = Schedule(run)
+        self._compiled = Compiled(run.cheap, self._step_aside, self._step_back)
+        self._aside: Aside | None = None
         self._stop_after, self._most_idle_passes = stop_after, most_idle_passes
         self._reached = self._idle_passes = self._updates = self._counted_at = 0
         self._has_halted = False
@@ -101,7 +111,7 @@ class Tracer:
         intercept.add_hook(run.cheap, _global_optimizer_pre_hooks, self._before_step)
         intercept.add_hook(run.cheap, _global_optimizer_post_hooks, self._after_step)
         intercept.wrap(run.cheap, torch.autograd, "backward", self._backward)
-        intercept.wrap(run.cheap, torch.export, "export", self._export)
+        self._compiled.watch()
         run.before(grad_mode.set_grad_enabled, "__init__", self._switching)
         run.before(grad_mode.inference_mode, "__enter__", self._entering_inference)
         for watcher in self._watchers:
@@ -116,9 +126,8 @@ class Tracer:
         if not run.is_deep:
             run.window += 1
             run.timeline.resume()
-            intercept.add_module_hook(run.deep, self._before_forward)
-            self._mode.start()
-            run.is_deep = True
+            self._hook_deeply()
+            self._mode.push_on()
 
     def _leave_deep_tier(self) -> None:
         if self.run.is_deep:
@@ -127,13 +136,38 @@ class Tracer:
         self._mode.take_off()
         self.run.deep.close()
 
+    def _hook_deeply(self) -> None:
+        intercept.add_module_hook(self.run.deep, self._before_forward)
+        self._mode.patch()
+        self.run.is_deep = True
+
+    def _step_aside(self) -> None:
+        """For as long as compiled code runs. During a backward pass the mode is off the stack already."""
+        run = self.run
+        run.is_compiled = self._compiled.has_run
+        if self._aside is None and (threading.get_ident() == self._thread or run.in_backward):
+            self._aside = Aside(threading.get_ident(), run.is_deep, intercept.is_on_this_thread(self._mode))
+            if self._aside.had_mode:
+                self._mode.take_off()
+            run.is_deep = False
+            run.deep.close()
+
+    def _step_back(self) -> None:
+        if (aside := self._aside) and aside.thread == threading.get_ident():
+            self._aside = None
+            if aside.had_mode and self._schedule.is_over():  # its steps may have been in the compiled code
+                self.run.timeline.pause()
+            elif aside.was_deep:
+                self._hook_deeply()
+                if aside.had_mode:
+                    self._mode.push_on()
+
     def _choose_tier(self) -> None:
         run = self.run
-        if threading.get_ident() != self._thread or run.in_backward:
+        if threading.get_ident() != self._thread or run.in_backward or self._aside:
             return
         is_due = self._schedule.is_due() and run.is_observing
-        # A mode that comes and goes makes compiled code compile again, and upsets the program's own modes.
-        if is_due and not (run.is_compiled or intercept.has_other_modes()):
+        if is_due and not intercept.has_other_modes():  # one that is left would take ours off instead
             self._enter_deep_tier()
         elif self._mode.active and (not run.is_observing or self._schedule.is_over()):
             self._leave_deep_tier()
@@ -144,17 +178,6 @@ class Tracer:
     def _tell(self, event: str, *args: Any) -> None:
         for watcher in self._watchers:
             getattr(watcher, event)(*args)
-
-    def _export(self, export: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A strict export fails if there is any global hook on modules."""
-        was_deep = self.run.is_deep and threading.get_ident() == self._thread
-        try:
-            if was_deep:
-                self._leave_deep_tier()
-            return export(*args, **kwargs)
-        finally:
-            if was_deep:
-                self._enter_deep_tier()
 
     def _switching(self, context: object, mode: bool) -> None:
         self.run.provenance.grad_mode_changed()
@@ -281,7 +304,7 @@ class Tracer:
         trace.parameters = [entry.state(has_trained, trace.steps > 0) for entry in run.models.listed]
         trace.terms = terms_of(run)
         trace.ran = [span for span, _ in run.timeline.ran.values()]
-        if run.is_compiled or any(hasattr(root, "_orig_mod") for root in run.models.roots()):
+        if run.is_compiled:
             run.log.gap("the tracer does not see inside `torch.compile`")
 
 

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gradlint
 
@@ -54,6 +55,21 @@ def per_sample_gradients(x):
     return list(torch.func.vmap(torch.func.grad(loss), (None, 0))(weights, x).values())
 
 
+class Checkpointed(Residual):
+    def forward(self, x):
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=False).tanh()
+        return x
+
+
+def compiled_blocks(x):
+    """Compiled code then also runs inside the backward pass."""
+    model = Checkpointed().to(x.device)
+    for layer in model.layers:
+        layer.compile(backend="aot_eager")
+    return fit(model, x)
+
+
 def through_numpy(x):
     add = torch.compile(lambda a, array: a + torch.from_numpy(array), backend="eager")
     return [add(x.cpu(), x.cpu().numpy())]
@@ -62,6 +78,10 @@ def through_numpy(x):
 PROGRAMS = {
     "a graph break": lambda x: fit(torch.compile(Branching().to(x.device), backend="eager"), x),
     "a compiled step": lambda x: fit(Residual().to(x.device), x, compile_step=True),
+    "powers in one graph": lambda x: [
+        torch.compile(lambda t: 2 ** (1 - t), backend="eager", fullgraph=True)(x)
+    ],
+    "compiled blocks under checkpointing": compiled_blocks,
     "from_numpy": through_numpy,
     "trace": lambda x: fit(torch.jit.trace(Residual().to(x.device), x), x),
     "script": lambda x: fit(torch.jit.script(Residual().to(x.device)), x),
@@ -81,8 +101,17 @@ def test_the_values_are_the_same(name, device):
             return [each.tolist() for each in PROGRAMS[name](torch.randn(8, 4, device=device))], report
 
     traced, report = run(gradlint.watch())
+    assert torch._C._len_torch_function_stack() == 0
     assert traced == run(nullcontext())[0]
     assert [each.message for each in report.findings if "torch.compile" not in each.message] == []
+
+
+def test_the_loss_around_a_compiled_model_is_still_traced(device):
+    model, x = torch.compile(Residual().to(device), backend="eager"), torch.randn(8, 4, device=device)
+    with gradlint.watch() as report:
+        output = model(x)
+        (output.mean() + output.detach().std()).backward()
+    assert sorted(finding.code for finding in report.findings) == ["GL005", "GL101"]
 
 
 def test_a_patched_function_can_be_sent_to_a_worker():

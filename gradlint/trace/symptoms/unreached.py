@@ -52,9 +52,9 @@ class Unreached(Watcher):
         for entry in entries:
             if entry.born:
                 groups[entry.born.span].append(entry)
-            elif entry.layer:  # made before the trace, so only its name can tie it to a finding
-                path = entry.layer.path.split(".")
-                groups[next((name for name in reversed(path) if not name.isdigit()), "")].append(entry)
+            # If it was made before the trace, or by a helper, only a name ties it to a finding.
+            for name in set(entry.layer.path.split(".")) if entry.layer else ():
+                groups[name].append(entry)
         passes = counted(self.run.trace.backward_passes, "backward pass")
         for key, group in groups.items():
             span, subject = (key, "") if isinstance(key, Span) else (None, f"`{key}`")
