@@ -29,8 +29,11 @@ def judge(survey: Survey, trace: Trace) -> list[Finding]:
     """Give each static finding a verdict, and add the faults that only the run showed."""
     findings: list[Finding] = []
     claimed: set[Observation] = set()
+    # A fault at one finding's own line says nothing of another whose way only leads past it.
+    owned = {seen for seen in trace.observations if any(_is_at(seen, each) for each in survey.findings)}
     for finding in survey.findings:
         about = [each for each in trace.observations if _bears_on(each, finding)]
+        about = [each for each in about if each not in owned or _is_at(each, finding)]
         findings.append(finding if finding.code.startswith("GL0") else _with_verdict(finding, about, trace))
         claimed.update(about)
     for observation in trace.observations:
@@ -51,6 +54,11 @@ def _bears_on(observation: Observation, finding: Finding) -> bool:
         return observation.subject in finding.message
     is_evidence = observation.weight in (Weight.FAULT, Weight.SYMPTOM)
     return any(map(touches if is_evidence else finding.span.shares_a_row, observation.spans))
+
+
+def _is_at(observation: Observation, finding: Finding) -> bool:
+    is_there = observation.finding and any(map(finding.span.shares_a_row, observation.spans))
+    return bool(is_there) and _bears_on(observation, finding)
 
 
 def _is_kin(observation: Observation, finding: Finding) -> bool:

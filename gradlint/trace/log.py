@@ -76,7 +76,7 @@ def named(entries: Iterable[Entry]) -> str:
     return counted(len(entries), noun) + (f" ({listed(names)})" if names else "")
 
 
-def part(entries: Iterable[Entry]) -> str:
+def part(entries: Iterable[Entry], otherwise: str = "a part of the model") -> str:
     """The smallest module that holds them all, as a sentence's subject."""
     paths = [entry.layer.path.split(".") if entry.layer else [""] for entry in entries]
     shared = []
@@ -85,4 +85,4 @@ def part(entries: Iterable[Entry]) -> str:
             break
         shared.append(names[0])
     name = ".".join(shared)
-    return "a part of the model" if not name else f"layer `{name}`" if name[0].isdigit() else f"`{name}`"
+    return otherwise if not name else f"layer `{name}`" if name[0].isdigit() else f"`{name}`"

@@ -70,7 +70,7 @@ class Provenance:
                 self._set(output, self.escapes.tag(call.args[0]), is_new=True)
             return
         is_alive = any(operand.alive for operand in operands)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
             self._knows_generation, self._checkpoint, self._was_recording = False, None, True
             if name == DIFFERENTIATE or name in GATHERS:
                 self._leave_graph(call)

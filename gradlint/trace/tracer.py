@@ -27,7 +27,7 @@ from gradlint.trace import intercept, symptoms
 from gradlint.trace.bookkeeper import Bookkeeper
 from gradlint.trace.compilers import Compiled, never_compile_our_frames
 from gradlint.trace.frames import CellFinder, outwards
-from gradlint.trace.ledger import grad_of, parameters_of
+from gradlint.trace.ledger import bits_of, grad_of, parameters_of
 from gradlint.trace.losses import LossKeeper, terms_of
 from gradlint.trace.mode import Mode
 from gradlint.trace.run import Run, Step
@@ -236,8 +236,10 @@ class Tracer:
         if threading.get_ident() != self._thread:
             run.log.gap("a backward pass ran on another thread")
             roots = []
-        run.last_pass = run.ledger.pass_at(run.here(), self._reached if run.is_deep else None)
-        for entry in run.ledger.among(self._reached):
+        # The graph may lead to a parameter that has been frozen since, and autograd then passes it by.
+        reached = [entry for entry in run.ledger.among(self._reached) if entry.trainable or not entry.frozen]
+        run.last_pass = run.ledger.pass_at(run.here(), bits_of(reached) if run.is_deep else None)
+        for entry in reached:
             entry.reached = True
         self._tell("after_backward", roots, run.last_pass, error)
         self._schedule.note_size(run.timeline.end_pass())

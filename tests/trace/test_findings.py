@@ -160,3 +160,20 @@ def test_what_was_not_traced_is_not_called_healthy():
     ):
         with pytest.raises(AssertionError, match=says):
             report.assert_healthy()
+
+
+def test_each_status(device):
+    names = ["learning", "frozen", "unreached", "zero", "not in optimizer", "frozen after its forward pass"]
+    model = nn.ModuleDict({name: nn.Linear(2, 1, bias=False) for name in names}).to(device)
+    model["frozen"].requires_grad_(False)
+    held = [layer.weight for name, layer in model.items() if name != "not in optimizer"]
+
+    def loss():
+        model[names[-1]].requires_grad_(True)
+        outputs = [layer(torch.ones(2, device=device) * (name != "zero")) for name, layer in model.items()]
+        model[names[-1]].requires_grad_(False)
+        return sum(outputs[:2] + outputs[3:])
+
+    parameters = train(held, loss).parameters
+    assert [each.status.value for each in parameters] == [*names[:-1], "frozen"]
+    assert [(each.reached, each.gradient) for each in parameters[::5]] == [(True, 1.0), (False, None)]

@@ -41,7 +41,9 @@ class Cuts(Watcher):
         if cuts := before_training or cuts:
             behind = {entry for cut in cuts for entry in self.ledger.among(cut.upstream)}
             trainable = counted(len(behind), "trainable parameter")
-            evidence = f"{_source(cuts[0])} reached the loss, which led back to none of the {trainable}"
+            evidence = (
+                f"{_source(cuts[0])} reached the loss, which led back to none of the {trainable} behind it"
+            )
             others = [(cut.span, "the graph is also cut here") for cut in cuts[1:3]]
             self._report_whole(cuts[0], evidence, done, others)
         elif switch and not (torch.is_grad_enabled() and run.timeline.has_recorded()):

@@ -28,7 +28,8 @@ class Unreached(Watcher):
             if entry not in self.log.explained:
                 groups[self._dropped_at(entry, learning)].append(entry)
         for span, entries in groups.items():
-            outcome, what = f"got no gradient in {counted(entries[0].steps, 'step')}", part(entries)
+            outcome = f"got no gradient in {counted(entries[0].steps, 'step')}"
+            what = part(entries) if span else part(entries, "the model")
             if span:
                 evidence = f"{named(entries)} ran, and {outcome}"
                 self.log.fault("GL308", "dropped", span, evidence, Severity.WARNING, what=what)

@@ -107,9 +107,17 @@ class Zeros(Watcher):
             is_meant = learning and (not stopper or stopper.is_weight or is_idle or not is_own)
             if stopper is None or stopper.span == backward:
                 self.log.fault(
-                    "GL110", "somewhere", backward, evidence, Severity.NOTE, about=[], what=part(entries)
+                    "GL110",
+                    "somewhere",
+                    backward,
+                    evidence,
+                    Severity.NOTE,
+                    about=[],
+                    what=part(entries, "the model"),
                 )
             else:
                 evidence += f"; `{stopper.name}` got a gradient here, and passed on zeros"
                 severity, way = Severity.NOTE if is_meant else None, [(backward, BACKWARD)]
-                self.log.fault("GL110", "stopped", stopper.span, evidence, severity, way, what=part(entries))
+                self.log.fault(
+                    "GL110", "stopped", stopper.span, evidence, severity, way, what=part(entries, "the model")
+                )

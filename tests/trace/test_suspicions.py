@@ -1,0 +1,53 @@
+"""A suspicion is refuted only by evidence, and is never confirmed by its line having run."""
+
+import runpy
+
+import pytest
+from support import write
+
+from gradlint.confirm import judge
+from gradlint.core.catalog import rule
+from gradlint.core.finding import Finding, Severity, Span
+from gradlint.core.survey import Survey
+from gradlint.trace.tracer import Tracer
+
+CORRECT = """
+import torch
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step, x in enumerate(torch.randn(8, 2, 4)):
+    target = model(x + 1).detach()
+    logged = model(x).sum().item()
+    (model(x) - target).square().mean().backward()
+    if step % 2:
+        norm = model.weight.grad.norm()
+        optimizer.step()
+        optimizer.zero_grad()
+    if step > 100:
+        never = model(x).detach()
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "text", "verdict", "evidence"),
+    [
+        ("GL101", "target =", "refuted", "also leads back to all that lies behind it"),
+        ("GL101", "logged =", "inconclusive", "was not seen to be a loss"),
+        ("GL101", "never =", "not-run", "was not seen to reach this"),
+        ("GL306", "model =", "refuted", "applied the gradients of all 2 parameters"),
+        ("GL404", "norm =", "refuted", "was there in all 4 reads"),
+        ("GL501", "optimizer.step", "refuted", "were cleared between all steps"),
+        ("GL503", "zero_grad", "refuted", "4 steps applied several batches"),
+        ("GL504", "optimizer =", "refuted", "it took 4 steps"),
+        ("GL603", "backward", "inconclusive", "its symptom was not seen"),
+    ],
+)
+def test_a_wrong_suspicion(code, text, verdict, evidence, tmp_path):
+    write(tmp_path, {"a.py": CORRECT})
+    row, line = next(each for each in enumerate(CORRECT.split("\n")) if text in each[1])
+    span = Span.of_line(str(tmp_path / "a.py"), None, row, line)
+    suspicion = Finding(code, rule(code).name, Severity.WARNING, "", span)
+    with Tracer([suspicion]) as tracer:
+        runpy.run_path(span.filename)
+    (finding,) = judge(Survey([suspicion]), tracer.trace)
+    assert (finding.verdict.value, evidence in finding.evidence) == (verdict, True), finding.evidence
