@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from functools import cache
 from types import CodeType
 from typing import Any
 
@@ -72,13 +71,12 @@ class Compiled:
             self._on_end()
 
 
-@cache
 def never_compile_our_frames() -> None:
     """Where compiled code falls back to Python, Dynamo compiles each function that is called from there.
 
     It would compile the function mode for one operation, and then run that code for all others.
     """
-    modules = [module for name, module in sys.modules.items() if name.startswith("gradlint.")]
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("gradlint.trace")]
     for code in (each for module in modules for each in _code_in(vars(module), module.__name__)):
         if hasattr(eval_frame, "set_code_exec_strategy"):
             skip, default = eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
