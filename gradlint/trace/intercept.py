@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from traceback import walk_tb
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -49,7 +51,7 @@ class Patches:
             self._undo.pop()
 
 
-Stack = Patches | ExitStack
+Stack = Patches | contextlib.ExitStack
 
 
 class Observer(TorchFunctionMode):
@@ -69,6 +71,17 @@ class Observer(TorchFunctionMode):
             # This also sweeps up an observer that an ill-timed interrupt left behind.
             if not isinstance(mode, Observer) or mode.active:
                 torch._C._push_on_torch_function_stack(mode)
+
+
+def finish_dispatch(interrupt: BaseException) -> None:
+    """Torch lifts a mode off the stack with a generator. One that an interrupt has left half-way would put
+    the mode back whenever the traceback is freed, so it is made to do that now."""
+    lifts = inspect.unwrap(torch.overrides._pop_mode_temporarily).__code__
+    for frame, _ in walk_tb(interrupt.__traceback__):
+        if frame.f_globals is vars(contextlib):
+            generator = getattr(frame.f_locals.get("self"), "gen", None)
+            if generator and generator.gi_code is lifts:
+                generator.close()
 
 
 def is_on_this_thread(mode: Observer) -> bool:

@@ -88,6 +88,8 @@ class Tracer:
     def stop(self, error: BaseException | None = None) -> None:
         """Take everything out of torch, and conclude. `error` is what the program raised, if anything."""
         try:
+            if error is not None and not isinstance(error, Exception):
+                intercept.finish_dispatch(error)
             self.remove()
         finally:
             self.remove()  # in case an interrupt cut the first short

@@ -152,6 +152,7 @@ def test_a_trained_model_is_freed_without_the_collector(steps, device):
 def test_memory_does_not_grow_over_2000_steps(reads, device):
     def in_use():
         gc.collect()
+        sys._clear_type_cache()  # it keeps some thousand names of attributes alive
         tensors = sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
         return tensors, tracemalloc.get_traced_memory()[0]
 
