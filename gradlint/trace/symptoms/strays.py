@@ -77,9 +77,9 @@ def _cause(entries: list[Entry], book: Book, done: Pass) -> Cause | None:
     is_inside = bool(first.layer and first.layer.model in models)
     is_new = all(e.is_fresh and not e.grad_is_read and (not e.layer or e.layer.is_training) for e in entries)
     has_stale = any(e.is_parameter and e.trainable and not (e.layer or e.has_gradient) for e in book.entries)
-    is_new = is_new and (
-        is_idle or any(e.layer and e.layer.called_at for e in book.entries)
-    )  # or else it optimizes an input
+    # Otherwise it optimizes an input, against a network that is meant to stay as it is.
+    holds_a_model = any(e.layer and (e.layer.was_called or not e.layer.is_loose) for e in book.entries)
+    is_new = is_new and (is_idle or holds_a_model)
     is_wanted = is_idle or (is_inside and (is_new or has_stale or first.is_adapter))
     if born and born.in_forward and born.by_user and _is_rebuilt(entries):
         return Cause("GL305", "built", born.span) if is_new else None
