@@ -153,6 +153,11 @@ def bits_of(entries: Iterable[Entry]) -> int:
     return sum({entry.bit for entry in entries})
 
 
+def is_deepspeeds(parameter: object) -> bool:
+    """Whether DeepSpeed manages it, and so keeps its gradient elsewhere and optimizes a copy."""
+    return hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping")
+
+
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 

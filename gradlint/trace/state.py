@@ -11,8 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from gradlint.core.observation import ParameterState, Status
-
-DEEPSPEED_MARKS = ("ds_id", "_hp_mapping")  # it keeps the gradient elsewhere, and optimizes a copy
+from gradlint.trace.ledger import is_deepspeeds
 
 
 class NotAModule(TypeError):
@@ -37,7 +36,7 @@ def states(model: object) -> list[ParameterState]:
             return Status.FROZEN
         if not math.isfinite(largest.get(key, 0)):
             return Status.NON_FINITE
-        if any(hasattr(parameter, mark) for mark in DEEPSPEED_MARKS):
+        if is_deepspeeds(parameter):
             return Status.UNKNOWN
         if optimizers and not peers:
             return Status.NOT_IN_OPTIMIZER

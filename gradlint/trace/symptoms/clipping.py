@@ -14,7 +14,7 @@ from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
 from gradlint.trace.frames import mentions
-from gradlint.trace.ledger import Entry, Pass, grad_of
+from gradlint.trace.ledger import Entry, Pass, grad_of, parameters_of
 from gradlint.trace.run import Run, Step, Watcher
 
 ONLY_MEASURES = 1e4  # a limit this high is there to get the norm
@@ -28,7 +28,6 @@ class Clipping(Watcher):
         self._open: dict[Span, set[Entry]] = {}  # clipped since the last backward pass, and not yet stepped
         self._stepped: set[Entry] = set()  # since the last backward pass
         self._stepped_at: Span | None = None
-        self._is_unscaled = False
 
     def start(self) -> None:
         # `clip_grad_norm_` looks this up when it runs, so it is seen however the program imported it.
@@ -40,10 +39,8 @@ class Clipping(Watcher):
     def _clipping_values(self, parameters: Any, clip_value: float, *_: Any, **__: Any) -> None:
         """Looking into an iterator would use it up, so it is taken to hold all that has a gradient."""
         if not isinstance(parameters, Sequence | torch.Tensor):
-            groups = (
-                group for optimizer, _ in self.ledger.optimizers.items() for group in optimizer.param_groups
-            )
-            parameters = [parameter for group in groups for parameter in group["params"]] or None
+            optimizers = self.ledger.optimizers.items()
+            parameters = [each for optimizer, _ in optimizers for each in parameters_of(optimizer)] or None
         if parameters is not None:
             self._clipping(parameters, clip_value, is_norm=False)
 

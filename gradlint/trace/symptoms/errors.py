@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import re
 from collections.abc import Iterator
+from traceback import walk_tb
 
 import torch
 
@@ -95,10 +96,7 @@ class Errors(Watcher):
 
 def _is_from_grad(error: BaseException) -> bool:
     """Whether `torch.autograd.grad` raised it; a backward pass has been examined already."""
-    entry = error.__traceback__
-    while entry and entry.tb_frame.f_code is not torch.autograd.grad.__code__:
-        entry = entry.tb_next
-    return entry is not None
+    return any(frame.f_code is torch.autograd.grad.__code__ for frame, _ in walk_tb(error.__traceback__))
 
 
 def _functions() -> list[type[torch.autograd.Function]]:

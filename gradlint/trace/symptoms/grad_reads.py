@@ -20,10 +20,9 @@ from gradlint.core.text import counted, listed
 from gradlint.trace import graph, intercept
 from gradlint.trace.frames import mentions
 from gradlint.trace.intercept import Call
-from gradlint.trace.ledger import Pass, grad_of
+from gradlint.trace.ledger import Pass, grad_of, is_deepspeeds
 from gradlint.trace.run import Run, Watcher
 
-ZERO_ATTRIBUTES = ("ds_id", "_hp_mapping")  # DeepSpeed hangs these on the parameters that it manages
 READ = re.compile(r"(?<![\w.])(\w+)\.grad\b")
 MOST_CENSUSES = 3  # for one line; a guarded read may see None at every step of a long run
 
@@ -187,9 +186,7 @@ class GradReads(Watcher):
         trainable = [(name, each) for name, each in missing if each.requires_grad]
         frozen = [each for _, each in missing if not each.requires_grad]
         is_frozen = any(id(each) == parameter for each in frozen)
-        is_managed = self.run.by_deepspeed or any(
-            hasattr(p, a) for _, p in trainable for a in ZERO_ATTRIBUTES
-        )
+        is_managed = self.run.by_deepspeed or any(is_deepspeeds(each) for _, each in trainable)
         if is_managed and self.run.last_pass and trainable and len(missing) == len(parameters):
             evidence = (
                 f"after DeepSpeed's backward `.grad` was None on every parameter, including "

@@ -11,6 +11,7 @@ from torch.nn import Parameter
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.trace.intercept import Call
+from gradlint.trace.ledger import is_deepspeeds
 from gradlint.trace.meter import Readings, sample
 from gradlint.trace.run import Run, Watcher
 
@@ -38,7 +39,7 @@ class LostWrites(Watcher):
             target.tensor if isinstance(target.tensor, Parameter) else self._holder(target.tag.alias)
         )
         values = sample(getattr(parameter, "ds_tensor", parameter))
-        if values is not None and (hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping")):
+        if values is not None and is_deepspeeds(parameter):
             self._writes.append(Write(at, parameter, values, self.run.trace.steps))
 
     def _holder(self, entry: object) -> Parameter | None:
