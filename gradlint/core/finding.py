@@ -72,6 +72,19 @@ class Related:
 
 
 @dataclass(frozen=True)
+class Edit:
+    span: Span
+    content: str  # what takes the span's place
+
+
+@dataclass(frozen=True)
+class Fix:
+    message: str
+    is_safe: bool  # it changes no gradient
+    edits: tuple[Edit, ...]
+
+
+@dataclass(frozen=True)
 class Finding:
     code: str
     name: str
@@ -83,6 +96,7 @@ class Finding:
     related: tuple[Related, ...] = ()
     verdict: Verdict = Verdict.SUSPECTED
     evidence: str | None = None
+    fix: Fix | None = None
 
     @property
     def spans(self) -> tuple[Span, ...]:

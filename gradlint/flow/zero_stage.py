@@ -24,8 +24,8 @@ from gradlint.flow.values import (
     data,
     options,
 )
+from gradlint.sources.discovery import is_config
 from gradlint.sources.launch import Zero
-from gradlint.sources.project import is_config
 from gradlint.syntax import tree
 
 ZERO3_FILE = re.compile(r"(?i)(zero|stage|\bz|_z)[-_]?3[^/]*\.(json|ya?ml)$")

@@ -20,8 +20,9 @@ from gradlint.flow.machine import Program
 from gradlint.lint.files import Files, unreadable
 from gradlint.lint.request import Request
 from gradlint.sources import documents
+from gradlint.sources.discovery import is_code, is_config, is_shell, root_of
 from gradlint.sources.launch import Launches
-from gradlint.sources.project import Project, is_code, is_config, is_shell, root_of
+from gradlint.sources.project import Project
 
 # Python accepts a sum of 900 terms, and each term costs several frames here and in libcst.
 STACK_BYTES = 512 << 20

@@ -15,9 +15,10 @@ import yaml
 from gradlint.core.events import Step
 from gradlint.core.finding import Span
 from gradlint.sources import shell
+from gradlint.sources.discovery import CONFIG_SUFFIXES, is_shell
 from gradlint.sources.documents import Chunk
 from gradlint.sources.pins import Pins
-from gradlint.sources.project import CONFIG_SUFFIXES, Project, is_shell
+from gradlint.sources.project import Project
 
 LAUNCHERS = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate|gradlint|srun|\0")
 
