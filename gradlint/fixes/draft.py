@@ -1,0 +1,95 @@
+"""One file's bytes, and the fixes that have been accepted for it so far."""
+
+from __future__ import annotations
+
+import ast
+import io
+import tokenize
+import warnings
+
+from gradlint.core.finding import Fix
+from gradlint.fixes import notebook
+from gradlint.fixes.splice import Splice, Text, spliced
+from gradlint.sources import documents
+
+Splices = dict[int | None, list[Splice]]  # by cell
+
+
+class Draft:
+    def __init__(self, content: bytes, cells: set[int]) -> None:
+        """Raises ValueError or SyntaxError if the content cannot be decoded and then encoded as it was."""
+        self._encoding = "utf-8" if cells else tokenize.detect_encoding(io.BytesIO(content).readline)[0]
+        self._document = content.decode(self._encoding)
+        if self._document.encode(self._encoding) != content:
+            raise ValueError("its encoding has two spellings of one character")
+        self._sources = notebook.sources(self._document, cells) if cells else {}
+        self._texts: dict[int | None, Text] = {n: Text(source.text) for n, source in self._sources.items()}
+        if not cells:
+            self._texts[None] = Text(self._document)
+        self.splices: Splices = {}
+
+    def add(self, fix: Fix, must_parse: bool = False) -> bool:
+        """Take all of the fix's edits, or none."""
+        new: Splices = {}
+        for edit in fix.edits:
+            cell, earlier = edit.span.cell, self.splices.get(edit.span.cell, [])
+            splice = self._texts[cell].splice(edit) if cell in self._texts else None
+            if splice is None or not self._can_encode(splice.content):
+                return False
+            if splice not in earlier:
+                if any(map(splice.touches, earlier)):
+                    return False
+                new.setdefault(cell, [*earlier]).append(splice)
+        if must_parse and not self.parses(new):
+            return False
+        self.splices |= new
+        return True
+
+    def parses(self, splices: Splices) -> bool:
+        return all(_still_parses(cell, *texts) for cell, texts in self.changes(splices).items())
+
+    def changes(self, splices: Splices) -> dict[int | None, tuple[str, str]]:
+        """The text of the script, or of each edited cell, before and after."""
+        texts = {cell: text.text for cell, text in self._texts.items() if cell in splices}
+        return {cell: (text, spliced(text, splices[cell])) for cell, text in texts.items()}
+
+    def content(self) -> bytes:
+        splices = [
+            splice if cell is None else self._sources[cell].in_document(splice)
+            for cell, each in self.splices.items()
+            for splice in each
+        ]
+        return spliced(self._document, splices).encode(self._encoding)
+
+    def _can_encode(self, text: str) -> bool:
+        return text.encode(self._encoding, "replace").decode(self._encoding) == text
+
+
+def _still_parses(cell: int | None, before: str, after: str) -> bool:
+    if cell is not None:
+        before, after = (documents.cell("", cell, text).python for text in (before, after))
+    try:
+        return _python_accepts(after) or (not _python_accepts(before) and _libcst_accepts(after))
+    except (RecursionError, MemoryError):
+        return False
+
+
+def _python_accepts(code: str) -> bool:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            ast.parse(code)
+    except (SyntaxError, ValueError):
+        return False
+    return True
+
+
+def _libcst_accepts(code: str) -> bool:
+    """For syntax that is newer than the running Python."""
+    import libcst
+
+    try:
+        libcst.parse_module(code)
+    except (libcst.ParserSyntaxError, libcst.CSTValidationError, SyntaxError, ValueError):
+        return False
+    return True
