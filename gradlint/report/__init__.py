@@ -1,1 +1,1 @@
-"""Findings, and the picture of a traced run, as terminal text, JSON and HTML."""
+"""Findings, and the picture of a traced run, as terminal text, JSON, HTML and formats for CI."""

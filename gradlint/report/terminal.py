@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import textwrap
-from collections import defaultdict
 from collections.abc import Sequence
 
 from click import style
@@ -11,7 +10,7 @@ from click import style
 from gradlint.core.catalog import Rule
 from gradlint.core.finding import Finding, Severity, Verdict
 from gradlint.core.observation import ParameterState, Trace
-from gradlint.report import terminal_picture, words
+from gradlint.report import snippet, tally, terminal_picture, words
 from gradlint.report.words import shown
 
 COLOURS = {
@@ -44,6 +43,18 @@ def concise(findings: Sequence[Finding], trace: Trace | None = None) -> str:
     return "\n".join([*lines, words.summary(findings, trace)])
 
 
+def statistics(findings: Sequence[Finding]) -> str:
+    """A row for each rule, and the summary."""
+    tallies = tally.by_rule(findings)
+    width = max((len(str(each.count)) for each in tallies), default=0)
+    has_marks = any(each.fixable_count for each in tallies)
+    lines = []
+    for each in tallies:
+        mark = "[*] " if each.fixable else "[-] " if each.fixable_count else "[ ] " if has_marks else ""
+        lines.append(f"{each.count:{width}}\t{style(each.code, bold=True)}\t{mark}{each.name}")
+    return "\n".join([*lines, words.summary(findings)])
+
+
 def rule_list(rules: Sequence[Rule]) -> str:
     width = max(len(rule.name) for rule in rules)
     return "\n".join(f"{r.code}  {r.name:{width}}  {r.severity.value:7}  {r.summary}" for r in rules)
@@ -55,10 +66,9 @@ def rule_page(rule: Rule) -> str:
         f"Severity: up to {rule.severity.value}. Found by: the {' and the '.join(rule.found_by)}.",
         rule.explanation.strip(),
     ]
-    fix = rule.help.format_map(defaultdict(lambda: "..."))
     sections = {
         "Flagged": _example(rule.flagged),
-        "Fix": textwrap.fill(fix, PAGE_WIDTH, break_on_hyphens=False),
+        "Fix": textwrap.fill(words.general_help(rule), PAGE_WIDTH, break_on_hyphens=False),
         "Accepted": _example(rule.accepted),
         "When it is deliberate": rule.deliberate.strip(),
     }
@@ -72,9 +82,9 @@ def _example(programs: Sequence[str]) -> str:
 
 def _headline(finding: Finding) -> str:
     colour = "green" if finding.verdict is Verdict.REFUTED else COLOURS[finding.severity]
-    return (
-        f"{style(f'{finding.code} {words.grade(finding)}:', fg=colour, bold=True)} {shown(finding.message)}"
-    )
+    title = style(f"{finding.code} {words.grade(finding)}:", fg=colour, bold=True)
+    mark = f" [{style('*', fg='cyan')}]" if words.has_safe_fix(finding) else ""
+    return f"{title} {shown(finding.message)}{mark}"
 
 
 def _block(finding: Finding) -> str:
@@ -83,20 +93,24 @@ def _block(finding: Finding) -> str:
     lines = [_headline(finding), f"{margin}--> {shown(words.place(span))}"]
     is_brief = finding.severity is Severity.POSSIBLE or finding.verdict is Verdict.REFUTED
     if span.line and not is_brief:
-        marker = f"{' ' * (span.column - 1)}{'^' * max(len(span.excerpt), 1)} {finding.label}".rstrip()
+        source, carets = snippet.with_carets(span)
+        marker = f"{carets} {shown(finding.label)}".rstrip()
         lines += [
             f"{margin} |",
-            f"{span.row} | {shown(span.line)}",
+            f"{span.row} | {source}",
             f"{margin} | {style(marker, fg=COLOURS[finding.severity])}",
             f"{margin} |",
         ]
     steps = finding.related[-1:] if is_brief else finding.related
     places = [shown(words.place(step.span)) for step in steps]
-    width = max(map(len, places), default=0)
+    width = max(map(snippet.width, places), default=0)
     for where, step in zip(places, steps, strict=True):
-        lines.append(f"{margin}--> {where:{width}}  {shown(step.message)}")
+        padding = " " * (width - snippet.width(where))
+        lines.append(f"{margin}--> {where}{padding}  {shown(step.message)}")
     if finding.evidence:
         lines.append(f"{style('seen:', bold=True)} {shown(finding.evidence)}")
     if finding.help and not is_brief:
         lines.append(f"{style('help:', bold=True)} {shown(finding.help)}")
+    if fix := words.offered_fix(finding):
+        lines.append(f"{style('fix:' if fix.is_safe else 'unsafe fix:', bold=True)} {shown(fix.message)}")
     return "\n".join(lines)

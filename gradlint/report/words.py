@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from gradlint.core.finding import KERNEL, Finding, Severity, Span, Verdict
+from gradlint.core.catalog import Rule
+from gradlint.core.finding import KERNEL, Finding, Fix, Severity, Span, Verdict
 from gradlint.core.observation import Trace
 from gradlint.core.text import counted
 
 NO_PARAMETERS = "The model has no parameters."
-CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def shown(text: str, width: int | None = None) -> str:
@@ -38,15 +39,61 @@ def left_out(parts: int) -> str:
 def place(span: Span) -> str:
     if span.filename == KERNEL:
         return f"In[{span.cell}]:{span.row}:{span.column}"
-    here = os.getcwd() + os.sep
+    path = f"{span.filename.removeprefix(os.getcwd() + os.sep)}:"
+    if path.lstrip().startswith("::"):  # GitHub Actions runs a line that starts so as a command
+        path = os.path.join(os.curdir, path)
+    return path + position(span)
+
+
+def position(span: Span) -> str:
+    """Such as "3:5" or "cell 2:3:5"."""
     cell = f"cell {span.cell}:" if span.cell else ""
-    return f"{span.filename.removeprefix(here)}:{cell}{span.row}:{span.column}"
+    return f"{cell}{span.row}:{span.column}"
 
 
 def grade(finding: Finding) -> str:
     """Such as "error" or "error, confirmed"."""
     traced = finding.verdict is not Verdict.SUSPECTED
     return finding.severity.value + (f", {finding.verdict.value}" if traced else "")
+
+
+def afterword(finding: Finding) -> list[str]:
+    """The lines that close a message in CI: what was seen, and what to do."""
+    help_text = "" if finding.verdict is Verdict.REFUTED else finding.help
+    return [f"{title}: {text}" for title, text in (("seen", finding.evidence), ("help", help_text)) if text]
+
+
+def general_help(rule: Rule) -> str:
+    """A rule's help, with dots for what only a finding can fill in."""
+    return rule.help.format_map(defaultdict(lambda: "..."))
+
+
+def offered_fix(finding: Finding) -> Fix | None:
+    """A refuted finding needs no fix."""
+    return None if finding.verdict is Verdict.REFUTED else finding.fix
+
+
+def has_safe_fix(finding: Finding) -> bool:
+    fix = offered_fix(finding)
+    return fix is not None and fix.is_safe
+
+
+def applicability(fix: Fix) -> str:
+    return "safe" if fix.is_safe else "unsafe"
+
+
+def fix_hint(findings: Sequence[Finding], unsafe: bool) -> str:
+    """What `--fix` would do, or "" if nothing. `unsafe` says that `--unsafe-fixes` was given."""
+    fixes = list(filter(None, map(offered_fix, findings)))
+    safe = sum(fix.is_safe for fix in fixes)
+    if not fixes:
+        return ""
+    if safe == len(fixes):
+        return f"[*] {safe} fixable with `--fix`."
+    if safe and not unsafe:
+        return f"[*] {safe} fixable with `--fix` ({len(fixes) - safe} more with `--unsafe-fixes`)."
+    marked = f" ({safe} safely, marked [*])" if safe else ""
+    return f"{len(fixes)} fixable with `--fix --unsafe-fixes`{marked}."
 
 
 def summary(findings: Sequence[Finding], trace: Trace | None = None) -> str:
