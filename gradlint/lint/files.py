@@ -21,7 +21,8 @@ class Files:
     def load(self, path: Path) -> tree.File:
         if path not in self.parsed:
             try:
-                self.add(path, documents.read(path))
+                project = self.launches.project
+                self.add(path, documents.chunks(path, project.read(path), project.magics))
             except documents.Unreadable as cause:
                 self.add(path, [])
                 self.problems.append(unreadable(path, str(cause)))

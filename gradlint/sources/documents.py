@@ -5,16 +5,17 @@ from __future__ import annotations
 import re
 import tokenize
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass
+from importlib.util import decode_source
 from pathlib import Path
+
+from gradlint.sources import reading
+from gradlint.sources.reading import Unreadable as Unreadable
 
 TRANSPARENT_CELL_MAGICS = frozenset({"time", "timeit", "capture", "prun", "gradcheck"})
 CELL_MAGIC = re.compile(r"\s*%%(\w+).*")
 TIMED_STATEMENT = re.compile(r"^([ \t]*)%time[ \t]+(?=\S)", re.MULTILINE)
-
-
-class Unreadable(Exception):
-    """A file that cannot be read at all. The message gives the cause."""
 
 
 @dataclass(frozen=True)
@@ -28,24 +29,24 @@ class Chunk:
 
 
 def read(path: Path) -> list[Chunk]:
+    return chunks(path, reading.read_bytes(path))
+
+
+def chunks(path: Path, data: bytes, magics: Collection[str] = ()) -> list[Chunk]:
+    """The code in a file's bytes. It touches no file, and raises `Unreadable`."""
+    reading.check(path, data)
     try:
-        return _read_notebook(path) if path.suffix.lower() == ".ipynb" else [_read_script(path)]
-    except OSError as error:
-        raise Unreadable(error.strerror or str(error)) from error
+        if reading.is_notebook(path):
+            return _read_notebook(path, data.decode("utf-8-sig"))
+        text = decode_source(data)
     except (SyntaxError, UnicodeError) as error:
         raise Unreadable(f"its text cannot be decoded ({error})") from error
+    return [Chunk(str(path), None, text, text)]
 
 
-def _read_script(path: Path) -> Chunk:
-    with tokenize.open(path) as file:
-        text = file.read()
-    return Chunk(str(path), None, text, text)
-
-
-def _read_notebook(path: Path) -> list[Chunk]:
+def _read_notebook(path: Path, text: str) -> list[Chunk]:
     import nbformat  # slow to import, and most runs meet no notebook
 
-    text = path.read_text(encoding="utf-8-sig")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -16,7 +16,7 @@ from gradlint.core.events import Step
 from gradlint.core.finding import Span
 from gradlint.sources import shell
 from gradlint.sources.discovery import CONFIG_SUFFIXES, is_shell
-from gradlint.sources.documents import Chunk
+from gradlint.sources.documents import Chunk, Unreadable
 from gradlint.sources.pins import Pins
 from gradlint.sources.project import Project
 
@@ -139,9 +139,9 @@ class Launches:
 
     def _text(self, path: Path) -> str:
         try:
-            return path.read_text(encoding="utf-8-sig", errors="replace")
-        except OSError as error:
-            self.unreadable[path] = error.strerror or str(error)
+            return self.project.read(path).decode("utf-8-sig", errors="replace")
+        except Unreadable as error:
+            self.unreadable[path] = str(error)
             return ""
 
 

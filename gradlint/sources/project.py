@@ -4,18 +4,30 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
 from gradlint.sources.discovery import is_code, is_config, walk
+from gradlint.sources.reading import read_bytes
 
 IMPORT = re.compile(rb"\bimport\s*\([^)]*\)|\bfrom\s+[\w.]+(?=\s+import\b)|\bimport\s[\w., \t]+")
 
 
 class Project:
-    def __init__(self, root: Path) -> None:
+    def __init__(
+        self, root: Path, magics: Iterable[str] = (), overlay: Mapping[Path, bytes] | None = None
+    ) -> None:
         self.root = root
+        self.magics = tuple(magics)  # further cell magics whose body is Python
+        self.overlay = dict(overlay or {})  # by absolute path: bytes that stand in for a file
+
+    def read(self, path: Path) -> bytes:
+        """Every script, notebook, launch file and configuration is read here. Raises `Unreadable`."""
+        return self.overlay[path] if path in self.overlay else read_bytes(path)
+
+    def is_file(self, path: Path) -> bool:
+        return Path(os.path.abspath(path)) in self.overlay or os.path.isfile(path)
 
     @cached_property
     def files(self) -> list[Path]:
@@ -40,12 +52,12 @@ class Project:
             starts = [*beside_script, *self.folders_above(importer), self.root / "src"]
         places = [start.joinpath(*name.split(".")) for start in starts]
         files = (file for place in places for file in (place / "__init__.py", Path(f"{place}.py")))
-        return next(filter(os.path.isfile, files), None) or next(filter(os.path.isdir, places), None)
+        return next(filter(self.is_file, files), None) or next(filter(os.path.isdir, places), None)
 
     def find_file(self, name: str, mentioned_in: Path, folder: str = "") -> Path | None:
         """The file that a relative path means, from any folder that the program may be started in."""
         places = (start / folder / name for start in self.folders_above(mentioned_in))
-        return next((Path(os.path.abspath(place)) for place in places if os.path.isfile(place)), None)
+        return next((Path(os.path.abspath(place)) for place in places if self.is_file(place)), None)
 
     def dependants(self, files: Iterable[Path]) -> set[Path]:
         """Code that may import these files, however indirectly, or that names one that is a config.
