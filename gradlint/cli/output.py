@@ -14,13 +14,15 @@ import click
 
 from gradlint.core.finding import Finding, Severity
 from gradlint.core.observation import Trace
-from gradlint.report import html, json_format, terminal
+from gradlint.report import github, html, json_format, sarif, terminal
 
 FORMATS: dict[str, Callable[[Sequence[Finding], Trace | None], str]] = {
     "full": terminal.full,
     "concise": terminal.concise,
     "json": lambda findings, _: json_format.render(findings),
     "html": html.page,
+    "github": lambda findings, _: github.render(findings),
+    "sarif": lambda findings, _: sarif.render(findings),
 }
 
 

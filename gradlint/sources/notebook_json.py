@@ -32,7 +32,7 @@ class Literal:
 def cell_literals(text: str) -> list[list[Literal]]:
     """The strings of every cell of any kind, in order. Raises ValueError for what is not a notebook."""
     try:
-        top = _members(text, _skip(text, 0))
+        top = _members(text, _skip(text, int(text.startswith("\ufeff"))))
         if "cells" in top:
             return [_literals(text, _members(text, at).get("source")) for at in _items(text, top["cells"])]
         sheets = [_members(text, at) for at in _items(text, top["worksheets"])]
