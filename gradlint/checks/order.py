@@ -1,6 +1,7 @@
 """GL501 to GL507: backward, clipping, the step and `zero_grad` are in the wrong order, or one is missing."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gradlint.checks.common import ALWAYS, SOMETIMES, UNSETTLED, Moment, fault, may, must
 from gradlint.checks.training import Holds, Training
@@ -155,7 +156,9 @@ def _clipping(t: Training, clip: Clipped) -> Iterator[Fault]:
     ]
     if clip.is_plain and not any(may(each, clip) for each in history.between(Unscaled, since, clip.time)):
         for step in (each for each in steps if each.by_scaler):
-            yield fault("GL506", "scaled", clip.site, SOMETIMES, (step.site, "they are unscaled only here"))
+            way = step.site, "they are unscaled only here"
+            is_alone = all(each.site is step.site for each in steps)
+            yield replace(fault("GL506", "scaled", clip.site, SOMETIMES, way), is_clear_cut=is_alone)
         for scaled in history.between(Scaled, since, clip.time) if steps else ():
             yield fault("GL506", "accelerate", clip.site, SOMETIMES, (scaled.site, "this scales the loss"))
     if following and following.by == "framework" and not backward:

@@ -1,6 +1,7 @@
 """GL304 to GL307: a module's own code loses a layer, or fails to freeze one."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gradlint.checks.common import ALWAYS, SOMETIMES, fault
 from gradlint.checks.training import Holds, Training
@@ -8,7 +9,7 @@ from gradlint.core import facts
 from gradlint.core.events import Fault
 from gradlint.flow import models
 from gradlint.flow.marks import Called, Constructed, Differentiation, Futile, Listed, Stored, Trainable
-from gradlint.flow.values import Obj, Tensor
+from gradlint.flow.values import Obj, Seq, Source, Tensor, Value, options
 
 
 def review(t: Training) -> Iterator[Fault]:
@@ -40,10 +41,21 @@ def _unregistered(t: Training) -> Iterator[Fault]:
         for module in kept:
             is_own = module.born > holder.born and not module.owners
             if is_own and any(_is_neglected(t, layer) for layer in models.below(module)):
-                yield fault(
-                    "GL304", message, stored.site, SOMETIMES, (module.site, "made here"), name=stored.name
-                )
+                way = module.site, "made here"
+                found = fault("GL304", message, stored.site, SOMETIMES, way, name=stored.name)
+                yield replace(found, is_clear_cut=_is_a_list_of_layers(stored.value))
                 break
+
+
+def _is_a_list_of_layers(value: Value) -> bool:
+    return isinstance(value, Seq) and all(
+        isinstance(each, Obj)
+        and each.is_module
+        and each.source is Source.BUILT
+        and each.type != models.PARAMETER
+        for item in value.items.values
+        for each in options(item)
+    )
 
 
 def _built_in_forward(t: Training) -> Iterator[Fault]:

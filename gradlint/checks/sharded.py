@@ -1,25 +1,30 @@
 """GL801 and GL802: weights are used or changed behind the back of ZeRO."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from gradlint.checks.common import ALWAYS, SEVERITIES, SOMETIMES, fault, faults, may, related
 from gradlint.checks.training import Training
 from gradlint.core.catalog import rule
 from gradlint.core.events import Certainty, Event, Fault, Step, WeightUse
 from gradlint.core.finding import Finding
+from gradlint.flow import distributed, paths
 from gradlint.flow.marks import MasterWritten, Stepped, Written
 from gradlint.flow.sharding import Engine, Partitioned
+from gradlint.flow.values import Const, Obj
 
 
 def check(events: Sequence[Event]) -> Iterator[tuple[Finding, Event]]:
     uses = [event for event in events if isinstance(event, WeightUse)]
+    ungatherable = {use.site for use in uses if not use.can_gather}  # on one of the ways there
     for use, others in faults(
         uses, lambda u: u.subject, lambda u: u.site, lambda u: SEVERITIES[u.certainty].rank
     ):
         message = "possible" if use.certainty is Certainty.UNSETTLED else use.how
         also = [Step(site, "and used here") for site in others[: 1 if use.why else None]]
         steps = related([*also, *use.why])
-        yield rule("GL801").finding(message, use.site.span(), SEVERITIES[use.certainty], steps), use
+        finding = rule("GL801").finding(message, use.site.span(), SEVERITIES[use.certainty], steps)
+        yield finding, replace(use, can_gather=False) if use.site in ungatherable else use
 
 
 def review(t: Training) -> Iterator[Fault]:
@@ -28,13 +33,9 @@ def review(t: Training) -> Iterator[Fault]:
     for write, module in t.history.targets(Written):
         earlier = [each for each in t.on(Engine, module) if each.time < write.time and may(each, write)]
         if write.read_only and any(each.setup.zero.stage == 3 for each in t.on(Partitioned, module)):
-            yield fault(
-                "GL802",
-                "gather",
-                write.site,
-                SOMETIMES,
-                (write.read_only, "this gather has no `modifier_rank`"),
-            )
+            way = write.read_only, "this gather has no `modifier_rank`"
+            by_first = all(_holds_on_rank_zero(*each) for each in write.path)
+            yield replace(fault("GL802", "gather", write.site, SOMETIMES, way), is_clear_cut=by_first)
         elif (
             earlier
             and all(each.setup.zero.stage in (1, 2) for each in earlier)
@@ -46,3 +47,11 @@ def review(t: Training) -> Iterator[Fault]:
                 yield fault(
                     "GL802", "step", write.site, SOMETIMES, (step.site, "this step restores it"), *why
                 )
+
+
+def _holds_on_rank_zero(claim: object, truth: bool) -> bool:
+    if not any(map(distributed.is_rank, paths.subjects(claim))):
+        return True
+    if isinstance(claim, paths.Equals):
+        return truth == (claim.constant == Const(0))
+    return truth and isinstance(claim, Obj) and claim.label.startswith("is_")  # as `is_main_process`

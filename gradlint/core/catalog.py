@@ -35,6 +35,7 @@ class Rule:
     messages: dict[str, str]
     help: str = ""
     helps: dict[str, str] = field(default_factory=dict)  # for the messages that need another
+    fixes: dict[str, str] = field(default_factory=dict)  # what each of its fixes does
     deliberate: str = ""  # when the pattern is meant, and what is therefore not reported
     label: str = ""
     flagged: list[str] = field(default_factory=list)

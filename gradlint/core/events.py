@@ -89,6 +89,7 @@ class WeightUse:
     subject: object  # the same for uses that one gather would mend
     certainty: Certainty
     why: tuple[Step, ...]
+    can_gather: bool = False  # it is the parameter itself, and every rank gets here
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,7 @@ class Fault:
     certainty: Certainty
     way: tuple[Step, ...] = ()
     words: dict[str, str] = field(default_factory=dict, compare=False)
+    is_clear_cut: bool = False  # what a fix needs to know, and the syntax does not tell, holds
 
 
 Event = DeadLoss | Backward | Freeze | GradUse | WeightUse | Injection | Fault

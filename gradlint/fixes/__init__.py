@@ -1,1 +1,1 @@
-"""Fixes. `propose` works them out for findings, and `rewrite` applies them to files without loading libcst."""
+"""Fixes: `propose` works them out for findings, and `rewrite` applies them to files."""

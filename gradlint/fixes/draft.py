@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import io
+import re
 import tokenize
 import warnings
 
@@ -13,6 +14,7 @@ from gradlint.fixes.splice import Splice, Text, spliced
 from gradlint.sources import documents
 
 Splices = dict[int | None, list[Splice]]  # by cell
+CELL_MAGIC = re.compile(r"\A(\s*%%.*)+")  # a cell that has a fix holds Python below it
 
 
 class Draft:
@@ -67,7 +69,9 @@ class Draft:
 
 def _still_parses(cell: int | None, before: str, after: str) -> bool:
     if cell is not None:
-        before, after = (documents.cell("", cell, text).python for text in (before, after))
+        before, after = (
+            documents.cell("", cell, CELL_MAGIC.sub("", text)).python for text in (before, after)
+        )
     try:
         return _python_accepts(after) or (not _python_accepts(before) and _libcst_accepts(after))
     except (RecursionError, MemoryError):

@@ -1,4 +1,4 @@
-"""Where a notebook's sources stand in its JSON, so that they can change and all else stays as it was saved."""
+"""Where the sources stand in the JSON of a notebook, so that nothing else in it need be written again."""
 
 from __future__ import annotations
 
