@@ -13,6 +13,7 @@ from gradlint.core.finding import Finding
 from gradlint.core.observation import ParameterState, Trace
 from gradlint.core.survey import Survey
 from gradlint.lint import isolated
+from gradlint.lint.policy import Policy
 from gradlint.lint.request import Request
 from gradlint.trace import require_torch
 
@@ -22,7 +23,13 @@ PathLike = str | os.PathLike[str]
 def check(paths: PathLike | Iterable[PathLike]) -> list[Finding]:
     """Lint files and folders, as the `gradlint` command does."""
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-    return isolated.lint(Request([Path(path) for path in listed])).findings
+    request = Request([Path(path) for path in listed])
+    if not request.paths:
+        return []
+    policy = Policy(request)
+    policy.prepare()
+    survey = isolated.lint(request)
+    return policy.sift(survey.findings, survey.files)
 
 
 @dataclass
@@ -54,6 +61,8 @@ class Report:
 def watch() -> Iterator[Report]:
     """Trace a block as it really runs."""
     require_torch()
+    policy = Policy(Request())
+    policy.prepare()
     from gradlint.trace.tracer import Tracer
 
     report, tracer = Report(), Tracer()
@@ -62,5 +71,5 @@ def watch() -> Iterator[Report]:
             yield report
     finally:
         tracer.remove()  # an interrupt may have come just as the block was left
-        report.findings = judge(Survey(), tracer.trace)
+        report.findings = policy.sift(judge(Survey(), tracer.trace))
         report.parameters, report._trace = tracer.trace.parameters, tracer.trace

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import signal
 import sys
-from pathlib import Path
 
 import click
 
+from gradlint.cli.check import check
+from gradlint.cli.options import settings_options
 from gradlint.cli.output import Output, output_options
-from gradlint.core import catalog
-from gradlint.lint.request import Request
-from gradlint.report import terminal
+from gradlint.core import catalog, selection
+from gradlint.core.data import BadFile
+from gradlint.core.text import suggestion
+from gradlint.report import terminal, words
+from gradlint.sources.configuration import Configuration
 
 
 class Failure(click.ClickException):
@@ -24,6 +28,14 @@ class CheckByDefault(click.Group):
         is_explicit = args and args[0] in (*self.commands, "-h", "--help", "--version")
         return super().parse_args(ctx, args if is_explicit else ["check", *args])
 
+    def invoke(self, ctx: click.Context) -> None:
+        try:
+            super().invoke(ctx)
+        except BadFile as error:
+            raise Failure(words.shown(str(error))) from error
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+
 
 @click.group(cls=CheckByDefault, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="gradlint-torch")
@@ -34,18 +46,7 @@ def command() -> None:
     """
 
 
-@command.command()
-@click.argument("paths", nargs=-1, type=click.Path(path_type=Path, readable=False))
-@output_options
-def check(paths: tuple[Path, ...], output: Output) -> None:
-    """Lint scripts and notebooks, without importing or running them."""
-    from gradlint.lint.run import lint
-
-    survey = lint(Request(list(paths) or [Path()]))
-    if not (survey.files or survey.findings):
-        click.echo("warning: no scripts or notebooks found under the given paths", err=True)
-    output.write(survey.findings)
-    sys.exit(any(finding.fails for finding in survey.findings))
+command.add_command(check)
 
 
 @command.command(context_settings={"allow_interspersed_args": False})
@@ -53,10 +54,17 @@ def check(paths: tuple[Path, ...], output: Output) -> None:
 @click.option("--no-lint", is_flag=True, help="Trace only.")
 @click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Stop after N optimizer steps.")
 @output_options
+@settings_options
 @click.argument("program")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def run(
-    program: str, args: tuple[str, ...], is_module: bool, no_lint: bool, steps: int | None, output: Output
+    program: str,
+    args: tuple[str, ...],
+    is_module: bool,
+    no_lint: bool,
+    steps: int | None,
+    output: Output,
+    configuration: Configuration,
 ) -> None:
     """Lint PROGRAM, a script or a notebook, then really run it under the tracer."""
     from gradlint.cli.program import CannotRun, Program
@@ -64,7 +72,7 @@ def run(
     from gradlint.trace import TorchMissing
 
     try:
-        sys.exit(trace(Program(program, args, is_module), not no_lint, steps, output))
+        sys.exit(trace(Program(program, args, is_module), not no_lint, steps, output, configuration))
     except (CannotRun, TorchMissing) as error:
         raise Failure(str(error)) from error
 
@@ -81,7 +89,8 @@ def explain(code: str) -> None:
     """Show what a rule finds, why it hurts, and how to fix it."""
     matching = [rule for rule in catalog.rules().values() if code.lower() in (rule.code.lower(), rule.name)]
     if not matching:
-        raise Failure(f"there is no rule {code!r}; `gradlint rules` lists them")
+        nearest = suggestion(code, [*selection.names(), *selection.names().values()])
+        raise Failure(f"there is no rule {code!r}{nearest or '; `gradlint rules` lists them'}")
     click.echo(terminal.rule_page(matching[0]))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from gradlint.core.finding import Finding, Severity
+from gradlint.core.finding import Finding
 from gradlint.core.observation import Trace
 from gradlint.report import github, html, json_format, sarif, terminal
 
@@ -24,48 +24,54 @@ FORMATS: dict[str, Callable[[Sequence[Finding], Trace | None], str]] = {
     "github": lambda findings, _: github.render(findings),
     "sarif": lambda findings, _: sarif.render(findings),
 }
+STATISTICS = {"full": terminal.statistics, "concise": terminal.statistics, "json": json_format.statistics}
 
 
 @dataclass(frozen=True)
 class Output:
     format: str
     file: Path | None
-    least: Severity
+    to_stderr: bool = False  # standard output carries a fixed file
 
     def write(self, findings: Sequence[Finding], trace: Trace | None = None) -> None:
-        shown = [finding for finding in findings if finding.severity.rank <= self.least.rank or finding.fails]
-        text = FORMATS[self.format](shown, trace)
+        self.put(self.render(findings, trace))
+
+    def render(self, findings: Sequence[Finding], trace: Trace | None = None) -> str:
+        return FORMATS[self.format](findings, trace)
+
+    def put(self, text: str, remarks: Sequence[str] = ()) -> None:
+        """Remarks close a report for people, and stay out of one for programs."""
+        if self.format in ("full", "concise"):
+            text = "\n".join([text, *remarks])
+        else:
+            _print("\n".join(remarks), to_stderr=True)
         if self.file is None:
-            _print(text)
+            _print(text, self.to_stderr)
             return
         try:
             self.file.parent.mkdir(parents=True, exist_ok=True)
             self.file.write_text(click.unstyle(text) + "\n", encoding="utf-8")
         except OSError as error:
-            _print(text)  # the run behind it may have been costly
+            _print(text, self.to_stderr)  # the run behind it may have been costly
             raise click.UsageError(f"cannot write {self.file}: {error.strerror}") from error
 
 
-def _print(text: str) -> None:
+def _print(text: str, to_stderr: bool) -> None:
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # it may lack the picture's glyphs
     printable = text.encode(encoding, "replace").decode(encoding)
-    click.echo(printable, color=False if os.environ.get("NO_COLOR") else None)
+    click.echo(printable, nl=bool(text), color=False if os.environ.get("NO_COLOR") else None, err=to_stderr)
 
 
 def output_options(command: Callable[..., None]) -> Callable[..., None]:
-    @click.option("--output-format", type=click.Choice(list(FORMATS)), default="full")
+    @click.option(
+        "--output-format", type=click.Choice(list(FORMATS)), default="full", envvar="GRADLINT_OUTPUT_FORMAT"
+    )
     @click.option(
         "-o", "--output-file", type=click.Path(dir_okay=False, path_type=Path), help="Write the report here."
     )
-    @click.option(
-        "--min-severity",
-        type=click.Choice(["warning", "possible", "note"]),
-        default="note",
-        help="Hide findings that are milder than this.",
-    )
     @functools.wraps(command)
-    def with_output(output_format: str, output_file: Path | None, min_severity: str, **others: Any) -> None:
+    def with_output(output_format: str, output_file: Path | None, **others: Any) -> None:
         file = output_file and output_file.absolute()  # a traced program may change folder
-        command(output=Output(output_format, file, Severity(min_severity)), **others)
+        command(output=Output(output_format, file), **others)
 
     return with_output

@@ -15,6 +15,7 @@ from gradlint.confirm import judge
 from gradlint.core.finding import Finding, Span
 from gradlint.core.observation import Observation, Trace
 from gradlint.core.survey import Survey
+from gradlint.lint.policy import Policy
 
 SECONDS_TO_END = 10.0  # for another rank's program, which may be stuck in a collective
 SECONDS_TO_EXIT = 60.0  # for its process after that, which may be writing a checkpoint on a thread
@@ -24,9 +25,9 @@ SIZES = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "WORLD_SIZE")  # torchrun's, DeepSpee
 class Rank:
     """This process, among those of its machine. With no launcher it is rank 0, and alone."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: Output, policy: Policy) -> None:
         self.number = _variable("RANK") or 0
-        self._output, self._survey = output, Survey()
+        self._output, self._policy, self._survey = output, policy, Survey()
         self._expected = next(filter(None, map(_variable, SIZES)), 1)
         self._board = None
         if self._expected > 1 and _variable("RANK") is not None:
@@ -37,6 +38,7 @@ class Rank:
 
     def share(self, survey: Survey) -> None:
         self._survey = survey
+        self._policy.sift(survey.findings)  # so that comments are read before the files can be edited
         if self._board:
             with self._board.notes() as notes:
                 notes.survey = survey
@@ -45,7 +47,7 @@ class Rank:
         """Report if it falls to this rank, and give its exit status."""
         if self.number and (file := self._output.file):
             own = replace(self._output, file=file.with_stem(f"{file.stem}.rank{self.number}"))
-            own.write(judge(Survey(), trace), trace)
+            own.write(self._policy.sift(judge(Survey(), trace)), trace)
         if self._board:
             return int(self._conclude_together(self._board, trace, failed) or failed)
         alone = Notes(joined={self.number}, survey=self._survey, traces={self.number: trace})
@@ -81,7 +83,7 @@ class Rank:
     def _report(self, notes: Notes) -> bool:
         """Show what no rank has shown yet, and say whether there is a fault."""
         trace = _merged(notes)
-        findings = judge(notes.survey, trace)
+        findings = self._policy.sift(judge(notes.survey, trace))
         faults = [finding for finding in findings if finding.fails]
         is_main = 0 in notes.joined  # other machines speak only of faults
         if self._output.file:

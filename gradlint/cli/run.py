@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import signal
-from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -17,7 +16,9 @@ from gradlint.core.finding import Span
 from gradlint.core.observation import Trace
 from gradlint.core.survey import Survey
 from gradlint.lint import isolated
+from gradlint.lint.policy import Policy
 from gradlint.lint.request import Request
+from gradlint.sources.configuration import Configuration
 from gradlint.trace import require_torch
 from gradlint.trace.startup import Stop, after_torch_is_imported
 
@@ -29,9 +30,14 @@ class Terminated(BaseException):
     """SIGTERM, as a scheduler or launcher sends it."""
 
 
-def trace(program: Program, lint: bool, steps: int | None, output: Output) -> int:
+def trace(
+    program: Program, lint: bool, steps: int | None, output: Output, configuration: Configuration
+) -> int:
     require_torch()
-    rank, survey = Rank(output), Survey()
+    request = Request([program.source] if program.source else [], {}, program.command(), configuration)
+    policy = Policy(request)
+    policy.prepare()
+    rank, survey = Rank(output, policy), Survey()
     start = Span(os.path.abspath(program.source or program.name))
     tracers: list[Tracer] = []
 
@@ -45,7 +51,7 @@ def trace(program: Program, lint: bool, steps: int | None, output: Output) -> in
     signal.signal(signal.SIGTERM, _terminate)
     try:
         if lint and program.source and not rank.number:
-            survey = _lint(program.source, program)
+            survey = _lint(request)
             rank.share(survey)
         with after_torch_is_imported(begin):
             program.run()
@@ -61,9 +67,9 @@ def trace(program: Program, lint: bool, steps: int | None, output: Output) -> in
     return status
 
 
-def _lint(source: Path, program: Program) -> Survey:
+def _lint(request: Request) -> Survey:
     try:
-        return isolated.lint(Request([source], command=program.command()))
+        return isolated.lint(request)
     except isolated.LinterFailed as error:
         click.echo(f"gradlint: tracing without the linter, because {error}", err=True)
         return Survey()

@@ -1,4 +1,4 @@
-"""Reading the TOML files of rules/."""
+"""Reading TOML: the files of rules/, and those that users write."""
 
 import sys
 from pathlib import Path
@@ -15,8 +15,28 @@ PACKAGE = Path(__file__).resolve().parent.parent
 RULES = PACKAGE / "rules" if (PACKAGE / "rules").is_dir() else PACKAGE.parent / "rules"
 
 
+class BadFile(ValueError):
+    """Settings, facts or a baseline that cannot be used. The message names the file and the cause."""
+
+
 def read(path: Path) -> dict[str, Any]:
-    table = tomllib.loads(path.read_text(encoding="utf-8"))
-    if (found := table.pop("format", None)) != FORMAT:
-        raise ValueError(f"{path} has format {found}, and this gradlint reads format {FORMAT}")
+    table = toml(path)
+    require_format(path, table.pop("format", None), FORMAT)
     return table
+
+
+def toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise BadFile(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise BadFile(f"{path} must be saved as UTF-8, as TOML requires: {error}") from error
+    except (ValueError, RecursionError) as error:
+        raise BadFile(f"{path} is not valid TOML: {error}") from error
+
+
+def require_format(path: Path, found: object, known: int) -> None:
+    if found != known:
+        has = "names no `format`" if found is None else f"has format {found!r}"
+        raise BadFile(f"{path} {has}, and this gradlint reads format {known}")

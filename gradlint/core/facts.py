@@ -1,7 +1,11 @@
-"""What libraries do to gradients, read from rules/libraries/. docs/architecture.md has the format."""
+"""What libraries do to gradients, read from rules/libraries/ and from a team's own files.
+
+docs/libraries.md has the format.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
@@ -41,24 +45,42 @@ class Fact:
         ) and not any(fnmatchcase(qualified, pattern) for pattern in self.excepts)
 
 
+@dataclass(frozen=True)
+class Library:
+    packages: list[str]
+    facts: list[Fact]
+
+
+_own: list[Library] = []
+
+
+def use(own: Sequence[Library]) -> None:
+    """From now on know these libraries too, ahead of the built-in ones."""
+    if list(own) != _own:
+        _own[:] = own
+        for lookup in globals().values():
+            if hasattr(lookup, "cache_clear") and lookup is not built_in:
+                lookup.cache_clear()
+
+
 @cache
-def _files() -> list[tuple[list[str], list[Fact]]]:
+def built_in() -> list[Library]:
     tables = [data.read(path) for path in sorted((data.RULES / "libraries").glob("*.toml"))]
     return [
-        (table["packages"], [Fact(library=table["packages"][0], **entry) for entry in table["fact"]])
+        Library(table["packages"], [Fact(library=table["packages"][0], **entry) for entry in table["fact"]])
         for table in tables
     ]
 
 
 @cache
 def every() -> list[Fact]:
-    return [fact for _, listed in _files() for fact in listed]
+    return [fact for library in (*_own, *built_in()) for fact in library.facts]
 
 
 @cache
 def packages() -> frozenset[str]:
     """The top-level packages that the facts describe."""
-    return frozenset(package for names, _ in _files() for package in names)
+    return frozenset(package for library in (*_own, *built_in()) for package in library.packages)
 
 
 @cache

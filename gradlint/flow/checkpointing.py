@@ -43,15 +43,15 @@ def switch_on(m: Machine, model: Obj, settings: Value, site: Site) -> None:
     chosen = settings.cells.get("use_reentrant") if isinstance(settings, Map) else None
     if isinstance(chosen, Const) and chosen.value is True:
         m.record(Checkpointed(chosen.site or site, m.path, feeds_text=pin is None, why=()), model)
-    elif settings == NONE and pin:
-        m.record(Checkpointed(site, m.path, feeds_text=False, why=(pin,)), model)
+    elif settings == NONE and pin is not None:
+        m.record(Checkpointed(site, m.path, feeds_text=False, why=pin), model)
 
 
-def _old_release(m: Machine) -> Step | None:
-    """The pin by which the project runs a release that is reentrant unless told otherwise."""
+def _old_release(m: Machine) -> tuple[Step, ...] | None:
+    """If the project runs a release that is reentrant unless told otherwise, what says so."""
     for fact in facts.with_effect("reentrant-by-default"):
-        if pin := m.program.launches.pins.within(fact.library, fact.versions, m.script):
-            return Step(pin, "this release is reentrant by default")
+        if (pins := m.program.launches.pins.within(fact.library, fact.versions, m.script)) is not None:
+            return tuple(Step(pin, "this release is reentrant by default") for pin in pins)
     return None
 
 

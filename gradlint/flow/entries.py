@@ -10,34 +10,38 @@ from pathlib import Path as File
 
 from gradlint.core import facts
 from gradlint.core.events import Certainty, Step
+from gradlint.core.survey import Progress
 from gradlint.flow import calls, frameworks, generation, hooks, statements, tensors, trainers
 from gradlint.flow.machine import Arguments, Frame, Machine, Program
 from gradlint.flow.marks import Returned
 from gradlint.flow.values import Class, Const, Func, Namespace, Obj, Source
+from gradlint.sources.launch import Zero
 from gradlint.syntax import tree
 
 
 @dataclass
 class Explorer:
     program: Program
+    progress: Progress
     failures: dict[File, Exception] = field(default_factory=dict)
     unfinished: list[File] = field(default_factory=list)  # top levels that ran out of steps
 
     def explore(self, files: list[File]) -> None:
         plain = Machine(self.program)
-        machines = [plain]
+        machines: dict[tuple[Zero | None, bool], Machine] = {}
         for file in files:
             self.program.load(file)  # a notebook may launch scripts
-        for file in files:
-            launches = self.program.launches.by_script.get(file, [None])
+        files = [*files, *self.program.launches.project.written.scripts_of(files)]
+        for number, file in enumerate(files):
+            self.progress("following files", number, len(files))
+            launches = self.program.launches.of_script(file)
             kinds = {zero and (zero.stage, zero.init, zero.via): zero for zero in reversed(launches)}
             for zero in kinds.values():
-                if zero:
-                    machines.append(Machine(self.program, zero, only_launch=len(kinds) == 1))
-                machine = machines[-1] if zero else plain
+                launch = zero, len(kinds) == 1
+                machine = machines.setdefault(launch, Machine(self.program, *launch)) if zero else plain
                 self._attempt(machine, file, partial(self._top_level, machine, file))
         called = set(self.program.called)
-        for machine in reversed(machines):
+        for machine in (*reversed(machines.values()), plain):
             self._uncalled(machine, set(called) if machine.launch else self.program.called)
 
     def _attempt(self, m: Machine, file: File, entry: Callable[[], None]) -> None:
@@ -76,7 +80,8 @@ class Explorer:
             for function in sorted(ready, key=lambda each: not _is_hook(each)):
                 groups.setdefault(function.owner or function, []).append(function)
             before = set(self.program.called)
-            for group in groups.values():
+            for number, group in enumerate(groups.values(), len(m.functions) - len(pending)):
+                self.progress("following functions", number, len(m.functions))
                 self._attempt(m, group[0].scope.module.file, partial(self._alone, m, group))
             done |= {function.node for function in ready} | (self.program.called - before)
 

@@ -27,7 +27,7 @@ def member(m: Machine, module: Namespace, name: str) -> Value:
     if (found := module.scope.cells.get(name)) is not None:
         return found
     is_package = module.file.name == "__init__.py"
-    if is_package and (file := m.program.launches.project.find_module(name, 1, module.file)):
+    if is_package and (file := m.program.launches.project.find_module(name, 1, module.file, m.script)):
         return load(m, file)
     return starred(m, module, name) or unknown()
 

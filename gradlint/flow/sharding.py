@@ -34,7 +34,7 @@ from gradlint.flow.values import (
     unknown,
     unwrapped,
 )
-from gradlint.flow.zero_stage import Setup, from_config, hints_at_zero3
+from gradlint.flow.zero_stage import Setup, from_config, hints_at_zero3, setting
 from gradlint.sources.launch import Zero
 from gradlint.syntax import tree
 
@@ -194,7 +194,14 @@ def use(m: Machine, weight: Param, how: str, site: tree.Node) -> None:
             certainty = Certainty.UNSETTLED
     elif m.ambient.in_forward and certainty is Certainty.UNSETTLED:
         return
-    m.emit(WeightUse(site, how, _subject(m, weight.owner, certainty), certainty, why))
+    can_gather = not (weight.is_detached or m.ambient.in_forward) and _is_on_every_rank(m, weight.owner)
+    m.emit(WeightUse(site, how, _subject(m, weight.owner, certainty), certainty, why, can_gather))
+
+
+def _is_on_every_rank(m: Machine, module: Obj) -> bool:
+    """Any branch since the module was partitioned, and any decorator, may tell the ranks apart."""
+    is_decorated = any(frame.function and frame.function.node.decorators for frame in m.frames)
+    return not is_decorated and any(m.path <= mark.path for mark in _partitions(m, module))
 
 
 def is_partitioned(m: Machine, module: Obj) -> bool:
@@ -288,6 +295,8 @@ def _emptiness(
     root = models.above(module)[-1]
     is_foreign = module.source in (Source.GIVEN, Source.COMPUTED) or root.source is Source.GIVEN
     setups = [setup for setup in m.marks(m.world, Setup) if setup.zero.stage is not None]
+    if (stated := setting(m)) and stated.stage == 3 and is_foreign:
+        return Certainty.UNSETTLED, stated.why
     unexplained = not (setups or m.launch) and (is_foreign or _is_only_gathered(m, module))
     if (marks or unexplained) and hints_at_zero3(m, m.frame.scope.module):
         return Certainty.UNSETTLED, ()

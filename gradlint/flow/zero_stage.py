@@ -40,15 +40,21 @@ class Setup(Mark):
     certainty: Certainty
 
 
-def read_config(m: Machine, name: Value) -> Map | None:
+def read_config(m: Machine, name: Value, is_meant: bool = False) -> Map | None:
     """A DeepSpeed file as a dict, so that the program's own edits to it count."""
     if not (isinstance(name, Const) and isinstance(name.value, str)):
         return None
-    found = m.program.launches.config(name.value, m.frame.scope.module.file)
+    found = m.program.launches.config(name.value, m.frame.scope.module.file, is_meant=is_meant)
     if found is None:
         return None
-    stage = data() if found[1].stage is None else Const(found[1].stage)
-    return Map(Cells([("zero_optimization", Map(Cells([("stage", stage)])))]), found[1].why)
+    zero = setting(m) or found[1]
+    stage = data() if zero.stage is None else Const(zero.stage)
+    return Map(Cells([("zero_optimization", Map(Cells([("stage", stage)])))]), zero.why)
+
+
+def setting(m: Machine) -> Zero | None:
+    """`zero-stage` decides wherever the code itself does not state a stage."""
+    return m.launch if m.launch and m.launch.is_setting else None
 
 
 def from_launch(m: Machine, site: tree.Node, *ways: str) -> list[Setup]:
@@ -60,7 +66,7 @@ def from_config(m: Machine, config: Value, site: tree.Node) -> list[Setup]:
     setups: list[Setup] = []
     sure = Certainty.ALWAYS if len(options(config)) == 1 else Certainty.SOMETIMES
     for option in options(config):
-        content = read_config(m, option) or option
+        content = read_config(m, option, is_meant=True) or option
         if isinstance(content, Map):
             setups += [Setup(site, m.path, zero, sure) for zero in _stages(content, site)]
         elif isinstance(option, Const):
@@ -68,7 +74,8 @@ def from_config(m: Machine, config: Value, site: tree.Node) -> list[Setup]:
         else:
             unsure = Setup(site, m.path, Zero(None, ()), Certainty.UNSETTLED)
             setups += from_launch(m, site, *ANY_LAUNCH) or [unsure]
-    return setups
+    stated = setting(m)
+    return [replace(each, zero=stated) if stated and each.zero.stage is None else each for each in setups]
 
 
 def _stages(config: Map, site: tree.Node) -> list[Zero]:

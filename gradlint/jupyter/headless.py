@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import nbformat
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from gradlint.sources import documents
-from gradlint.sources.documents import Chunk, Unreadable
+from gradlint.sources import documents, notebooks, reading
+from gradlint.sources.notebooks import CodeCell
+from gradlint.sources.reading import Unreadable
 from gradlint.trace.frames import Cell
 
 IGNORED_MAGICS = frozenset({"gradcheck", "matplotlib", "autosave", "clear"})
@@ -26,15 +25,11 @@ IGNORED_MAGICS = frozenset({"gradcheck", "matplotlib", "autosave", "clear"})
 class Notebook:
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.abspath(path))
-        self.chunks = documents.read(self.path)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            whole = nbformat.convert(nbformat.reader.reads(self.path.read_text(encoding="utf-8-sig")), 4)
-        kernel, about = (whole.metadata.get(key) or {} for key in ("kernelspec", "language_info"))
-        language = str(kernel.get("language") or about.get("name") or "python")
-        if "python" not in language.lower():
-            raise Unreadable(f"its kernel's language is {language}, not Python")
-        self._tags = [(cell.get("metadata") or {}).get("tags") or () for cell in whole.cells]
+        data = reading.read_bytes(self.path)
+        reading.check(self.path, data)
+        self._saved = notebooks.parse(data)
+        if not self._saved.is_python:
+            raise Unreadable(f"its kernel's language is {self._saved.language}, not Python")
         self._cells: dict[str, Cell] = {}
 
     def find(self, filename: str) -> Cell | None:
@@ -51,18 +46,19 @@ class Notebook:
             shell.set_custom_exc((Exception,), lambda *_, **__: [])  # the caller shows the traceback
             os.chdir(self.path.parent)
             try:
-                for chunk in self.chunks:
-                    self._run_cell(shell, chunk, show_tolerated)
+                for saved in self._saved.cells:
+                    self._run_cell(shell, saved, show_tolerated)
             finally:
                 os.chdir(before)
 
-    def _run_cell(self, shell: Any, chunk: Chunk, show_tolerated: Callable[[BaseException], object]) -> None:
-        assert chunk.cell
-        tags = self._tags[chunk.cell - 1]
+    def _run_cell(
+        self, shell: Any, saved: CodeCell, show_tolerated: Callable[[BaseException], object]
+    ) -> None:
+        chunk, tags = documents.cell(str(self.path), saved.number, saved.source), saved.tags
         if "skip-execution" in tags or not chunk.python.strip():
             return
-        name = shell.compile.next_name = f"<{self.path.name}, cell {chunk.cell}>"
-        self._cells[name] = Cell(chunk.cell, chunk.text, 0, chunk.filename)
+        name = shell.compile.next_name = f"<{self.path.name}, cell {saved.number}>"
+        self._cells[name] = Cell(saved.number, chunk.text, 0, chunk.filename)
         # The linter's text keeps the rows, and drops `%%time`, whose code could not be told from another's.
         magic, *options = chunk.text.lstrip().partition("\n")[0].split() or [""]
         if magic == "%%capture":

@@ -12,9 +12,11 @@ from functools import cached_property
 from types import CodeType
 from typing import Any
 
-from gradlint.core.finding import KERNEL
+from gradlint.core.data import BadFile
+from gradlint.core.finding import KERNEL, Finding
 from gradlint.core.survey import Survey
 from gradlint.lint import isolated
+from gradlint.lint.policy import Policy
 from gradlint.lint.request import Request
 from gradlint.sources import documents
 from gradlint.trace.frames import Cell
@@ -151,6 +153,14 @@ class History:
         except isolated.LinterFailed as error:
             print(f"gradcheck: going on without the linter, because {error}")
             return Survey()
+
+    def sift(self, findings: list[Finding]) -> list[Finding]:
+        """Less what the project's settings, the cells' comments and the baseline switch off."""
+        try:
+            return Policy(Request(cells=self.texts())).sift(findings)
+        except BadFile as error:
+            print(f"gradcheck: showing every finding, because {error}")
+            return findings
 
     def _last_traceback(self) -> int:
         """The cell that failed before the extension was loaded."""

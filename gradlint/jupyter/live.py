@@ -81,10 +81,11 @@ class Live:
                 self._earlier = run.tracer if self.is_on else None
         trace = run.tracer.trace if run.tracer else Trace(start=run.start)
         if run.survey:
-            show(judge(run.survey, trace), trace)
+            show(self.history.sift(judge(run.survey, trace)), trace)
         elif any(each.weight in (Weight.FAULT, Weight.SYMPTOM) for each in trace.observations):
             survey = self.history.lint() if trace.backward_passes or run.error is not None else Survey()
-            if faults := [f for f in judge(survey, trace) if f.fails and f.verdict is Verdict.CONFIRMED]:
+            findings = self.history.sift(judge(survey, trace))
+            if faults := [f for f in findings if f.fails and f.verdict is Verdict.CONFIRMED]:
                 show(faults, trace)
 
     def _begin(self, number: int, survey: Survey | None) -> None:

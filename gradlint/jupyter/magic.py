@@ -9,10 +9,13 @@ from IPython.core import magic_arguments
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class
 
+from gradlint.core.data import BadFile
 from gradlint.jupyter.answer import show_state
 from gradlint.jupyter.history import History, has_code
 from gradlint.jupyter.live import Live
 from gradlint.jupyter.replays import Replays
+from gradlint.lint.policy import Policy
+from gradlint.lint.request import Request
 from gradlint.trace import TorchMissing, require_torch
 
 REPLAY_STEPS = 3
@@ -60,7 +63,8 @@ class GradCheck(Magics):
             raise UsageError("--steps must be at least 1")
         try:
             require_torch()
-        except TorchMissing as error:
+            Policy(Request()).prepare()
+        except (TorchMissing, BadFile) as error:
             raise UsageError(str(error)) from None
         below = BELOW_THE_MAGIC.search(self.history.latest()[1])
         if options.on or options.off:

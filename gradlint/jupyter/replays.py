@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -29,10 +30,11 @@ class Replays:
     def run(self, chosen: int | None, steps: int) -> None:
         cells = self.history.current()
         survey = self.history.lint()
-        drivers = [self._chosen(chosen)] if chosen is not None else self._drivers(survey, cells)
+        shown = replace(survey, findings=self.history.sift(survey.findings))
+        drivers = [self._chosen(chosen)] if chosen is not None else self._drivers(shown, cells)
         if not drivers:
             print("gradcheck: linting only, because no cell has trained or failed. `--cell N` replays In[N].")
-            show(survey.findings, None)
+            show(shown.findings, None)
             return
         names = " and ".join(f"In[{cell.number}]" for cell in drivers)
         print(f"gradcheck: replaying {names} for up to {counted(steps, 'step')}, then rolling back.")
@@ -42,7 +44,7 @@ class Replays:
             traces += [trace] if trace else []
             remarks += said
         trace = Trace.of_all(traces) if traces else None
-        show(judge(survey, trace) if trace else survey.findings, trace, remarks)
+        show(self.history.sift(judge(survey, trace)) if trace else shown.findings, trace, remarks)
 
     def _replay_cell(self, cell: RunCell, survey: Survey, steps: int) -> tuple[Trace | None, list[str]]:
         from gradlint.trace.intercept import wrap

@@ -5,9 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from gradlint.core.catalog import rule
-from gradlint.core.finding import Finding, Span
+from gradlint.core.finding import Finding, Severity, Span
 from gradlint.sources import documents
 from gradlint.sources.launch import Launches
+from gradlint.sources.reading import Placeholder, Unreadable
 from gradlint.syntax import tree
 from gradlint.syntax.parse import Parsed, Unparseable
 
@@ -16,6 +17,7 @@ class Files:
     def __init__(self, launches: Launches) -> None:
         self.launches = launches
         self.parsed: dict[Path, tree.File] = {}
+        self.chunks: dict[Path, list[documents.Chunk]] = {}
         self.problems: list[Finding] = []
 
     def load(self, path: Path) -> tree.File:
@@ -23,24 +25,31 @@ class Files:
             try:
                 project = self.launches.project
                 self.add(path, documents.chunks(path, project.read(path), project.magics))
-            except documents.Unreadable as cause:
+            except Unreadable as cause:
                 self.add(path, [])
-                self.problems.append(unreadable(path, str(cause)))
+                self.problems.append(refused(path, cause))
         return self.parsed[path]
 
     def add(self, path: Path, chunks: list[documents.Chunk]) -> None:
-        file = self.parsed[path] = tree.File()
-        for chunk in chunks:
-            if chunk.cell:
-                self.launches.read_cell(chunk, path)
+        self.parsed[path] = tree.File()
+        self.chunks[path] = chunks
+        homes = self.launches.read_chunks(path, chunks)
+        for chunk, home in zip(chunks, homes, strict=True):
+            file = self.parsed.setdefault(home, tree.File())
             try:
                 parsed = Parsed(chunk)
             except Unparseable as error:
                 code = "GL003" if chunk.cell else "GL002"
                 self.problems.append(rule(code).finding("syntax", error.span, cause=error))
             else:
-                file.cells.append((chunk.cell, parsed.body))
+                file.cells.append((None if chunk.writes else chunk.cell, parsed.body))
                 file.words |= parsed.words
+
+
+def refused(path: Path, cause: Unreadable) -> Finding:
+    if isinstance(cause, Placeholder):
+        return rule("GL001").finding("placeholder", Span(str(path)), Severity.NOTE, cause=cause)
+    return unreadable(path, str(cause))
 
 
 def unreadable(path: Path, cause: str) -> Finding:

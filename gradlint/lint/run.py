@@ -13,14 +13,15 @@ from pathlib import Path
 from gradlint import checks
 from gradlint.core.catalog import rule
 from gradlint.core.events import Backward, Freeze
-from gradlint.core.finding import KERNEL, Finding, Span, in_order
-from gradlint.core.survey import Survey
+from gradlint.core.finding import KERNEL, Finding, in_order
+from gradlint.core.survey import Progress, Survey
+from gradlint.fixes.propose import with_fixes
 from gradlint.flow.entries import Explorer
 from gradlint.flow.machine import Program
 from gradlint.lint.files import Files, unreadable
 from gradlint.lint.request import Request
 from gradlint.sources import documents
-from gradlint.sources.discovery import is_code, is_config, is_shell, root_of
+from gradlint.sources.discovery import is_code, is_config, is_shell
 from gradlint.sources.launch import Launches
 from gradlint.sources.project import Project
 
@@ -29,13 +30,13 @@ STACK_BYTES = 512 << 20
 RECURSION_LIMIT = 30_000
 
 
-def lint(request: Request) -> Survey:
+def lint(request: Request, progress: Progress | None = None) -> Survey:
     """Check what the request names, on a thread whose stack is deep enough for any valid program."""
     answer: Future[Survey] = Future()
 
     def work() -> None:
         try:
-            answer.set_result(_lint(request))
+            answer.set_result(_lint(request, progress or (lambda *_: None)))
         except BaseException as error:
             answer.set_exception(error)
 
@@ -47,24 +48,38 @@ def lint(request: Request) -> Survey:
     return answer.result()
 
 
-def _lint(request: Request) -> Survey:
+def _lint(request: Request, progress: Progress) -> Survey:
     survey = Survey()
-    by_root: dict[Path, list[Path]] = {root_of(Path.cwd()): []} if request.cells else {}
-    for path in (Path(os.path.abspath(path)) for path in request.paths):
-        if os.path.exists(path):
-            by_root.setdefault(root_of(path), []).append(path)
-        else:
+    projects: dict[Path, Project] = {}
+    named: dict[Path, dict[Path, None]] = {}
+
+    def project_of(path: Path) -> Project:
+        settings = request.settings(path)
+        return projects.setdefault(settings.root, Project(settings, request.overlay))
+
+    for path in request.roots:
+        if request.cells:
+            named[project_of(path).root] = {}
+        elif not (os.path.lexists(path) or path in request.overlay):
             survey.findings.append(unreadable(path, "no such file or folder"))
-    for root, paths in by_root.items():
-        _lint_project(Project(root), paths, request, survey)
+        else:
+            for file in [path] if request.is_program else project_of(path).files_at(path):
+                project = project_of(file)  # a folder with settings of its own is a project of its own
+                if project is project_of(path) or file in project.file_set:
+                    named.setdefault(project.root, {})[file] = None
+    for root, files in named.items():
+        _lint_project(projects[root], [f for f in files if f.suffix != ".toml"], request, survey, progress)
     survey.findings = in_order(dict.fromkeys(survey.findings))
     return survey
 
 
-def _lint_project(project: Project, paths: list[Path], request: Request, survey: Survey) -> None:
+def _lint_project(
+    project: Project, named: list[Path], request: Request, survey: Survey, progress: Progress
+) -> None:
+    project.settings.teach()
     launches = Launches(project)
+    launches.pins.reads_installed = request.is_program
     files = Files(launches)
-    named = dict.fromkeys(file for path in paths for file in project.files_at(path))
     if request.cells:
         entries = [Path.cwd() / KERNEL]
         files.add(entries[0], [documents.cell(KERNEL, *numbered) for numbered in request.cells.items()])
@@ -78,18 +93,23 @@ def _lint_project(project: Project, paths: list[Path], request: Request, survey:
         launched = {script for file in named for script in launches.by_file.get(file, ())}
         entries = sorted({*scripts, *launched, *project.dependants(named)})
 
-    explorer = Explorer(Program(launches, files.load, checks.review))
+    explorer = Explorer(Program(launches, files.load, checks.review), progress)
     explorer.explore(entries)
     events = explorer.program.events
     cells = {id(event): cell for event, cell in events}
-    found = checks.run([event for event, _ in events])
+    found = with_fixes(checks.run([event for event, _ in events]), files.chunks.__getitem__)
 
-    is_program = bool(request.cells) or request.command is not None
     shown = {str(file) for file in named}
+
+    def is_asked_for(finding: Finding) -> bool:
+        is_related = any(span.filename in shown for span in finding.spans)
+        cause = finding.span.filename
+        return cause in shown or (is_related and not project.settings.excludes(Path(cause)))
+
     findings = [*(finding for finding, _ in found), *files.problems, *_gaps(explorer, launches)]
-    survey.findings += [f for f in findings if is_program or any(span.filename in shown for span in f.spans)]
-    survey.files += len(named)
-    if is_program:
+    survey.findings += findings if request.is_program else filter(is_asked_for, findings)
+    survey.files += named
+    if request.is_program:
         survey.freezes += [event.site.span() for event, _ in events if isinstance(event, Freeze)]
         survey.training_cells += [cell for event, cell in events if cell and isinstance(event, Backward)]
         survey.driving_cells |= {finding.span: cell for finding, event in found if (cell := cells[id(event)])}
@@ -98,8 +118,7 @@ def _lint_project(project: Project, paths: list[Path], request: Request, survey:
 def _gaps(explorer: Explorer, launches: Launches) -> Iterator[Finding]:
     gap = rule("GL004")
     for file, error in explorer.failures.items():
-        yield gap.finding("failure", Span(str(file)), cause=repr(error))
+        yield gap.finding("failure", launches.project.written.span_of(file), cause=repr(error))
     for file in explorer.unfinished:
-        yield gap.finding("budget", Span(str(file)))
-    for file, cause in launches.unreadable.items():
-        yield gap.finding("launch", Span(str(file)), cause=cause)
+        yield gap.finding("budget", launches.project.written.span_of(file))
+    yield from launches.notes.values()

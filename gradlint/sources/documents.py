@@ -2,30 +2,54 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
-import tokenize
-import warnings
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.util import decode_source
 from pathlib import Path
 
-from gradlint.sources import reading
+from gradlint.core.finding import Span
+from gradlint.sources import cells, lines, notebooks, reading
+from gradlint.sources.cells import Escape
 from gradlint.sources.reading import Unreadable as Unreadable
 
-TRANSPARENT_CELL_MAGICS = frozenset({"time", "timeit", "capture", "prun", "gradcheck"})
-CELL_MAGIC = re.compile(r"\s*%%(\w+).*")
-TIMED_STATEMENT = re.compile(r"^([ \t]*)%time[ \t]+(?=\S)", re.MULTILINE)
+# Their bodies are Python, but it cannot be run in the magic's place.
+READ_ONLY_MAGICS = frozenset({"python", "python3", "pypy", "debug", "ipytest"})
+CELL_MARKER = re.compile(r"^(?=[ \t]*#[ \t]*%%(?!\w))", re.MULTILINE)
+APPEND = re.compile(r"(?<!\S)(?:-a|--append)(?!\S)")
+
+
+@dataclass(frozen=True)
+class Written:
+    """The file that `%%writefile` makes."""
+
+    name: str
+    content: str  # with blank rows for the magic's own
+    appends: bool = False  # to a file that the notebook has not written
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """A script, or one code cell."""
+    """A script, one code cell, or the cells that write one file."""
 
     filename: str
     cell: int | None
     text: str  # as written
     python: str  # the same rows, with IPython's own syntax turned into calls
+    escapes: tuple[Escape, ...] = ()
+    writes: Written | None = None
+    appended: tuple[tuple[int, int], ...] = ()  # further cells in the text: the rows above each, its number
+
+    @cached_property
+    def rows(self) -> list[str]:
+        return self.text.split("\n")
+
+    def span_of(self, row: int) -> Span:
+        """A whole row of the text, placed in the cell that it comes from."""
+        above, number = next((part for part in reversed(self.appended) if part[0] < row), (0, self.cell))
+        return Span.of_line(self.filename, number, row - above, "".join(self.rows[row - 1 : row]))
 
 
 def read(path: Path) -> list[Chunk]:
@@ -33,37 +57,26 @@ def read(path: Path) -> list[Chunk]:
 
 
 def chunks(path: Path, data: bytes, magics: Collection[str] = ()) -> list[Chunk]:
-    """The code in a file's bytes. It touches no file, and raises `Unreadable`."""
+    """The code in a file's bytes, for the linter. It touches no file, and raises `Unreadable`."""
     reading.check(path, data)
+    read_as_python = {*magics, *READ_ONLY_MAGICS}
+    if reading.is_notebook(path):
+        return _notebook(str(path), notebooks.parse(data).cells, read_as_python)
     try:
-        if reading.is_notebook(path):
-            return _read_notebook(path, data.decode("utf-8-sig"))
-        text = decode_source(data)
-    except (SyntaxError, UnicodeError) as error:
-        raise Unreadable(f"its text cannot be decoded ({error})") from error
+        text = decode_source(data.replace(b"\r\n", b"\n").replace(b"\r", b"\n"))
+    except (SyntaxError, UnicodeError, LookupError) as error:
+        advice = "save it as UTF-8, or name its encoding in a coding line"
+        raise Unreadable(f"its text cannot be decoded ({error.__context__ or error}); {advice}") from error
+    if CELL_MARKER.search(text) and lines.syntax_error(text):
+        return [_script_of_cells(str(path), text, read_as_python)]
     return [Chunk(str(path), None, text, text)]
 
 
-def _read_notebook(path: Path, text: str) -> list[Chunk]:
-    import nbformat  # slow to import, and most runs meet no notebook
-
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            # Unlike `nbformat.reads`, this does not hold harmless departures from the schema against it.
-            notebook = nbformat.convert(nbformat.reader.reads(text), 4)
-        language = notebook.metadata.get("kernelspec", {}).get("language") or "python"
-        cells = [(n, cell.source) for n, cell in enumerate(notebook.cells, 1) if cell.cell_type == "code"]
-        return [cell(str(path), *numbered) for numbered in cells if "python" in language.lower()]
-    except nbformat.reader.NotJSONError as error:
-        raise Unreadable(f"it is not valid JSON ({error.__cause__})") from error
-    except Exception as error:  # nbformat raises whatever it trips over
-        raise Unreadable(f"it is not a notebook ({error})") from error
-
-
-def cell(filename: str, number: int, source: str) -> Chunk:
-    text = source.replace("\r\n", "\n")
-    return Chunk(filename, number, text, _as_python(text))
+def cell(filename: str, number: int, source: str, magics: Collection[str] = ()) -> Chunk:
+    """A cell whose Python can be run in its place."""
+    text = reading.with_newlines(source)
+    translation = cells.translate(text, magics)
+    return Chunk(filename, number, text, translation.python, translation.escapes)
 
 
 def leading_blank_rows(text: str) -> int:
@@ -71,22 +84,54 @@ def leading_blank_rows(text: str) -> int:
     return text[: len(text) - len(text.lstrip())].count("\n")
 
 
-def _as_python(text: str) -> str:
-    from IPython.core.inputtransformer2 import TransformerManager
+def _script_of_cells(filename: str, text: str, magics: Collection[str]) -> Chunk:
+    python: list[str] = []
+    escapes: list[Escape] = []
+    above = 0
+    for part in CELL_MARKER.split(text):
+        translation = cells.translate(part, magics, is_whole=False)
+        python.append(translation.python)
+        escapes += [replace(escape, row=above + escape.row) for escape in translation.escapes]
+        above += part.count("\n")
+    return Chunk(filename, None, text, "".join(python), tuple(escapes))
 
-    while (magic := CELL_MAGIC.match(text)) and magic[1] in TRANSPARENT_CELL_MAGICS:
-        text = "\n" * magic[0].count("\n") + text[magic.end() :]
-    text = TIMED_STATEMENT.sub(r"\1", _join_continued_escapes(text))
-    try:
-        return "\n" * leading_blank_rows(text) + str(TransformerManager().transform_cell(text))
-    except (SyntaxError, tokenize.TokenError, RuntimeError):
-        return text  # the parser will say what is wrong with it
+
+def _notebook(filename: str, code: list[notebooks.CodeCell], magics: Collection[str]) -> list[Chunk]:
+    found: list[Chunk] = []
+    newest: dict[str, int] = {}  # a written file's place in `found`
+    for each in code:
+        text = reading.with_newlines(each.source)
+        translation = cells.translate(text, magics)
+        written = _written(translation.magic)
+        if written is None:
+            found.append(Chunk(filename, each.number, text, translation.python, translation.escapes))
+            continue
+        python = written.content if written.name.endswith(".py") else ""
+        chunk = Chunk(filename, each.number, text, python, writes=written)
+        if written.appends and written.name in newest:
+            found[newest[written.name]] = _joined(found[newest[written.name]], chunk)
+        else:
+            newest[written.name] = len(found)
+            found.append(chunk)
+    return found
 
 
-def _join_continued_escapes(text: str) -> str:
-    """Put each continued `!` or `%` command on one row, and blank rows after it, so that rows stay put."""
+def _written(magic: cells.CellMagic | None) -> Written | None:
+    if magic is None or magic.name not in ("writefile", "file"):
+        return None
+    name = posixpath.normpath(APPEND.sub("", magic.arguments).strip(" \t'\""))
+    content = "\n" * magic.row + magic.body if magic.body else ""
+    return Written(name, content, bool(APPEND.search(magic.arguments)))
 
-    def joined(command: re.Match[str]) -> str:
-        return command[0].replace("\\\n", " ") + "\n" * command[0].count("\n")
 
-    return re.sub(r"^[ \t]*(?:\w+ *= *)?[!%](?:.*\\\n)+.*", joined, text, flags=re.MULTILINE)
+def _joined(first: Chunk, second: Chunk) -> Chunk:
+    assert first.writes and second.writes and second.cell
+    above = first.text.count("\n") + 1
+    content = first.writes.content + "\n" * (above - first.writes.content.count("\n")) + second.writes.content
+    return replace(
+        first,
+        text=f"{first.text}\n{second.text}",
+        python=content if first.python or second.python else "",
+        writes=replace(first.writes, content=content),
+        appended=(*first.appended, (above, second.cell)),
+    )

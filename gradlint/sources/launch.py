@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -9,18 +10,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import hjson  # as DeepSpeed does, which allows comments and trailing commas
-import yaml
-
+from gradlint.core.catalog import rule
 from gradlint.core.events import Step
-from gradlint.core.finding import Span
-from gradlint.sources import shell
+from gradlint.core.finding import Finding, Related, Span
+from gradlint.sources import configs, reading, shell
 from gradlint.sources.discovery import CONFIG_SUFFIXES, is_shell
-from gradlint.sources.documents import Chunk, Unreadable
+from gradlint.sources.documents import Chunk
 from gradlint.sources.pins import Pins
 from gradlint.sources.project import Project
+from gradlint.sources.reading import Unreadable
 
 LAUNCHERS = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate|gradlint|srun|\0")
+CONFIG_OPTION = re.compile(r"__(?:deepspeed|ds_config)")
+CONFIG_WORDS = re.compile("zero_optimization|deepspeed_config|micro_batch_size_per_gpu")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ class Zero:
     init: bool = True  # whether, at stage 3, `from_pretrained` is asked to partition as it loads
     via: str = "code"  # or the launch's "accelerate", "--deepspeed", or "argument" of the script's own
     is_chosen: bool = False  # the stage is one of the program's settings, so it may be any
+    is_setting: bool = False  # it comes from gradlint's own `zero-stage`
+
+
+Config = tuple[dict[str, Any], Zero]
 
 
 class Launches:
@@ -40,34 +46,55 @@ class Launches:
         self.by_script: dict[Path, list[Zero | None]] = {}  # None is a launch without DeepSpeed
         self.by_file: dict[Path, set[Path]] = {}  # launch script or config -> the scripts it bears on
         self.pins = Pins(project)
-        self.unreadable: dict[Path, str] = {}
+        self.notes: dict[Path, Finding] = {}  # at most one GL004 for a file
+        self._configs: dict[tuple[Path, bool], Config | None] = {}
+        self._launch: Span | None = None  # the command that is being read
         for path in filter(is_shell, project.files):
-            self._read(path, None, self._text(path))
+            self._read_script(path)
 
-    def read_cell(self, chunk: Chunk, path: Path) -> None:
-        """Take in the `!` commands of a notebook cell, or a whole `%%bash` cell."""
-        self.pins.read_cell(path, chunk.cell, chunk.text)
-        if re.match(r"\s*%%(bash|sh)\b", chunk.text):
-            self._read(path, chunk.cell, chunk.text)
-        elif "!" in chunk.text:
-            escapes = r"^[ \t]*!((?:.*\\\n)*.*)|^.*"
-            self._read(path, chunk.cell, re.sub(escapes, r"\1", chunk.text, flags=re.MULTILINE))
+    def of_script(self, script: Path) -> list[Zero | None]:
+        """The ways in which it is launched. The `zero-stage` setting takes the place of those in files."""
+        settings = self.project.settings
+        for pattern, stage in reversed(settings.zero_stage):
+            if pattern.covers(script):
+                place = settings.places.get("zero-stage")
+                why = (Step(place, f"ZeRO stage {stage} is set here"),) if place else ()
+                via = "accelerate" if stage else "argument"  # 0 turns nothing on that the code does not
+                return [None if stage is None else Zero(stage, why, via=via, is_setting=True)]
+        return self.by_script.get(script, [None])
 
-    def config(self, name: str, mentioned_in: Path, folder: str = "") -> tuple[dict[str, Any], Zero] | None:
-        """The content and meaning of a DeepSpeed JSON or accelerate YAML file, if it is one."""
-        path = self._find(name, mentioned_in, folder) if name.endswith(CONFIG_SUFFIXES) else None
+    def read_chunks(self, path: Path, chunks: Sequence[Chunk]) -> list[Path]:
+        """Take in a file's commands and `%%writefile` cells. Gives the file that each chunk is a part of."""
+        folder = ""
+        homes = []
+        for chunk in chunks:
+            homes.append(self.project.written.add(path, chunk, folder) if chunk.writes else path)
+            if chunk.cell:
+                self.pins.read_cell(path, chunk.cell, chunk.text)
+            for escape in chunk.escapes:
+                if escape.is_cd:
+                    folder = self._after_cd(path, folder, escape.text)
+                else:
+                    self._read(path, chunk, escape.text, escape.row - 1, folder)
+        for home in homes:
+            if home != path and is_shell(home):
+                self._read_script(home)
+        return homes
+
+    def config(
+        self, name: str, mentioned_in: Path, folder: str = "", is_meant: bool = False
+    ) -> Config | None:
+        """The content and meaning of a DeepSpeed JSON or accelerate YAML file, if it is one.
+
+        One that `is_meant` to be gets a note if it cannot be read. Any other may be data.
+        """
+        path = self._find(name, mentioned_in, folder) if name.lower().endswith(CONFIG_SUFFIXES) else None
         if path is None:
             return None
-        text = self._text(path)
-        if not re.search("zero_optimization|deepspeed_config|micro_batch_size_per_gpu", text):
-            return None
-        try:
-            content = hjson.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
-        except (ValueError, yaml.YAMLError) as error:
-            self.unreadable[path] = " ".join(str(error).split())
-            return None
-        zero = self._meaning(content, path, text) if isinstance(content, dict) else None
-        return (content, zero) if zero else None
+        if (key := (path, is_meant)) not in self._configs:
+            self._configs[key] = None  # it may name itself
+            self._configs[key] = self._load(path, is_meant)
+        return self._configs[key]
 
     def of_command(self, words: Sequence[str], file: Path, folder: str = "") -> Zero | None:
         """What a command line says about DeepSpeed."""
@@ -75,48 +102,71 @@ class Launches:
         options = dict(zip((word.replace("-", "_") for word in words), words[1:], strict=False))
         zero = None
         for option, value in options.items():
-            if found := self.config(value, file, folder):
+            is_meant = bool(CONFIG_OPTION.match(option)) or (
+                option == "__config_file" and "launch" in options
+            )
+            if found := self.config(value, file, folder, is_meant):
                 via = {"__deepspeed": "--deepspeed", "__deepspeed_config_file": "accelerate"}.get(option)
                 zero = replace(found[1], via=via or found[1].via)
         if zero is None and "--use_deepspeed" in words:
-            zero = Zero(2, (), via="accelerate")
+            zero = Zero(None if "__deepspeed_config_file" in options else 2, (), via="accelerate")
         if zero is None and options.get("__deepspeed", "-")[:1] != "-":
             zero = Zero(None, (), via="--deepspeed")
         if zero and zero.via == "accelerate":
-            if (stage := options.get("__zero_stage", "")).isdecimal():
-                zero = replace(zero, stage=int(stage), why=())
+            if stage := options.get("__zero_stage"):
+                zero = replace(zero, stage=_stage(stage), why=())
             if flag := options.get("__zero3_init_flag"):
                 zero = replace(zero, init=flag.lower() == "true")
         return zero
 
-    def _meaning(self, content: dict[str, Any], path: Path, text: str) -> Zero | None:
+    def _load(self, path: Path, is_meant: bool) -> Config | None:
+        try:
+            chunk, text = self._text(path)
+            is_config = bool(CONFIG_WORDS.search(text))
+            is_meant = is_meant or is_config
+            content = configs.parse(text, path.suffix.lower() == ".json") if is_meant else None
+        except Unreadable as cause:
+            if is_meant:
+                self._note(path, str(cause))
+            return None
+        zero = self._meaning(content, path, chunk) if is_config and isinstance(content, dict) else None
+        return (content, zero) if zero and content else None
+
+    def _meaning(self, content: dict[str, Any], path: Path, chunk: Chunk) -> Zero | None:
         if "distributed_type" not in content:
             section = content.get("zero_optimization")
             stage = section.get("stage", 0) if isinstance(section, dict) else 0
-            return _zero(stage, path, text, r"\bstage\b", via="argument")
+            return _zero(stage, chunk, r"\bstage\b", via="argument")
         section = content.get("deepspeed_config")
         if content["distributed_type"] != "DEEPSPEED" or not isinstance(section, dict):
             return None
-        zero = _zero(section.get("zero_stage", 2), path, text, r"\bzero_stage\b", via="accelerate")
+        zero = _zero(section.get("zero_stage", 2), chunk, r"\bzero_stage\b", via="accelerate")
         if isinstance(inner := section.get("deepspeed_config_file"), str):
-            found = self.config(inner, path) if inner.endswith(".json") else None
+            is_followed = inner.endswith(".json") and path.suffix.lower() != ".json"
+            found = self.config(inner, path, is_meant=True) if is_followed else None
             stage, why = (found[1].stage, found[1].why) if found else (None, ())
             zero = replace(zero, stage=stage, why=(*why, Step(zero.why[0].site, "DeepSpeed is chosen here")))
         return replace(zero, init=bool(section.get("zero3_init_flag", True)))
 
-    def _read(self, path: Path, cell: int | None, text: str) -> None:
-        lines = text.splitlines()
-        for command in shell.commands(text, makefile=path.name == "Makefile"):
+    def _read_script(self, path: Path) -> None:
+        try:
+            self._read(path, *self._text(path))
+        except Unreadable as cause:
+            self._note(path, str(cause))
+
+    def _read(self, path: Path, chunk: Chunk, text: str, above: int = 0, folder: str = "") -> None:
+        """`text` is the shell's part of the chunk, and has `above` rows above it."""
+        for command in shell.commands(text, path.name == "Makefile", folder):
             script = next(self._scripts(command, path), None)
             if script is None:
                 continue
+            here = self._launch = chunk.span_of(above + command.row)
             zero = self.of_command(command.words, path, command.folder)
-            if zero and zero.stage is None and not zero.why:
-                self.unreadable.setdefault(
-                    path, f"the DeepSpeed configuration for {script.name} was not found"
-                )
+            self._launch = None
+            is_open = zero and zero.stage is None and not (zero.why or self.project.settings.zero_stage)
+            if is_open and not self._is_noted(command, path):
+                self._note(path, f"the DeepSpeed configuration for {script.name} was not found", here)
             if zero:
-                here = Span.of_line(str(path), cell, command.row, lines[command.row - 1])
                 zero = replace(zero, why=(Step(here, "launched under DeepSpeed here"), *zero.why))
             self.by_script.setdefault(script, []).append(zero)
             for file in {path, *(Path(step.site.span().filename) for step in (zero.why if zero else ()))}:
@@ -131,23 +181,48 @@ class Launches:
                 yield found
             launched = launched or bool(LAUNCHERS.fullmatch(os.path.basename(word.lstrip("@"))))
 
+    def _after_cd(self, path: Path, folder: str, arguments: str) -> str:
+        """A folder that is not here, such as a clone's, is most often the notebook's own."""
+        wanted = os.path.normpath(os.path.join(folder, arguments.strip(" '\"")))
+        if os.path.isabs(wanted):
+            return ""
+        return wanted if os.path.isdir(path.parent / wanted) else folder
+
     def _find(self, name: str, mentioned_in: Path, folder: str) -> Path | None:
         """A path that starts with something unknown, such as `$ROOT/`, is sought by the rest."""
         if shell.UNKNOWN in name:
             name, folder = name.rpartition(shell.UNKNOWN)[2].partition("/")[2], ""
         return self.project.find_file(name, mentioned_in, folder)
 
-    def _text(self, path: Path) -> str:
-        try:
-            return self.project.read(path).decode("utf-8-sig", errors="replace")
-        except Unreadable as error:
-            self.unreadable[path] = str(error)
-            return ""
+    def _text(self, path: Path) -> tuple[Chunk, str]:
+        """A launch script or configuration, and the chunk that places its rows."""
+        if (chunk := self.project.written.chunks.get(path)) and chunk.writes:
+            reading.check(path, chunk.writes.content.encode(errors="replace"))
+            return chunk, chunk.writes.content
+        data = self.project.read(path)
+        reading.check(path, data)
+        # As `json.loads` does. Only ASCII bears on the stage, so a stray byte in a comment does no harm.
+        text = reading.with_newlines(data.decode(json.detect_encoding(data), errors="replace"))
+        return Chunk(str(path), None, text, ""), text
+
+    def _is_noted(self, command: shell.Command, path: Path) -> bool:
+        """Whether the command names a configuration that has a note of its own."""
+        names = (word.rpartition("=")[2] for word in command.words if word.endswith(CONFIG_SUFFIXES))
+        return any(self._find(name, path, command.folder) in self.notes for name in names)
+
+    def _note(self, path: Path, cause: str, span: Span | None = None) -> None:
+        related = [Related(self._launch, "launched with it here")] if self._launch else []
+        span = span or self.project.written.span_of(path)
+        self.notes.setdefault(path, rule("GL004").finding("launch", span, related=related, cause=cause))
 
 
-def _zero(stage: object, path: Path, text: str, key: str, via: str) -> Zero:
-    lines = text.splitlines()
-    row = next((n for n, line in enumerate(lines, 1) if re.search(key, line.partition("#")[0])), 1)
-    number = next((n for n in range(4) if stage in (n, str(n))), None)
+def _stage(value: object) -> int | None:
+    return next((n for n in range(4) if value in (n, str(n))), None)
+
+
+def _zero(stage: object, chunk: Chunk, key: str, via: str) -> Zero:
+    rows = chunk.writes.content.split("\n") if chunk.writes else chunk.rows
+    row = next((n for n, line in enumerate(rows, 1) if re.search(key, line.partition("#")[0])), 1)
+    number = _stage(stage)
     says = "the ZeRO stage is left open here" if number is None else f"ZeRO stage {number}"
-    return Zero(number, (Step(Span.of_line(str(path), None, row, lines[row - 1]), says),), via=via)
+    return Zero(number, (Step(chunk.span_of(row), says),), via=via)

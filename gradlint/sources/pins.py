@@ -6,8 +6,6 @@ import re
 from functools import cache
 from pathlib import Path
 
-from packaging.specifiers import SpecifierSet
-
 from gradlint.core.finding import Span
 from gradlint.sources.project import Project
 
@@ -21,31 +19,49 @@ Pinned = dict[str, tuple[str, Span]]  # a library's newest allowed release, and 
 class Pins:
     def __init__(self, project: Project) -> None:
         self.project = project
+        self.reads_installed = False  # only for a traced run, so that the hook and the command agree
         self.by_notebook: dict[Path, Pinned] = {}
         self._in_folder = cache(self._read_folder)
 
     def read_cell(self, path: Path, cell: int | None, text: str) -> None:
-        installs = re.sub(r"^(?!\s*[!%].*\binstall\b).*", "", text, flags=re.MULTILINE)
+        installs = re.sub(r"^(?![ \t]*(?:[!%]|pip |conda ).*\binstall\b).*", "", text, flags=re.MULTILINE)
         self.by_notebook.setdefault(path, {}).update(_pinned(path, cell, installs))
 
-    def within(self, library: str, versions: str, script: Path | None) -> Span | None:
-        """The nearest pin of the library, if the newest release that it allows is among these versions."""
-        if script is None:
+    def within(self, library: str, versions: str, script: Path | None) -> tuple[Span, ...] | None:
+        """If the project's release of the library is among these versions, the places that say so."""
+        from packaging.specifiers import SpecifierSet
+
+        stated, places = self._stated(library, script)
+        release = (self.reads_installed and _installed(library)) or stated
+        if not (release and SpecifierSet(versions).contains(release, prereleases=True)):
             return None
-        for pinned in (
-            self.by_notebook.get(script, {}),
-            *map(self._in_folder, self.project.folders_above(script)),
-        ):
-            if library in pinned:
-                newest, span = pinned[library]
-                return span if newest in SpecifierSet(versions) else None
-        return None
+        return places if stated and stated in SpecifierSet(versions) else ()
+
+    def _stated(self, library: str, script: Path | None) -> tuple[str | None, tuple[Span, ...]]:
+        """The release that the settings give, or else the newest that the nearest pin allows."""
+        settings = self.project.settings
+        if release := dict(settings.library_versions).get(library):
+            place = settings.places.get("library-versions")
+            return release, (place,) if place else ()
+        if script:
+            in_folders = map(self._in_folder, self.project.folders_above(script))
+            for pinned in (self.by_notebook.get(script, {}), *in_folders):
+                if library in pinned:
+                    return pinned[library][0], (pinned[library][1],)
+        return None, ()
 
     def _read_folder(self, folder: Path) -> Pinned:
         found: Pinned = {}
         for path in (path for pattern in FILES for path in sorted(folder.glob(pattern)) if path.is_file()):
             found = _pinned(path, None, path.read_text(encoding="utf-8-sig", errors="replace")) | found
         return found
+
+
+@cache
+def _installed(library: str) -> str | None:
+    from importlib import metadata
+
+    return next((each.version for each in metadata.distributions(name=library)), None)
 
 
 def _pinned(path: Path, cell: int | None, text: str) -> Pinned:

@@ -8,19 +8,20 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
+from gradlint.core.settings import Settings
 from gradlint.sources.discovery import is_code, is_config, walk
-from gradlint.sources.reading import read_bytes
+from gradlint.sources.reading import Unreadable, read_bytes
+from gradlint.sources.written import WrittenFiles
 
 IMPORT = re.compile(rb"\bimport\s*\([^)]*\)|\bfrom\s+[\w.]+(?=\s+import\b)|\bimport\s[\w., \t]+")
 
 
 class Project:
-    def __init__(
-        self, root: Path, magics: Iterable[str] = (), overlay: Mapping[Path, bytes] | None = None
-    ) -> None:
-        self.root = root
-        self.magics = tuple(magics)  # further cell magics whose body is Python
+    def __init__(self, settings: Settings, overlay: Mapping[Path, bytes] | None = None) -> None:
+        self.settings, self.root = settings, settings.root
+        self.magics = settings.cell_magics  # further cell magics whose body is Python
         self.overlay = dict(overlay or {})  # by absolute path: bytes that stand in for a file
+        self.written = WrittenFiles()
 
     def read(self, path: Path) -> bytes:
         """Every script, notebook, launch file and configuration is read here. Raises `Unreadable`."""
@@ -31,33 +32,52 @@ class Project:
 
     @cached_property
     def files(self) -> list[Path]:
-        return list(walk(self.root))
+        return list(walk(self.root, self.settings))
+
+    @cached_property
+    def file_set(self) -> frozenset[Path]:
+        return frozenset(self.files)
 
     def files_at(self, path: Path) -> list[Path]:
-        """A named file, ignored or not; or the project's files below a named folder."""
-        if not path.is_dir():
+        """A named file, or the project's files below a named folder. To name one is to want it checked."""
+        if self.settings.force_exclude and self.settings.excludes(path):
+            return []
+        if not os.path.isdir(path):
             return [path]
-        return [file for file in self.files if file.is_relative_to(path)] or list(walk(path))
+        inside = os.path.join(path, "")
+        return [file for file in self.files if str(file).startswith(inside)] or [*walk(path, self.settings)]
 
     def folders_above(self, file: Path) -> list[Path]:
         """Where a path or an import in this file may start: its folder, and those up to the root."""
+        file = self.written.place(file)
         return [file.parent, *(above for above in file.parents[1:] if above.is_relative_to(self.root))]
 
     def find_module(self, name: str, level: int, importer: Path, script: Path | None = None) -> Path | None:
         """The file, or the folder of a namespace package, that an import names."""
         if level:
-            starts = list(importer.parents[level - 1 : level])
+            starts = list(self.written.place(importer).parents[level - 1 : level])
         else:
-            beside_script = [script.parent] if script else []
+            beside_script = [self.written.place(script).parent] if script else []
             starts = [*beside_script, *self.folders_above(importer), self.root / "src"]
         places = [start.joinpath(*name.split(".")) for start in starts]
         files = (file for place in places for file in (place / "__init__.py", Path(f"{place}.py")))
-        return next(filter(self.is_file, files), None) or next(filter(os.path.isdir, places), None)
+        seen_from = importer if importer in self.written.chunks else script or importer
+        folders = (place for place in places if os.path.isdir(place) or self.written.holds(place, seen_from))
+        return self._first_file(files, seen_from) or next(folders, None)
 
     def find_file(self, name: str, mentioned_in: Path, folder: str = "") -> Path | None:
         """The file that a relative path means, from any folder that the program may be started in."""
         places = (start / folder / name for start in self.folders_above(mentioned_in))
-        return next((Path(os.path.abspath(place)) for place in places if self.is_file(place)), None)
+        found = self._first_file(places, mentioned_in)
+        return found and Path(os.path.abspath(found))
+
+    def _first_file(self, places: Iterable[Path], seen_from: Path) -> Path | None:
+        for place in places:
+            if written := self.written.at(place, seen_from):
+                return written
+            if self.is_file(place):
+                return place
+        return None
 
     def dependants(self, files: Iterable[Path]) -> set[Path]:
         """Code that may import these files, however indirectly, or that names one that is a config.
@@ -68,8 +88,11 @@ class Project:
         configs = [os.fsencode(path.name) for path in found if is_config(path)]
         imported: dict[Path, set[bytes]] = {}
         for path in self.files:
-            if is_code(path) and path not in found and os.path.isfile(path) and os.access(path, os.R_OK):
-                text = path.read_bytes()
+            if is_code(path) and path not in found:
+                try:
+                    text = self.read(path)
+                except Unreadable:
+                    continue
                 imported[path] = set(re.findall(rb"\w+", b" ".join(IMPORT.findall(text))))
                 if any(name in text for name in configs):
                     found.add(path)

@@ -46,6 +46,11 @@ def check(path: Path, data: bytes) -> None:
         raise Placeholder("it is a Git LFS pointer, and `git lfs pull` fetches its content")
 
 
+def with_newlines(text: str) -> str:
+    """Rows end at LF, CRLF or CR, and unlike with `str.splitlines` at nothing else."""
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def _check_size(path: Path, size: int) -> None:
     if is_notebook(path):
         most, kind = MOST_NOTEBOOK, "a notebook"

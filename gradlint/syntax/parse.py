@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import ast
-import warnings
+from dataclasses import replace
 from functools import cached_property
 
 import libcst as cst
@@ -11,6 +10,7 @@ from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
 
 from gradlint.core.finding import Span
 from gradlint.sources.documents import Chunk
+from gradlint.syntax import errors
 from gradlint.syntax.lower import Lowering
 
 
@@ -28,20 +28,31 @@ class Parsed:
         lowering = Lowering(self)
         try:
             self.body = lowering.block(cst.parse_module(chunk.python))
-        except (cst.ParserSyntaxError, cst.CSTValidationError, SyntaxError, ValueError) as error:
-            raise self._explain(error) from error
+        except errors.REFUSALS as error:
+            row, cause = errors.explain(chunk.python, error)
+            raise Unparseable(chunk.span_of(row), cause) from error
         self.words = frozenset(lowering.words)
 
     def locate(self, serial: int) -> Span:
         start, end = self._ranges[serial].start, self._ranges[serial].end
-        line = self._line(start.line)
-        # A cell's indent or `%time` is gone from the Python text, which moves the row's code left.
-        python = self.chunk.python.split("\n")[start.line - 1].rstrip()
-        if not line.rstrip().endswith(python.lstrip()):
-            return Span.of_line(self.chunk.filename, self.chunk.cell, start.line, line)
-        shift = len(line.rstrip()) - len(python) + 1
-        place = start.line, start.column + shift, end.line, end.column + shift
-        return Span(self.chunk.filename, self.chunk.cell, *place, line)
+        row, shift = self.chunk.span_of(start.line), self._shift(start.line)
+        if shift is None:
+            return row
+        end_row, end_column = row.row + end.line - start.line, end.column + 1 + (self._shift(end.line) or 0)
+        return replace(row, column=start.column + 1 + shift, end_row=end_row, end_column=end_column)
+
+    def _shift(self, row: int) -> int | None:
+        """How far left a row's code has moved for losing an indent or `%time`; None if it was rewritten."""
+        written, python = (
+            "".join(rows[row - 1 : row]).rstrip() for rows in (self.chunk.rows, self._python_rows)
+        )
+        if len(written) == len(python) and "%time" in written:
+            return 0
+        return len(written) - len(python) if written.endswith(python.lstrip()) else None
+
+    @cached_property
+    def _python_rows(self) -> list[str]:
+        return self.chunk.python.split("\n")
 
     @cached_property
     def _ranges(self) -> list[CodeRange]:
@@ -50,17 +61,3 @@ class Parsed:
         lowering.block(module)
         ranges = MetadataWrapper(module, unsafe_skip_copy=True).resolve(PositionProvider)
         return [ranges[source] for source in lowering.sources]
-
-    def _line(self, row: int) -> str:
-        return "".join(self.chunk.text.split("\n")[row - 1 : row])
-
-    def _explain(self, error: Exception) -> Unparseable:
-        """Python's own parser words and places a syntax error better than libcst does."""
-        row, cause = getattr(error, "raw_line", 1), getattr(error, "message", str(error))
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                ast.parse(self.chunk.python)
-        except (SyntaxError, ValueError) as better:
-            row, cause = getattr(better, "lineno", None) or 1, getattr(better, "msg", str(better))
-        return Unparseable(Span.of_line(self.chunk.filename, self.chunk.cell, row, self._line(row)), cause)
