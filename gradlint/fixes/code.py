@@ -61,7 +61,7 @@ class Code:
     def __init__(self, chunk: Chunk, file: File) -> None:
         self.chunk, self.file = chunk, file
         self.module = cst.parse_module(chunk.python)
-        self._rows, self._python = chunk.text.split("\n"), chunk.python.split("\n")
+        self._rows, self._python = chunk.rows, chunk.python.split("\n")
 
     @cached_property
     def _ranges(self) -> dict[cst.CSTNode, tuple[CodePosition, CodePosition]]:
@@ -89,7 +89,7 @@ class Code:
     def _shift(self, row: int) -> int:
         """From libcst's columns to the user's: a cell's indent or `%time` is not in the Python text."""
         written, python = self._rows[row - 1].rstrip(), self._python[row - 1].rstrip()
-        require(written.endswith(python.lstrip()))
+        require(written.endswith(python.lstrip()) or (len(written) == len(python) and "%time" in written))
         return len(written) - len(python) + 1
 
     def span(self, node: cst.CSTNode, with_brackets: bool = False) -> Span:

@@ -7,11 +7,13 @@ import io
 import re
 import tokenize
 import warnings
+from pathlib import Path
 
 from gradlint.core.finding import Fix
-from gradlint.fixes import notebook
+from gradlint.fixes.notebook import Source
 from gradlint.fixes.splice import Splice, Text, spliced
 from gradlint.sources import documents
+from gradlint.sources.notebook_json import cell_literals
 
 Splices = dict[int | None, list[Splice]]  # by cell
 CELL_MAGIC = re.compile(r"\A(\s*%%.*)+")  # a cell that has a fix holds Python below it
@@ -24,7 +26,8 @@ class Draft:
         self._document = content.decode(self._encoding)
         if self._document.encode(self._encoding) != content:
             raise ValueError("its encoding has two spellings of one character")
-        self._sources = notebook.sources(self._document, cells) if cells else {}
+        saved = enumerate(cell_literals(self._document) if cells else [], 1)
+        self._sources = {n: Source(self._document, each) for n, each in saved if n in cells and each}
         self._texts: dict[int | None, Text] = {n: Text(source.text) for n, source in self._sources.items()}
         if not cells:
             self._texts[None] = Text(self._document)
@@ -48,7 +51,10 @@ class Draft:
         return True
 
     def parses(self, splices: Splices) -> bool:
-        return all(_still_parses(cell, *texts) for cell, texts in self.changes(splices).items())
+        return all(
+            _still_parses(self._python(cell, before), self._python(cell, after))
+            for cell, (before, after) in self.changes(splices).items()
+        )
 
     def changes(self, splices: Splices) -> dict[int | None, tuple[str, str]]:
         """The text of the script, or of each edited cell, before and after."""
@@ -63,15 +69,19 @@ class Draft:
         ]
         return spliced(self._document, splices).encode(self._encoding)
 
+    def _python(self, cell: int | None, text: str) -> str:
+        if cell is not None:
+            return documents.cell("", cell, CELL_MAGIC.sub("", text)).python
+        try:  # a script of `# %%` cells may hold magics too
+            return documents.chunks(Path("script.py"), text.encode(self._encoding))[0].python
+        except documents.Unreadable:
+            return text
+
     def _can_encode(self, text: str) -> bool:
         return text.encode(self._encoding, "replace").decode(self._encoding) == text
 
 
-def _still_parses(cell: int | None, before: str, after: str) -> bool:
-    if cell is not None:
-        before, after = (
-            documents.cell("", cell, CELL_MAGIC.sub("", text)).python for text in (before, after)
-        )
+def _still_parses(before: str, after: str) -> bool:
     try:
         return _python_accepts(after) or (not _python_accepts(before) and _libcst_accepts(after))
     except (RecursionError, MemoryError):

@@ -29,7 +29,7 @@ def gather(files: Files, use: WeightUse) -> Proposal:
     manager, imports = names.spelling(site, "deepspeed.zero.GatheredParameters")
     span, indent, unit = code.span(line.node), code.indent(line.node), code.module.default_indent
     header = code.insert(span.row, span.column, f"with {manager}({code.text(weight)}):\n{indent}{unit}")
-    rows = code.chunk.text.split("\n")
+    rows = code.chunk.rows
     rest = [row for row in range(span.row + 1, span.end_row + 1) if rows[row - 1].strip()]
     return Proposal("gather", [*imports, header, *(code.insert(row, 1, unit) for row in rest)])
 

@@ -85,8 +85,19 @@ def _require_only_gradient_work(body: cst.IndentedBlock, name: str) -> None:
                 require(needs_gradient(statement) and not is_given_one)
             seen |= _names(statement.value)
         else:
+            # A sum into a missing `.grad` may be meant to start it.
+            require(not _adds_to(statement, grad))
             require(isinstance(statement, cst.Continue | cst.Pass) or needs_gradient(statement))
             seen |= _names(statement)
+
+
+def _adds_to(statement: cst.CSTNode, grad: cst.Attribute) -> bool:
+    match statement:
+        case cst.AugAssign(operator=cst.AddAssign()):
+            return any(map(grad.deep_equals, walk(statement.target)))
+        case cst.Expr(value=cst.Call() as call) if called(call) in ("add_", "copy_"):
+            return any(map(grad.deep_equals, walk(call.func)))
+    return False
 
 
 def _statements(node: cst.CSTNode) -> Iterator[cst.CSTNode]:

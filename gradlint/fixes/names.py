@@ -70,10 +70,9 @@ def _targets(node: cst.CSTNode) -> set[str]:
 
 def _earlier_cells(code: Code) -> Iterator[cst.CSTNode]:
     """A cell that writes a file shares no names with the others."""
-    writes_a_file = re.compile(r"\s*%%(writefile|file)\b").match
     chunks = code.file.chunks
-    for chunk in () if writes_a_file(code.chunk.text) else chunks[: chunks.index(code.chunk)]:
-        if "import" in chunk.python and not writes_a_file(chunk.text):
+    for chunk in () if code.chunk.writes else chunks[: chunks.index(code.chunk)]:
+        if "import" in chunk.python and not chunk.writes:
             try:
                 yield from code.file.code(chunk).module.body
             except cst.ParserSyntaxError:

@@ -30,6 +30,7 @@ SCRIPTS = {
     "Latin-1": lambda text: f"# coding: latin-1\n{text}\n".encode("latin-1"),
     "tabs": lambda text: text.replace("    ", "\t").encode(),
     "other separators": lambda text: f"# \x0c \u2028 \x85\n{text}".replace("é", "😀").encode(),
+    "cells with magics": lambda text: f"# %%\n!ls\n# %%\n%%time\n{text}".encode(),
     "newer syntax": lambda text: f"type Rows[T = int] = list[T]\n{text}".encode(),
 }
 
@@ -57,6 +58,7 @@ NOTEBOOKS = {
     "nbformat 3, no line ends": lambda text: saved(text, str.splitlines, is_old=True, indent=1),
     "magics": lambda text: saved(f"%%time\n!ls \\\n  -l\n%matplotlib inline\n{text}"),
     "a timed statement": lambda text: saved(text.replace("print", "%time print")),
+    "a timed value": lambda text: saved(text.replace("print", "shown = %time print")),
     "an indented cell": lambda text: saved("  " + text.replace("\n", "\n  ")),
     "a written file": lambda text: saved(f"%%writefile train.py\n{SETUP}{text}"),
 }
@@ -104,6 +106,14 @@ def test_an_import_in_an_earlier_cell_serves(tmp_path):
     (tmp_path / "a.ipynb").write_text(notebook(PRELUDES["sharded"], "rows = len(table.weight)"))
     gathered = "with deepspeed.zero.GatheredParameters(table.weight):\n    rows = len(table.weight)"
     assert once(tmp_path).after.decode() == notebook(PRELUDES["sharded"], gathered)
+
+
+def test_a_cell_of_one_row_becomes_a_list_of_rows(tmp_path):
+    (tmp_path / "a.ipynb").write_bytes(
+        saved(PRELUDES["sharded"], indent=1).replace(b'"pass"', b'"len(table.weight)"')
+    )
+    rows = json.loads(once(tmp_path).after)["cells"][-1]["source"]
+    assert rows == ["with deepspeed.zero.GatheredParameters(table.weight):\n", "    len(table.weight)"]
 
 
 def test_unsafe_fixes_wait_to_be_asked_for(tmp_path):
