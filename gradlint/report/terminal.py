@@ -69,6 +69,7 @@ def rule_page(rule: Rule) -> str:
     sections = {
         "Flagged": _example(rule.flagged),
         "Fix": textwrap.fill(words.general_help(rule), PAGE_WIDTH, break_on_hyphens=False),
+        "What `--fix` or `--unsafe-fixes` can do": "\n".join(rule.fixes.values()),
         "Accepted": _example(rule.accepted),
         "When it is deliberate": rule.deliberate.strip(),
     }

@@ -12,6 +12,7 @@ from support import ROOT, lint, write
 from gradlint.core.catalog import rule, rules
 from gradlint.fixes import propose
 from gradlint.fixes.code import Doubt
+from gradlint.report.terminal import rule_page
 
 PROGRAMS = {
     **{name: files for name, files in read_cases() if any(m[:5] in propose.FIXERS for *_, m in marks(files))},
@@ -91,3 +92,8 @@ def test_the_table_in_the_manual_is_true(tmp_path):
     assert {each[:2] for each in fixes} == {
         (r.code, words) for r in rules().values() for words in r.fixes.values()
     }
+
+
+def test_a_rule_page_names_its_fixes():
+    assert "pass `modifier_rank=0`" in rule_page(rule("GL802")).partition("`--fix`")[2]
+    assert "`--fix`" not in rule_page(rule("GL803"))

@@ -43,17 +43,21 @@ def test_formats(tmp_path):
         "  |\n"
         " --> src/a.py:4:1  frozen here\n"
         f"help: {rule('GL401').help}\n"
+        f"unsafe fix: {rule('GL401').fixes['shorten']}\n"
         "\n"
         "Found 1 error.\n"
+        "1 fixable with `--fix --unsafe-fixes`.\n"
     )
     concise = gradlint("check", "--output-format", "concise", cwd=tmp_path).stdout.splitlines()
     assert [line.split(": ")[:2] for line in concise] == [
         ["src/a.py:6:10", "GL401 error"],
         ["src/b.py:2:5", "GL401 possible"],
         ["Found 1 error, 1 possible fault."],
+        ["[*] 1 fixable with `--fix` (1 more with `--unsafe-fixes`)."],
     ]
     (found,) = json.loads(gradlint("--output-format=json", "src/a.py", cwd=tmp_path).stdout)
     assert found.pop("related")[0].keys() == {"filename", "cell", "location", "end_location", "message"}
+    assert [edit["content"] for edit in found.pop("fix")["edits"]] == [" if p.grad is not None"]
     assert found == {
         "code": "GL401",
         "name": "grad-of-frozen",
@@ -63,7 +67,6 @@ def test_formats(tmp_path):
         "cell": None,
         "location": {"row": 6, "column": 10},
         "end_location": {"row": 6, "column": 23},
-        "fix": None,
         "verdict": "suspected",
         "evidence": None,
     }
