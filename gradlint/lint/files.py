@@ -33,6 +33,7 @@ class Files:
     def add(self, path: Path, chunks: list[documents.Chunk]) -> None:
         self.parsed[path] = tree.File()
         self.chunks[path] = chunks
+        chunks = documents.with_appends_joined(chunks)
         homes = self.launches.read_chunks(path, chunks)
         for chunk, home in zip(chunks, homes, strict=True):
             file = self.parsed.setdefault(home, tree.File())

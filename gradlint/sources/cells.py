@@ -76,7 +76,9 @@ def translate(text: str, magics: Collection[str] = (), is_whole: bool = True) ->
 
 def _dedented(text: str) -> str:
     indent = text[: len(text) - len(text.lstrip(" \t"))]
-    return "\n".join(line.removeprefix(indent) for line in text.split("\n")) if indent else text
+    if not indent or COMMENT.match(f"{text}\n"):
+        return text
+    return "\n".join(line.removeprefix(indent) for line in text.split("\n"))
 
 
 def _without_prompts(text: str) -> str:
@@ -139,7 +141,7 @@ def _escapes(row: int, sign: str, command: str) -> list[Escape]:
 
 
 def _by_ipython(line: str) -> str:
-    if len(line) > 1000:  # its search for `name?` is quadratic
+    if len(line) > 1000 or not line.isprintable():  # its search is quadratic, and it uses `splitlines`
         return line
     from IPython.core.inputtransformer2 import TransformerManager
 

@@ -12,6 +12,8 @@ MOST_KEYS = 10_000
 
 def parse(text: str, is_json: bool) -> Any:
     """Raises `Unreadable`."""
+    if not text.strip():
+        raise Unreadable("it is empty")
     try:
         return _json(text) if is_json else _yaml(text)
     except RecursionError as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import decode_source
@@ -27,7 +27,7 @@ class Written:
 
     name: str
     content: str  # with blank rows for the magic's own
-    appends: bool = False  # to a file that the notebook has not written
+    appends: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,11 @@ def read(path: Path) -> list[Chunk]:
 
 
 def chunks(path: Path, data: bytes, magics: Collection[str] = ()) -> list[Chunk]:
-    """The code in a file's bytes, for the linter. It touches no file, and raises `Unreadable`."""
+    """A script as one chunk, or a chunk for each cell. It touches no file, and raises `Unreadable`."""
     reading.check(path, data)
     read_as_python = {*magics, *READ_ONLY_MAGICS}
     if reading.is_notebook(path):
-        return _notebook(str(path), notebooks.parse(data).cells, read_as_python)
+        return [_saved_cell(str(path), saved, read_as_python) for saved in notebooks.parse(data).cells]
     try:
         text = decode_source(data.replace(b"\r\n", b"\n").replace(b"\r", b"\n"))
     except (SyntaxError, UnicodeError, LookupError) as error:
@@ -77,6 +77,20 @@ def cell(filename: str, number: int, source: str, magics: Collection[str] = ()) 
     text = reading.with_newlines(source)
     translation = cells.translate(text, magics)
     return Chunk(filename, number, text, translation.python, translation.escapes)
+
+
+def with_appends_joined(parts: Iterable[Chunk]) -> list[Chunk]:
+    """One chunk for each written file, as a part of one need not be valid by itself."""
+    found: list[Chunk] = []
+    newest: dict[str, int] = {}  # a written file's place in `found`
+    for part in parts:
+        if part.writes and part.writes.appends and part.writes.name in newest:
+            found[newest[part.writes.name]] = _joined(found[newest[part.writes.name]], part)
+            continue
+        if part.writes:
+            newest[part.writes.name] = len(found)
+        found.append(part)
+    return found
 
 
 def leading_blank_rows(text: str) -> int:
@@ -96,24 +110,13 @@ def _script_of_cells(filename: str, text: str, magics: Collection[str]) -> Chunk
     return Chunk(filename, None, text, "".join(python), tuple(escapes))
 
 
-def _notebook(filename: str, code: list[notebooks.CodeCell], magics: Collection[str]) -> list[Chunk]:
-    found: list[Chunk] = []
-    newest: dict[str, int] = {}  # a written file's place in `found`
-    for each in code:
-        text = reading.with_newlines(each.source)
-        translation = cells.translate(text, magics)
-        written = _written(translation.magic)
-        if written is None:
-            found.append(Chunk(filename, each.number, text, translation.python, translation.escapes))
-            continue
+def _saved_cell(filename: str, saved: notebooks.CodeCell, magics: Collection[str]) -> Chunk:
+    text = reading.with_newlines(saved.source)
+    translation = cells.translate(text, magics)
+    if written := _written(translation.magic):
         python = written.content if written.name.endswith(".py") else ""
-        chunk = Chunk(filename, each.number, text, python, writes=written)
-        if written.appends and written.name in newest:
-            found[newest[written.name]] = _joined(found[newest[written.name]], chunk)
-        else:
-            newest[written.name] = len(found)
-            found.append(chunk)
-    return found
+        return Chunk(filename, saved.number, text, python, writes=written)
+    return Chunk(filename, saved.number, text, translation.python, translation.escapes)
 
 
 def _written(magic: cells.CellMagic | None) -> Written | None:

@@ -165,7 +165,8 @@ class Launches:
             self._launch = None
             is_open = zero and zero.stage is None and not (zero.why or self.project.settings.zero_stage)
             if is_open and not self._is_noted(command, path):
-                self._note(path, f"the DeepSpeed configuration for {script.name} was not found", here)
+                cause = f"the DeepSpeed configuration for {script.name} was not found, or names no stage"
+                self._note(path, cause, here)
             if zero:
                 zero = replace(zero, why=(Step(here, "launched under DeepSpeed here"), *zero.why))
             self.by_script.setdefault(script, []).append(zero)

@@ -15,6 +15,7 @@ MAKE_ASSIGNMENT = re.compile(r"^([A-Za-z_]\w*)[ \t]*[:?]*=[ \t]*(.*)")
 ARRAY = re.compile(r"\s*(?:\w+\s+(?:-a\s+)?)?[A-Za-z_]\w*\+?=\((?![^#]*\))")
 VARIABLE = re.compile(r"\$(\w+)|\$\((\w+)\)|\$\{(\w+)(?:\[[@*]\]|:?[-=]([^{}]*))?\}")
 SUBSTITUTION = re.compile(r"\$\([^()]*\)|`[^`]*`")
+QUOTING = re.compile(r"""\\.|'[^']*'|(?<!\S)#.*|"(?:[^"\\]+|\\.)*(?:"|(?P<open>\\?$))""")
 SEPARATORS = frozenset({";", "&", "&&", "||", "|", ";;"})
 PREFIXES = frozenset({"export", "declare", "local", "readonly", "env", "then", "do", "else", "-a"})
 MOST_LINE = 50_000  # characters of one command; a longer one is data
@@ -74,13 +75,13 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
     while row < len(lines):
         first, line = row + 1, lines[row]
         row += 1
-        parts, quotes = [], 0
+        parts, in_quotes = [], False
         in_array, is_comment = bool(ARRAY.match(line)), line.lstrip().startswith("#")
         while row < len(lines) and not is_comment:
-            quotes += (line if quotes % 2 else f" {line}".partition(" #")[0]).replace('\\"', "").count('"')
+            in_quotes = any(each.lastgroup for each in QUOTING.finditer('"' * in_quotes + line))
             if line.endswith("\\"):
                 parts.append(f"{line[:-1]} ")
-            elif in_array or (quotes % 2 and row - first < 100):
+            elif in_array or (in_quotes and row - first < 100):
                 parts.append(f"{line}\n")
             else:
                 break
