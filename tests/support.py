@@ -31,6 +31,13 @@ def devices():
     return ["cpu", pytest.param("cuda", marks=no_gpu)]
 
 
+def needs_fsdp2():
+    import torch
+
+    is_missing = not hasattr(torch.cpu.Stream, "record_event")
+    return pytest.mark.skipif(is_missing, reason="this torch cannot run `fully_shard` on a CPU")
+
+
 def write(folder, files):
     for name, text in files.items():
         path = folder / name

@@ -11,6 +11,7 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from gradlint.trace import tree
 from gradlint.trace.frames import is_inside
 from gradlint.trace.intercept import Call, tensors_in
 from gradlint.trace.ledger import Entry, Pass, grad_of, parameters_of
@@ -71,7 +72,7 @@ class Bookkeeper(Watcher):
 
     def _loaded(self, result: Any, module: Module, state_dict: Any, *_: Any, **__: Any) -> None:
         missing = set(getattr(result, "missing_keys", ()))
-        for name, parameter in module.named_parameters():
+        for name, parameter in tree.named_parameters(module):
             if name not in missing:
                 self._written(self.ledger.entry(parameter), is_overwritten=True)
 
@@ -139,7 +140,7 @@ class Bookkeeper(Watcher):
         if not run.models.listed:
             run.models.census()
         if not run.trace.steps:
-            alive = [each for root in run.models.roots() for each in root.parameters()]
+            alive = [each for root in run.models.roots() for each in tree.parameters(root)]
             entries = list(map(self.ledger.entry, alive))
             run.meter.largest(list(map(grad_of, alive)), partial(note_gradients, entries))
         run.meter.flush()

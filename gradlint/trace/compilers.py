@@ -5,15 +5,17 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import CodeType
+from functools import cache
+from types import CodeType, ModuleType
 from typing import Any
 
 import torch
 
 from gradlint.trace.frames import outwards, package_of
 from gradlint.trace.intercept import Patches, wrap
+from gradlint.trace.releases import is_compiled_call, never_compile
 
-eval_frame: Any = torch._C._dynamo.eval_frame
+DYNAMO = "torch._dynamo.eval_frame"
 
 
 def is_transforming() -> bool:
@@ -36,7 +38,7 @@ class Compiled:
 
     def _watch_dynamo(self) -> None:
         """Importing Dynamo takes a second, so that is left to the program."""
-        module = sys.modules.get("torch._dynamo.eval_frame")
+        module = sys.modules.get(DYNAMO)
         if not self._is_watching and hasattr(module, "_maybe_set_eval_frame"):
             self._is_watching = True
             wrap(self._patches, module, "_maybe_set_eval_frame", self._switch)
@@ -53,7 +55,7 @@ class Compiled:
         if self._running.get(thread) == id(caller):
             del self._running[thread]
             self._on_end()
-        elif callback and thread not in self._running and caller.f_code.co_name == "compile_wrapper":
+        elif callback and thread not in self._running and is_compiled_call(caller, sys.modules[DYNAMO]):
             self._running[thread], self.has_run = id(caller), True
             self._on_start()
         return original(callback)
@@ -76,14 +78,19 @@ def never_compile_our_frames() -> None:
 
     It would compile the function mode for one operation, and then run that code for all others.
     """
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("gradlint.trace")]
-    for code in (each for module in modules for each in _code_in(vars(module), module.__name__)):
-        if hasattr(eval_frame, "set_code_exec_strategy"):
-            skip, default = eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
-            callees = skip if code.co_name == "safely" else default  # others go on to the program's code
-            eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, callees))
-        else:  # before torch 2.7
-            eval_frame.skip_code(code)
+    _never_compile_below(sys.modules["gradlint.trace"])
+
+
+def _never_compile_below(package: ModuleType) -> None:
+    for each in list(vars(package).values()):
+        if isinstance(each, ModuleType) and each.__name__.startswith(f"{package.__name__}."):
+            (_never_compile_below if hasattr(each, "__path__") else _never_compile_module)(each)
+
+
+@cache
+def _never_compile_module(module: ModuleType) -> None:
+    for code in _code_in(vars(module), module.__name__):
+        never_compile(code, nor_its_callees=code.co_name == "safely")  # others go on to the program's code
 
 
 def _code_in(namespace: Any, module: str) -> Iterator[CodeType]:

@@ -31,6 +31,13 @@ class Cell(NamedTuple):
     filename: str = KERNEL
 
 
+class Position(NamedTuple):
+    row: int
+    end_row: int
+    start: int  # in bytes
+    end: int
+
+
 CellFinder = Callable[[str], Cell | None]
 
 
@@ -99,6 +106,7 @@ class Frames:
         self._find_cell = find_cell or (lambda filename: None)
         self._is_user: dict[str, bool] = {}
         self._spans: dict[tuple[int, int], tuple[CodeType, Span]] = {}  # hashing a code object is slow
+        self._expressions: dict[tuple[Span, object], Span] = {}
 
     def is_user(self, frame: FrameType) -> bool:
         filename = frame.f_code.co_filename
@@ -159,11 +167,16 @@ class Frames:
         return None
 
     def span(self, frame: FrameType, instruction: int | None = None, row: int | None = None) -> Span:
-        """The expression that a frame is running, or was running at a traceback's instruction."""
+        """The expression that a frame is running, or was running at a traceback's instruction.
+
+        Each expression has one object. That tells two apart even where their spans are the same whole line.
+        """
         code = frame.f_code
         key = id(code), frame.f_lasti if instruction is None else instruction
         if key not in self._spans:
-            self._spans[key] = code, self._locate(code, key[1], row or frame.f_lineno)
+            position = _position(code, key[1])
+            span = _narrowed(self.line(code, row := row or frame.f_lineno), row, position)
+            self._spans[key] = code, self._expressions.setdefault((span, position or key[1]), span)
         return self._spans[key][1]
 
     def line(self, code: CodeType, row: int | None = None) -> Span:
@@ -179,12 +192,16 @@ class Frames:
         rows = [code.co_firstlineno, *(row for _, _, row in code.co_lines() if row)]
         return [self.line(code, row) for row in range(min(rows), max(rows) + 1)]
 
-    def _locate(self, code: CodeType, instruction: int, row: int) -> Span:
-        whole = self.line(code, row)
-        line = whole.line
-        positions: Any = getattr(code, "co_positions", list)()  # Python 3.10 has rows only
-        first, last, start, end = next(islice(positions, instruction // 2, None), (None,) * 4)
-        if first != row or last != row or start is None or end is None or not line:
-            return whole
-        columns = [len(line.encode()[:offset].decode(errors="ignore")) + 1 for offset in (start, end)]
-        return Span(whole.filename, whole.cell, whole.row, columns[0], whole.row, columns[1], line)
+
+def _position(code: CodeType, instruction: int) -> Position | None:
+    positions: Any = getattr(code, "co_positions", list)()  # Python 3.10 has rows only
+    found = next(islice(positions, instruction // 2, None), (None,))
+    return None if None in found else Position(*found)
+
+
+def _narrowed(whole: Span, row: int, position: Position | None) -> Span:
+    line = whole.line
+    if not (line and position and position.row == position.end_row == row):
+        return whole
+    start, end = (len(line.encode()[:offset].decode(errors="ignore")) + 1 for offset in position[2:])
+    return Span(whole.filename, whole.cell, whole.row, start, whole.row, end, line)

@@ -16,6 +16,7 @@ from gradlint.core.finding import Span
 from gradlint.trace import intercept
 from gradlint.trace.compilers import is_transforming
 from gradlint.trace.intercept import Call, Observer, is_inplace, name_of, tensors_in
+from gradlint.trace.releases import unseen_collectives
 from gradlint.trace.run import Run, Watcher
 from gradlint.trace.tags import Operand
 
@@ -40,6 +41,8 @@ class Mode(Observer):
         intercept.wrap(patches, torch.utils, "swap_tensors", self._swap_tensors)
         intercept.wrap(patches, torch.utils.checkpoint, "check_backward_validity", self._checkpoint)
         intercept.wrap(patches, type(torch.autograd.Variable), "__call__", self._variable)
+        for name in unseen_collectives():
+            intercept.wrap(patches, torch.distributed, name, partial(self._unseen, name))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -95,9 +98,12 @@ class Mode(Observer):
 
     def _variable(self, make: Callable[..., Any], kind: type, /, *args: Any, **kwargs: Any) -> Any:
         """`Variable(t)` detaches, out of any mode's sight."""
+        return self._unseen("detach", partial(make, kind), *args, **kwargs)
+
+    def _unseen(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.run.is_deep and intercept.is_on_this_thread(self) and not is_transforming():
-            return self._follow("detach", partial(make, kind), args, kwargs, sys._getframe())
-        return make(kind, *args, **kwargs)
+            return self._follow(name, func, args, kwargs, sys._getframe())
+        return func(*args, **kwargs)
 
     def _swap_tensors(self, swap: Callable[..., None], t1: torch.Tensor, t2: torch.Tensor) -> None:
         for tensor in (t1, t2):  # it refuses a tensor that has a weak reference

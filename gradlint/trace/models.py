@@ -13,6 +13,7 @@ from torch.nn import Module, Parameter
 
 from gradlint.core import facts
 from gradlint.core.finding import Span
+from gradlint.trace import tree
 from gradlint.trace.frames import Frames, is_library_class
 from gradlint.trace.ledger import Entry, Layer, Ledger, grad_of
 from gradlint.trace.weak import WeakTable
@@ -59,7 +60,7 @@ class Models:
         inner: set[int] = set()
         for key, module in known.items():
             if key not in inner:
-                inner.update(id(each) for each in module.modules() if each is not module)
+                inner.update(id(each) for each in tree.modules(module) if each is not module)
         return [module for key, module in known.items() if key not in inner]
 
     def all(self) -> list[Module]:
@@ -68,13 +69,13 @@ class Models:
     def in_use(self) -> list[Module]:
         """The models behind the present loss. One that holds a called module counts whole."""
         roots = self.roots(only_recent=True, beside=every(Module))
-        return [root for root in roots if any(id(module) in self._recent for module in root.modules())]
+        return [root for root in roots if any(id(module) in self._recent for module in tree.modules(root))]
 
     def around(self, parameter: int) -> Named:
         """All the parameters of the model that holds the one with this id."""
         for others in (tuple, lambda: every(Module)):
             for root in self.roots(beside=others()):
-                if parameter in map(id, root.parameters()):
+                if parameter in map(id, tree.parameters(root)):
                     return named_parameters([root])
         return []
 
@@ -102,11 +103,11 @@ class Models:
         """A LightningModule is never called. Where there are signs of such a holder, it is sought."""
 
         def weighted(beside: Iterable[Module]) -> list[Module]:
-            return [root for root in self.roots(beside=beside) if next(root.parameters(), None) is not None]
+            return [root for root in self.roots(beside=beside) if tree.parameters(root)]
 
         roots = weighted(holder for holder, _ in self._holders.items())
         keys = set(map(id, roots))
-        inside = {self.ledger.entry(parameter) for root in roots for parameter in root.parameters()}
+        inside = {self.ledger.entry(parameter) for root in roots for parameter in tree.parameters(root)}
         held = (entry for _, book in self.ledger.optimizers.items() for entry in book.entries)
         is_whole = len(roots) == 1 and all(entry in inside or not entry.is_parameter for entry in held)
         if is_whole or keys in self._searched or len(self._searched) >= 2 * MOST_SEARCHES:
@@ -118,8 +119,8 @@ class Models:
         return roots
 
     def _takes_part(self, root: Module) -> bool:
-        entries = map(self.ledger.entry, root.parameters())
-        return any(map(self.was_called, root.modules())) or any(
+        entries = map(self.ledger.entry, tree.parameters(root))
+        return any(map(self.was_called, tree.modules(root))) or any(
             each.reached or each.steps for each in entries
         )
 
@@ -160,7 +161,7 @@ def _labelled(roots: list[Module], variables: dict[str, object]) -> Iterator[tup
 def named_parameters(roots: list[Module]) -> Named:
     found: dict[int, tuple[str, Parameter]] = {}
     for label, root in _labelled(roots, {}):
-        for name, parameter in root.named_parameters(label):
+        for name, parameter in tree.named_parameters(root, label):
             found.setdefault(id(parameter), (name, parameter))
     return list(found.values())
 

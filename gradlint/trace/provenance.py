@@ -35,7 +35,7 @@ class Provenance:
         self.reach = graph.Reach(ledger.bit)
         self.sums = Sums(self.reach, timeline)
         self.escapes = Escapes(frames)
-        self.cuts: dict[tuple[CutKind, Span, Span | None], Cut] = {}
+        self.cuts: dict[tuple[CutKind, int, Span | None], Cut] = {}  # with the id of the cut's span
         self.tags: WeakTable[torch.Tensor, Tag] = WeakTable()
         self._generation: Span | None = None
         self._knows_generation = False
@@ -178,15 +178,15 @@ class Provenance:
         if not (is_needed or is_inference):
             return None
         switch, here = self.switches.latest, self.timeline.latest
-        if switch and switch.kind is not CutKind.NO_GRAD and switch.span == here:
+        if switch and switch.kind is not CutKind.NO_GRAD and switch.span is here:
             return self._cut(switch.kind, here, switch.by_user)
         return self._cut(CutKind.NO_GRAD, here, not switch or switch.by_user, switch.span if switch else None)
 
     def _cut(self, kind: CutKind, span: Span | None, by_user: bool, switch: Span | None = None) -> Cut | None:
         if span is None:
             return None
-        if (cut := self.cuts.get((kind, span, switch))) is None:
-            cut = self.cuts[kind, span, switch] = Cut(kind, span, by_user, switch)
+        if (cut := self.cuts.get(key := (kind, id(span), switch))) is None:
+            cut = self.cuts[key] = Cut(kind, span, by_user, switch)
         return cut
 
     def _start(self, region: Cut, operands: list[Operand], outputs: list[torch.Tensor]) -> None:

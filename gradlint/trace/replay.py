@@ -19,6 +19,7 @@ from gradlint.core import facts
 from gradlint.core.finding import Finding, Span
 from gradlint.core.observation import Trace
 from gradlint.core.text import listed
+from gradlint.trace import tree
 from gradlint.trace.frames import CellFinder, outwards
 from gradlint.trace.guard import Guard, handling, time_limit
 from gradlint.trace.snapshot import CannotReplay, Snapshot
@@ -134,7 +135,7 @@ def _check_room_for_copies(code: CodeType, namespace: dict[str, Any]) -> None:
             first_uses.setdefault(each.argval, each.opname)
     rebuilt = [namespace.get(name) for name, use in first_uses.items() if use == "STORE_NAME"]
     parameters = {
-        id(p): p for model in rebuilt if isinstance(model, torch.nn.Module) for p in model.parameters()
+        id(p): p for model in rebuilt if isinstance(model, torch.nn.Module) for p in tree.parameters(model)
     }
     sizes: Counter[torch.device] = Counter()
     for parameter in parameters.values():

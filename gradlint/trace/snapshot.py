@@ -23,6 +23,7 @@ from torch.optim import Optimizer
 from gradlint.core import facts
 from gradlint.trace.frames import is_library_file
 from gradlint.trace.intercept import Observer, is_inplace, name_of, tensors_in
+from gradlint.trace.releases import set_version
 from gradlint.trace.startup import Stop
 from gradlint.trace.vault import Vault
 
@@ -92,7 +93,7 @@ class Snapshot(Observer):
         """Their values are back, so a graph that saved them before the replay is good again."""
         for tensor, before in self._versions:
             if _address(tensor) not in self._deferred:
-                torch._C._autograd._unsafe_set_version_counter((tensor,), (before,))
+                set_version(tensor, before)
 
     def _save_globals(self) -> None:
         self._undo += [

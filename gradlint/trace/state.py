@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from gradlint.core.observation import ParameterState, Status
+from gradlint.trace import tree
 from gradlint.trace.ledger import is_deepspeeds
 
 
@@ -21,7 +22,7 @@ class NotAModule(TypeError):
 def states(model: object) -> list[ParameterState]:
     if not isinstance(model, torch.nn.Module):
         raise NotAModule(f"its type is `{type(model).__name__}`, which is not a `torch.nn.Module`")
-    named = dict(model.named_parameters())
+    named = dict(tree.named_parameters(model))
     trainable = {id(each): each for each in named.values() if each.requires_grad}
     gradients = {key: each.grad for key, each in trainable.items() if each.is_leaf and each.grad is not None}
     largest = _largest(gradients)

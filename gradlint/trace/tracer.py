@@ -11,7 +11,6 @@ import math
 import os
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,7 +34,7 @@ from gradlint.trace.schedule import DEEP_PASSES, Schedule
 from gradlint.trace.startup import Stop, insisting
 
 STEPS_PER_WAIT = 16  # for the cheap tier's readings
-_running: weakref.WeakSet[Tracer] = weakref.WeakSet()
+_running: set[Tracer] = set()
 
 
 class Aside(NamedTuple):
@@ -104,6 +103,7 @@ class Tracer:
         """Take everything out of torch. It does no harm to do so twice."""
         self._leave_deep_tier()
         self.run.cheap.close()
+        _running.discard(self)
 
     def _install(self) -> None:
         run = self.run

@@ -23,6 +23,7 @@ FAULTY = "loss = model(x).detach().requires_grad_()\nloss.backward()\noptimizer.
 class Kernel:
     def __init__(self, folder):
         self.manager, self.client = start_new_kernel(cwd=folder, startup_timeout=120)
+        self.client.execute_interactive("", silent=True, timeout=120)  # drops late replies to the start
 
     def __call__(self, code, id=None, **options):
         """All that the cell shows, as text. It is interrupted once it prints "interrupt me"."""

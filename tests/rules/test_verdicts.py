@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
-from support import traced, write
+from support import needs_fsdp2, traced, write
 
 from gradlint.confirm import judge
 from gradlint.core.catalog import rule, rules
@@ -28,7 +28,12 @@ def examples(codes):
     cases = [
         (code, kind, n) for code in codes for kind in kinds for n, _ in enumerate(getattr(rule(code), kind))
     ]
-    return pytest.mark.parametrize(("code", "kind", "number"), cases)
+    marked = [pytest.param(*case, marks=needs(getattr(rule(case[0]), case[1])[case[2]])) for case in cases]
+    return pytest.mark.parametrize(("code", "kind", "number"), marked)
+
+
+def needs(source):
+    return [needs_fsdp2()] if "fully_shard(" in source else []
 
 
 def check(code, kind, number):

@@ -8,13 +8,15 @@ from unittest.mock import patch
 
 import pytest
 from accelerate.state import AcceleratorState, GradientState
-from support import ON_CPU_RANKS, ROOT, TORCHRUN
+from support import ON_CPU_RANKS, ROOT, TORCHRUN, needs_fsdp2
 
 from .recipes import RECIPES, compiled
 from .runs import PLANTED_LINE, STEPS, one_thread, outcome
 
 in_one_process = pytest.mark.parametrize("name", RECIPES)
-on_two_ranks = pytest.mark.parametrize("name", ["ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3"])
+on_two_ranks = pytest.mark.parametrize(
+    "name", ["ddp", "fsdp1", pytest.param("fsdp2", marks=needs_fsdp2()), "zero1", "zero2", "zero3"]
+)
 in_the_launch = pytest.mark.xdist_group("traced-ranks")
 
 

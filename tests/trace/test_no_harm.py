@@ -216,3 +216,20 @@ def test_cuda_reports_at_most_one_wait_a_step():
         finally:
             torch.cuda.set_sync_debug_mode("default")
     report.assert_healthy()
+
+
+def test_a_models_own_listings_are_never_called():
+    """peft's attention makes new parameters in them."""
+    calls = []
+
+    class Counting(nn.Linear):
+        def named_modules(self, *args, **kwargs):
+            calls.append(self)
+            return super().named_modules(*args, **kwargs)
+
+    model = Counting(2, 1)
+    optimizer = torch.optim.SGD([model.weight, model.bias], lr=0.1)
+    with gradlint.watch() as report:
+        train(model, optimizer, 4)
+    assert calls == []
+    assert [each.name for each in report.parameters] == ["weight", "bias"]

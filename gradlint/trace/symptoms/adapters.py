@@ -11,6 +11,7 @@ from gradlint.core import facts
 from gradlint.core.finding import Severity, Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted, listed
+from gradlint.trace import tree
 from gradlint.trace.intercept import Call
 from gradlint.trace.ledger import Entry, Pass
 from gradlint.trace.log import BACKWARD, named
@@ -53,7 +54,9 @@ class Adapters(Watcher):
         dead: dict[str, dict[str, Entry]] = {}
         for path, child in (each for model in models for each in _bypassed(model, self.run.models)):
             read = {id(getattr(child, name, None)) for name in facts.words("weight")}
-            own = {n: p for n, p in child.named_parameters(path) if p.requires_grad and id(p) not in read}
+            own = {
+                n: p for n, p in tree.named_parameters(child, path) if p.requires_grad and id(p) not in read
+            }
             if unused := {n: entry for n, p in own.items() if not (entry := self.ledger.entry(p)).reached}:
                 dead[path] = unused
         if not dead:
@@ -80,7 +83,7 @@ class Adapters(Watcher):
 
 
 def _bypassed(root: Module, models: Models) -> Iterator[tuple[str, Module]]:
-    for path, parent in root.named_modules():
+    for path, parent in tree.named_modules(root):
         for name in bypassed_by(parent) if models.was_called(parent) else ():
-            if not models.was_called(child := parent.get_submodule(name)):
+            if not models.was_called(child := getattr(parent, name)):
                 yield f"{path}.{name}".lstrip("."), child

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
+from gradlint.trace import tree
 from gradlint.trace.frames import mentions
 from gradlint.trace.ledger import Entry, Pass, grad_of, parameters_of
 from gradlint.trace.run import Run, Step, Watcher
@@ -71,7 +72,7 @@ class Clipping(Watcher):
         wrappers = (
             each
             for root in self.run.models.roots()
-            for each in root.modules()
+            for each in tree.modules(root)
             if "sharding_strategy" in vars(each)
         )
         return any(str(each.sharding_strategy).rpartition(".")[2] != "NO_SHARD" for each in wrappers)

@@ -170,13 +170,13 @@ class Cuts(Watcher):
         related = [(cut.switch, SWITCHED_OFF), *way, (done.span, BACKWARD)]
         about = [cut.span, cut.switch, *(span for span, _ in way if message == "whole")]
         if cut.kind is CutKind.CHECKPOINT:  # a Trainer's arguments may have asked for it, on some other line
-            message, about = "block", about if cut.span != done.span else []
+            message, about = "block", about if cut.span is not done.span else []
         self.log.fault(CUT_CODES[cut.kind], message, cut.span, evidence, severity, related, about, what=what)
 
 
 def _is_users(cut: Cut, done: Pass) -> bool:
     """A cut at the line of the backward pass is inside a framework's loop."""
-    return cut.by_user and cut.span != done.span
+    return cut.by_user and cut.span is not done.span
 
 
 def _gravest_first(cuts: Iterable[Cut]) -> list[Cut]:

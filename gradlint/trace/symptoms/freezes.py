@@ -12,6 +12,7 @@ from torch.nn import Module
 from gradlint.core.finding import Severity, Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
+from gradlint.trace import tree
 from gradlint.trace.ledger import Entry, Pass, parameters_of
 from gradlint.trace.log import named, part
 from gradlint.trace.models import named_parameters
@@ -30,7 +31,7 @@ class Freezes(Watcher):
         recent = self.run.models.recent() if self.run.is_deep else []
         weighted = (module for module in reversed(recent) if module._parameters.keys())
         if (last := next(weighted, None)) is not None:
-            self._last_layer = [self.ledger.entry(parameter) for parameter in last.parameters()]
+            self._last_layer = [self.ledger.entry(parameter) for parameter in tree.parameters(last)]
 
     def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
         models = self.run.models

@@ -10,6 +10,7 @@ import torch
 
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
+from gradlint.trace import tree
 from gradlint.trace.intercept import Call
 from gradlint.trace.ledger import Entry, Pass
 from gradlint.trace.log import named
@@ -38,9 +39,9 @@ class IdleCode(Watcher):
         for kind in self.run.models.kinds:
             if code := getattr(getattr(kind, "backward", None), "__code__", None):
                 self._backwards.add(code)
-        for module in (each for root in self.run.models.roots() for each in root.modules()):
+        for module in (each for root in self.run.models.roots() for each in tree.modules(root)):
             if vars(module).get("requires_grad") is False:
-                self._futile[None, "module"].update(map(self.ledger.entry, module.parameters()))
+                self._futile[None, "module"].update(map(self.ledger.entry, tree.parameters(module)))
 
     def conclude(self) -> None:
         for entry in self.ledger.entries:

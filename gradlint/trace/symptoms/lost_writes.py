@@ -10,6 +10,7 @@ from torch.nn import Parameter
 
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
+from gradlint.trace import tree
 from gradlint.trace.intercept import Call
 from gradlint.trace.ledger import is_deepspeeds
 from gradlint.trace.meter import Readings, sample
@@ -43,7 +44,7 @@ class LostWrites(Watcher):
             self._writes.append(Write(at, parameter, values, self.run.trace.steps))
 
     def _holder(self, entry: object) -> Parameter | None:
-        held = (each for root in self.run.models.all() for each in root.parameters()) if entry else ()
+        held = (each for root in self.run.models.all() for each in tree.parameters(root)) if entry else ()
         return next((each for each in held if self.ledger.entry(each) is entry), None)
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:

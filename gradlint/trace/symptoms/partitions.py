@@ -12,7 +12,7 @@ from gradlint.core import facts
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted, listed
-from gradlint.trace import frames
+from gradlint.trace import frames, tree
 from gradlint.trace.intercept import Call
 from gradlint.trace.run import Run, Watcher
 from gradlint.trace.weak import WeakTable
@@ -47,7 +47,7 @@ class Partitions(Watcher):
         """Models are saved long after the deep tier has ended."""
         if args or destination is not None or "deepspeed" not in sys.modules:
             return
-        empty = [name for name, each in module.named_parameters() if self._placeholder(each)]
+        empty = [name for name, each in tree.named_parameters(module) if self._placeholder(each)]
         origin = self.frames.origin() if empty else None
         if origin and "deepspeed" not in origin.libraries:
             evidence = f"{counted(len(empty), 'weight')} ({listed(empty)}) were collected with shape [0]"

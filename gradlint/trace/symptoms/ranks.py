@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradlint.core.finding import Severity, Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
+from gradlint.trace import tree
 from gradlint.trace.frames import package_of
 from gradlint.trace.intercept import Call
 from gradlint.trace.ledger import Book, Entry, Pass
@@ -49,7 +50,9 @@ class Ranks(Watcher):
         self.run.before(DistributedDataParallel, "_pre_forward", self._called)
 
     def _wrapped(self, _: None, model: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
-        entries = {self.ledger.enlist(parameter): parameter.requires_grad for parameter in model.parameters()}
+        entries = {
+            self.ledger.enlist(parameter): parameter.requires_grad for parameter in tree.parameters(model)
+        }
         wrapper = Wrapper(self.run.here(), {e for e in entries if entries[e]}, model.process_group.size())
         self._wrappers[model] = wrapper
         self._around |= dict.fromkeys(entries, wrapper)
@@ -76,7 +79,7 @@ class Ranks(Watcher):
     def _call_into(self, wrapper: Wrapper) -> Span:
         """The latest call of the largest part of the wrapped model."""
         sizes = {
-            at: sum(self.ledger.entry(each) in wrapper.reduced for each in module.parameters())
+            at: sum(self.ledger.entry(each) in wrapper.reduced for each in tree.parameters(module))
             for module, at in reversed(self.run.models.calls.items())
             if not isinstance(module, DistributedDataParallel)
         }

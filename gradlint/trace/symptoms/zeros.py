@@ -105,7 +105,7 @@ class Zeros(Watcher):
             is_own = all(not entry.layer or entry.layer.is_own for entry in entries)
             is_idle = all(has_learning_kin(entry, learning) for entry in entries)
             is_meant = learning and (not stopper or stopper.is_weight or is_idle or not is_own)
-            if stopper is None or stopper.span == backward:
+            if stopper is None or stopper.span is backward:
                 self.log.fault(
                     "GL110",
                     "somewhere",

@@ -1,0 +1,39 @@
+"""What a module holds, read from its tables.
+
+A model's own `modules` and `parameters` may have side effects: peft's attention makes new parameters there.
+"""
+
+from __future__ import annotations
+
+from torch.nn import Module, Parameter
+
+
+def named_modules(root: Module, prefix: str = "") -> list[tuple[str, Module]]:
+    """In torch's order, and each once."""
+    found: dict[int, tuple[str, Module]] = {}
+    pending = [(prefix, root)]
+    while pending:
+        path, module = pair = pending.pop()
+        if id(module) not in found:
+            found[id(module)] = pair
+            if module._modules:
+                dot, children = path and path + ".", module._modules.items()
+                pending += [(dot + name, child) for name, child in children if child is not None][::-1]
+    return list(found.values())
+
+
+def modules(root: Module) -> list[Module]:
+    return [module for _, module in named_modules(root)]
+
+
+def named_parameters(root: Module, prefix: str = "") -> list[tuple[str, Parameter]]:
+    found: dict[int, tuple[str, Parameter]] = {}
+    for path, module in named_modules(root, prefix):
+        for name, parameter in module._parameters.items():
+            if parameter is not None and id(parameter) not in found:
+                found[id(parameter)] = f"{path}.{name}" if path else name, parameter
+    return list(found.values())
+
+
+def parameters(root: Module) -> list[Parameter]:
+    return [parameter for _, parameter in named_parameters(root)]
