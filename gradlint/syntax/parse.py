@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import libcst as cst
-from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
+from libcst.metadata import CodePosition, CodeRange, MetadataWrapper, PositionProvider
 
 from gradlint.core.finding import Span
 from gradlint.sources.documents import Chunk
@@ -34,7 +35,7 @@ class Parsed:
         self.words = frozenset(lowering.words)
 
     def locate(self, serial: int) -> Span:
-        start, end = self._ranges[serial].start, self._ranges[serial].end
+        start, end = self._statements[serial].range_of(serial)
         row, shift = self.chunk.span_of(start.line), self._shift(start.line)
         if shift is None:
             return row
@@ -55,9 +56,34 @@ class Parsed:
         return self.chunk.python.split("\n")
 
     @cached_property
-    def _ranges(self) -> list[CodeRange]:
+    def _statements(self) -> list[_Statement]:
+        """By serial, the top-level statement that holds each node."""
         module = cst.parse_module(self.chunk.python)
         lowering = Lowering(self)
-        lowering.block(module)
-        ranges = MetadataWrapper(module, unsafe_skip_copy=True).resolve(PositionProvider)
-        return [ranges[source] for source in lowering.sources]
+        holders: list[_Statement] = []
+        above = len(module.header)
+        for statement in module.body:
+            alone = module.with_changes(header=(), body=(statement,), footer=(), has_trailing_newline=True)
+            lowering.block(alone)
+            holder = _Statement(alone, above, lowering.sources)
+            holders += [holder] * (len(lowering.sources) - len(holders))
+            above += alone.code.count("\n")
+        return holders
+
+
+@dataclass
+class _Statement:
+    """Positions cost several times what parsing does, so they are found for one statement at a time."""
+
+    module: cst.Module
+    rows_above: int
+    sources: list[cst.CSTNode]  # the whole chunk's, by serial
+
+    def range_of(self, serial: int) -> tuple[CodePosition, CodePosition]:
+        found = self._ranges[self.sources[serial]]
+        start, end = (replace(each, line=each.line + self.rows_above) for each in (found.start, found.end))
+        return start, end
+
+    @cached_property
+    def _ranges(self) -> Mapping[cst.CSTNode, CodeRange]:
+        return MetadataWrapper(self.module, unsafe_skip_copy=True).resolve(PositionProvider)
