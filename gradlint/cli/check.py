@@ -32,6 +32,7 @@ STDIN = Path("-")
 @click.option("--exit-zero", is_flag=True, help="Exit with 0 even if there are findings.")
 @click.option("--exit-non-zero-on-fix", is_flag=True, help="Exit with 1 if a file was changed.")
 @click.option("--stdin-filename", type=click.Path(path_type=Path), help="Check standard input as this file.")
+@click.option("-j", "--jobs", type=click.IntRange(min=1), metavar="N", help="Parse in up to N processes.")
 @output_options
 @settings_options
 def check(
@@ -43,13 +44,14 @@ def check(
     exit_zero: bool,
     exit_non_zero_on_fix: bool,
     stdin_filename: Path | None,
+    jobs: int | None,
     output: Output,
     configuration: Configuration,
 ) -> None:
     """Lint scripts and notebooks, without importing or running them. `-` is standard input."""
     if statistics and output.format not in STATISTICS:
         raise click.UsageError(f"--statistics has no `{output.format}` form")
-    request = _request(paths, stdin_filename, configuration)
+    request = replace(_request(paths, stdin_filename, configuration), jobs=jobs)
     if write_baseline:
         if fix or diff or request.overlay or request.settings().baseline is False:
             raise click.UsageError("--write-baseline needs files and a baseline, and makes no fixes")

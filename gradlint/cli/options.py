@@ -26,13 +26,16 @@ VALUES = {
     "min-severity": ("[error|warning|possible|note]", "Hide findings that are milder than this."),
     "zero-stage": ("[0|1|2|3|none]", "Assume this ZeRO stage, whatever the launch files say."),
     "baseline": ("FILE", "Hide the findings in this file, and not those in gradlint-baseline.json."),
+    "cache-dir": ("FOLDER", "Keep the cache here, and not in .gradlint_cache."),
 }
 SWITCHES = {
     "respect-gitignore": "Skip what git ignores, as is usual.",
     "force-exclude": "Skip excluded files even if they are named.",
     "ignore-noqa": "Disregard suppression comments.",
     "unsafe-fixes": "Also make the fixes that change gradients.",
+    "cache": "Use and keep what earlier runs have worked out, as is usual.",
 }
+VARIABLES = {"cache": "GRADLINT_CACHE", "cache-dir": "GRADLINT_CACHE_DIR"}
 
 
 def settings_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -49,9 +52,11 @@ def settings_options(command: Callable[..., None]) -> Callable[..., None]:
         command(configuration=Configuration(flags, config and config.absolute(), isolated), **others)
 
     for key, text in reversed(SWITCHES.items()):
-        click.option(f"--{key}/--no-{key}", default=None, help=text)(with_settings)
+        click.option(f"--{key}/--no-{key}", default=None, envvar=VARIABLES.get(key), help=text)(with_settings)
     for key, (metavar, text) in reversed((LISTS | VALUES).items()):
-        click.option(f"--{key}", metavar=metavar, multiple=key in LISTS, help=text)(with_settings)
+        click.option(
+            f"--{key}", metavar=metavar, multiple=key in LISTS, envvar=VARIABLES.get(key), help=text
+        )(with_settings)
     return with_settings
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 
-from gradlint.core import data
+from gradlint.core import data, selection
 from gradlint.core.events import CutKind
 from gradlint.core.finding import MOST_RELATED, Finding, Related, Severity, Span
 
@@ -65,9 +65,10 @@ class Rule:
 
 @cache
 def rules() -> dict[str, Rule]:
-    tables = [data.read(path) for path in sorted(data.RULES.glob("GL*.toml"))]
-    return {table["code"]: Rule(**{**table, "severity": Severity(table["severity"])}) for table in tables}
+    return {code: rule(code) for code in selection.names()}
 
 
+@cache
 def rule(code: str) -> Rule:
-    return rules()[code]
+    table = data.read(data.RULES / f"{code}-{selection.names()[code]}.toml")
+    return Rule(**{**table, "severity": Severity(table["severity"])})

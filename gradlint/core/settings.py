@@ -60,6 +60,8 @@ class Settings:
     library_versions: tuple[tuple[str, str], ...] = ()
     facts: tuple[Path, ...] = ()
     cell_magics: tuple[str, ...] = ()
+    cache: bool = True
+    cache_dir: Path | None = None
     places: Mapping[str, Span] = field(default_factory=dict)  # of the keys that a file gives
 
     @property
@@ -142,6 +144,8 @@ def _readers(base: Path) -> dict[str, Callable[[Any], Any]]:
         "library-versions": _table(_library, _version),
         "facts": _list(path),
         "cell-magics": _list(lambda name: name.lstrip("%")),
+        "cache": _switch,
+        "cache-dir": lambda value: path(_text(value)),
     }
 
 

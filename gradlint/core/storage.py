@@ -5,16 +5,17 @@ import shutil
 from pathlib import Path
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """A link is followed, and the file keeps its permissions. Raises OSError."""
-    target = Path(os.path.realpath(path))
+def write_atomically(path: Path, content: bytes, is_precious: bool = True) -> None:
+    """Raises OSError. A precious file is reached through links, keeps its mode and outlasts a power cut."""
+    target = Path(os.path.realpath(path)) if is_precious else path
     draft = target.with_name(f".gradlint-{os.urandom(6).hex()}.tmp")
     try:
         with draft.open("xb") as file:
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
+            if is_precious:
+                file.flush()
+                os.fsync(file.fileno())
+        if is_precious and target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)
     finally:

@@ -15,6 +15,7 @@ Progress = Callable[[str, int, int], None]  # is told the stage, how much of it 
 class Survey:
     findings: list[Finding] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)  # those named, and those below named folders
+    is_repeatable: bool = True  # no accident had a part in it
     freezes: list[Span] = field(default_factory=list)  # in the order in which they run
     # For the cells of a kernel:
     training_cells: list[int] = field(default_factory=list)

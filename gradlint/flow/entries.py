@@ -29,9 +29,6 @@ class Explorer:
     def explore(self, files: list[File]) -> None:
         plain = Machine(self.program)
         machines: dict[tuple[Zero | None, bool], Machine] = {}
-        for file in files:
-            self.program.load(file)  # a notebook may launch scripts
-        files = [*files, *self.program.launches.project.written.scripts_of(files)]
         for number, file in enumerate(files):
             self.progress("following files", number, len(files))
             launches = self.program.launches.of_script(file)

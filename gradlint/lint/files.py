@@ -2,49 +2,98 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from gradlint.core.catalog import rule
 from gradlint.core.finding import Finding, Severity, Span
+from gradlint.lint.cache import Cache
+from gradlint.lint.workers import Died, Workers
 from gradlint.sources import documents
+from gradlint.sources.documents import Chunk
 from gradlint.sources.launch import Launches
 from gradlint.sources.reading import Placeholder, Unreadable
-from gradlint.syntax import tree
-from gradlint.syntax.parse import Parsed, Unparseable
+from gradlint.syntax import packing, tree
+from gradlint.syntax.places import Places
 
 
 class Files:
-    def __init__(self, launches: Launches) -> None:
-        self.launches = launches
-        self.parsed: dict[Path, tree.File] = {}
-        self.chunks: dict[Path, list[documents.Chunk]] = {}
+    def __init__(self, launches: Launches, workers: Workers, cache: Cache) -> None:
+        self.launches, self._workers, self._cache = launches, workers, cache
+        self.chunks: dict[Path, list[Chunk]] = {}
         self.problems: list[Finding] = []
+        self.has_lost_a_worker = False
+        self._trees: dict[Path, tree.File] = {}
+        self._pending: dict[Path, Callable[[], None]] = {}
+
+    def open(self, path: Path, is_urgent: bool = False) -> None:
+        """Read a file, and have it parsed meanwhile."""
+        project = self.launches.project
+        if path not in self.chunks and path not in project.written.chunks:
+            try:
+                chunks = documents.chunks(path, project.disk.read(path), project.settings.cell_magics)
+            except Unreadable as cause:
+                chunks = []
+                self.problems.append(refused(path, cause))
+            self.add(path, chunks, is_urgent)
+
+    def add(self, path: Path, chunks: list[Chunk], is_urgent: bool = False) -> None:
+        self.chunks[path] = chunks
+        if chunks := documents.with_appends_joined(chunks):
+            homes = self.launches.read_chunks(path, chunks)
+            packed = self._ask("parse", str(path), [chunk.python for chunk in chunks], is_urgent)
+            self._pending[path] = partial(self._unpack, path, list(zip(chunks, homes, strict=True)), packed)
 
     def load(self, path: Path) -> tree.File:
-        if path not in self.parsed:
-            try:
-                project = self.launches.project
-                self.add(path, documents.chunks(path, project.read(path), project.magics))
-            except Unreadable as cause:
-                self.add(path, [])
-                self.problems.append(refused(path, cause))
-        return self.parsed[path]
+        if path not in self._trees:
+            self.open(path, is_urgent=True)
+            self._pending.pop(self.launches.project.written.home(path), lambda: None)()
+        return self._trees.setdefault(path, tree.File())
 
-    def add(self, path: Path, chunks: list[documents.Chunk]) -> None:
-        self.parsed[path] = tree.File()
-        self.chunks[path] = chunks
-        chunks = documents.with_appends_joined(chunks)
-        homes = self.launches.read_chunks(path, chunks)
-        for chunk, home in zip(chunks, homes, strict=True):
-            file = self.parsed.setdefault(home, tree.File())
-            try:
-                parsed = Parsed(chunk)
-            except Unparseable as error:
+    def _unpack(self, path: Path, parts: list[tuple[Chunk, Path]], packed: Callable[[], list[str]]) -> None:
+        try:
+            answers = packed()
+        except Died as how:
+            self.problems.append(unreadable(path, f"the parser's process died on it ({how})"))
+            return
+        for (chunk, home), answer in zip(parts, answers, strict=True):
+            file = self._trees.setdefault(home, tree.File())
+            if answer.startswith("{"):
+                row, cause = json.loads(answer).values()
                 code = "GL003" if chunk.cell else "GL002"
-                self.problems.append(rule(code).finding("syntax", error.span, cause=error))
+                self.problems.append(rule(code).finding("syntax", chunk.span_of(row), cause=cause))
             else:
-                file.cells.append((None if chunk.writes else chunk.cell, parsed.body))
-                file.words |= parsed.words
+                body, words = packing.unpack(answer, Places(chunk, partial(self._positions, chunk)))
+                file.cells.append((None if chunk.writes else chunk.cell, body))
+                file.words |= words
+
+    def _positions(self, chunk: Chunk) -> str | None:
+        try:
+            return self._ask("positions", f"{chunk.filename} {chunk.cell}", [chunk.python], True)()[0]
+        except Died as how:
+            cause = f"the parser's process died ({how}), so its findings are placed at the top"
+            self.problems.append(rule("GL004").finding("failure", chunk.span_of(1), cause=cause))
+            return None
+
+    def _ask(self, task: str, name: str, texts: list[str], is_urgent: bool) -> Callable[[], list[str]]:
+        """What gives the parser's answers, waiting for them if it must."""
+        slot = f"{task} {name}"
+        if cached := self._cache.get(slot, *texts):
+            return lambda: cached
+        job = self._workers.submit(task, texts, is_urgent)
+
+        def answers() -> list[str]:
+            try:
+                found = job.result()
+            except Died:
+                self.has_lost_a_worker = True
+                raise
+            self._cache.put(slot, found, *texts)
+            return found
+
+        return answers
 
 
 def refused(path: Path, cause: Unreadable) -> Finding:

@@ -187,7 +187,7 @@ class Launches:
         wanted = os.path.normpath(os.path.join(folder, arguments.strip(" '\"")))
         if os.path.isabs(wanted):
             return ""
-        return wanted if os.path.isdir(path.parent / wanted) else folder
+        return wanted if self.project.disk.is_folder(path.parent / wanted) else folder
 
     def _find(self, name: str, mentioned_in: Path, folder: str) -> Path | None:
         """A path that starts with something unknown, such as `$ROOT/`, is sought by the rest."""
@@ -200,7 +200,7 @@ class Launches:
         if (chunk := self.project.written.chunks.get(path)) and chunk.writes:
             reading.check(path, chunk.writes.content.encode(errors="replace"))
             return chunk, chunk.writes.content
-        data = self.project.read(path)
+        data = self.project.disk.read(path)
         reading.check(path, data)
         # As `json.loads` does. Only ASCII bears on the stage, so a stray byte in a comment does no harm.
         text = reading.with_newlines(data.decode(json.detect_encoding(data), errors="replace"))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import re
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from gradlint.core.finding import Span
 from gradlint.sources.project import Project
+from gradlint.sources.reading import Unreadable
 
 FILES = ("requirements*.txt", "pyproject.toml", "setup.py", "setup.cfg", "environment.y*ml")
 PIN = re.compile(
@@ -52,8 +55,11 @@ class Pins:
 
     def _read_folder(self, folder: Path) -> Pinned:
         found: Pinned = {}
-        for path in (path for pattern in FILES for path in sorted(folder.glob(pattern)) if path.is_file()):
-            found = _pinned(path, None, path.read_text(encoding="utf-8-sig", errors="replace")) | found
+        disk = self.project.disk
+        for path in (folder / name for pattern in FILES for name in disk.names(folder, pattern)):
+            with suppress(Unreadable):
+                content = disk.read(path)  # `pip freeze >` in PowerShell writes UTF-16, and pip reads that
+                found = _pinned(path, None, content.decode(json.detect_encoding(content), "replace")) | found
         return found
 
 

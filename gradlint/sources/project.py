@@ -10,7 +10,8 @@ from pathlib import Path
 
 from gradlint.core.settings import Settings
 from gradlint.sources.discovery import is_code, is_config, walk
-from gradlint.sources.reading import Unreadable, read_bytes
+from gradlint.sources.disk import Disk
+from gradlint.sources.reading import Unreadable
 from gradlint.sources.written import WrittenFiles
 
 IMPORT = re.compile(rb"\bimport\s*\([^)]*\)|\bfrom\s+[\w.]+(?=\s+import\b)|\bimport\s[\w., \t]+")
@@ -19,16 +20,8 @@ IMPORT = re.compile(rb"\bimport\s*\([^)]*\)|\bfrom\s+[\w.]+(?=\s+import\b)|\bimp
 class Project:
     def __init__(self, settings: Settings, overlay: Mapping[Path, bytes] | None = None) -> None:
         self.settings, self.root = settings, settings.root
-        self.magics = settings.cell_magics  # further cell magics whose body is Python
-        self.overlay = dict(overlay or {})  # by absolute path: bytes that stand in for a file
-        self.written = WrittenFiles()
-
-    def read(self, path: Path) -> bytes:
-        """Every script, notebook, launch file and configuration is read here. Raises `Unreadable`."""
-        return self.overlay[path] if path in self.overlay else read_bytes(path)
-
-    def is_file(self, path: Path) -> bool:
-        return Path(os.path.abspath(path)) in self.overlay or os.path.isfile(path)
+        self.disk = Disk(overlay or {})
+        self.written = WrittenFiles(self.disk)
 
     @cached_property
     def files(self) -> list[Path]:
@@ -62,7 +55,9 @@ class Project:
         places = [start.joinpath(*name.split(".")) for start in starts]
         files = (file for place in places for file in (place / "__init__.py", Path(f"{place}.py")))
         seen_from = importer if importer in self.written.chunks else script or importer
-        folders = (place for place in places if os.path.isdir(place) or self.written.holds(place, seen_from))
+        folders = (
+            place for place in places if self.disk.is_folder(place) or self.written.holds(place, seen_from)
+        )
         return self._first_file(files, seen_from) or next(folders, None)
 
     def find_file(self, name: str, mentioned_in: Path, folder: str = "") -> Path | None:
@@ -75,7 +70,7 @@ class Project:
         for place in places:
             if written := self.written.at(place, seen_from):
                 return written
-            if self.is_file(place):
+            if self.disk.is_file(place):
                 return place
         return None
 
@@ -90,7 +85,7 @@ class Project:
         for path in self.files:
             if is_code(path) and path not in found:
                 try:
-                    text = self.read(path)
+                    text = self.disk.read(path)
                 except Unreadable:
                     continue
                 imported[path] = set(re.findall(rb"\w+", b" ".join(IMPORT.findall(text))))

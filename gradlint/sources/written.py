@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gradlint.core.finding import Span
+from gradlint.sources.disk import Disk
 from gradlint.sources.documents import Chunk
 
 HOSTED_FOLDER = re.compile(r"^/(?:content|kaggle/working)/")  # where Colab and Kaggle start a kernel
@@ -16,7 +17,8 @@ HOSTED_FOLDER = re.compile(r"^/(?:content|kaggle/working)/")  # where Colab and 
 class WrittenFiles:
     """A written file goes by a path that no real file has: `book.ipynb/CELL/train.py`."""
 
-    def __init__(self) -> None:
+    def __init__(self, disk: Disk) -> None:
+        self._disk = disk
         self.chunks: dict[Path, Chunk] = {}
         self._places: dict[Path, Path] = {}  # where each would be on disk
         self._newest: dict[tuple[Path, Path], Path] = {}  # by notebook and place
@@ -26,7 +28,7 @@ class WrittenFiles:
         place = _normal(notebook.parent / folder / chunk.writes.name, notebook)
         path = notebook / str(chunk.cell) / (place.name or "unnamed")
         self.chunks[path], self._places[path] = chunk, place
-        if not (chunk.writes.appends and os.path.isfile(place)):
+        if not (chunk.writes.appends and self._disk.is_file(place)):
             self._newest[notebook, place] = path
         return path
 

@@ -23,15 +23,20 @@ LONGEST_WORD = 200
 class Lowering:
     """A method named after a libcst class lowers that class; what has none is opaque."""
 
-    def __init__(self, origin: t.Origin) -> None:
-        self.origin = origin
-        self.sources: list[cst.CSTNode] = []  # by serial
+    def __init__(self) -> None:
+        self.nodes: list[t.Node] = []  # by serial
+        self.sources: list[cst.CSTNode] = []
+        self.bodies: dict[int, range] = {}  # by a function's serial: those of its body
         self.words: set[str] = set()
         self.yields = False
 
     def made(self, source: cst.CSTNode, node: N) -> N:
-        node.origin, node.serial = self.origin, len(self.sources)
-        self.sources.append(source)
+        if self.nodes and self.nodes[-1] is node:  # a wrapper, such as `await`, stands for what it wraps
+            self.sources[-1] = source
+        else:
+            self.nodes.append(node)
+            self.sources.append(source)
+            node.serial = len(self.nodes)
         return node
 
     def one(self, source: cst.CSTNode) -> t.Node:
@@ -57,7 +62,10 @@ class Lowering:
             elif isinstance(statement, cst.Import | cst.ImportFrom):
                 lowered += self.imports(statement)
             elif isinstance(statement, cst.Expr):
-                lowered.append(self.one(statement.value))
+                is_docstring = isinstance(statement.value, cst.SimpleString)
+                lowered.append(
+                    self.made(statement.value, t.Opaque([])) if is_docstring else self.one(statement.value)
+                )
             else:
                 lowered.append(self.one(statement))
                 if isinstance(statement, cst.For | cst.While) and statement.orelse:
@@ -74,6 +82,8 @@ class Lowering:
         return t.Name(node.value)
 
     def Integer(self, node: cst.Integer | cst.Float) -> t.Node:
+        if len(node.value) > LONGEST_WORD:  # Python refuses to print some of these
+            return t.Opaque([])
         return t.Literal(float(node.value) if isinstance(node, cst.Float) else int(node.value, 0))
 
     Float = Integer
@@ -84,7 +94,9 @@ class Lowering:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about the checked code's escape sequences
                 value = node.evaluated_value
-        if isinstance(value, str) and len(value) <= LONGEST_WORD:
+        if isinstance(value, bytes):
+            return t.Opaque([])
+        if len(value) <= LONGEST_WORD:
             self.words.add(value)
         return t.Literal(value)
 
@@ -284,7 +296,10 @@ class Lowering:
             self.parameter(p, kind) for kind, group in groups for p in group if isinstance(p, cst.Param)
         ]
         outer_words, outer_yields, self.words, self.yields = self.words, self.yields, set(), False
+        first = len(self.nodes) + 1
         lowered = t.FunctionDef(name, parameters, body(), decorators, frozenset(self.words), self.yields)
+        if name:
+            self.bodies[len(self.nodes) + 1] = range(first, len(self.nodes) + 1)
         outer_words |= self.words
         self.words, self.yields = outer_words, outer_yields
         return lowered

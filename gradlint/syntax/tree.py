@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from gradlint.core.finding import Span
 
@@ -17,7 +17,7 @@ class Origin(Protocol):
 @dataclass(slots=True, eq=False)
 class Node:
     origin: Origin = field(init=False, repr=False)
-    serial: int = field(init=False, repr=False)
+    serial: int = field(init=False, repr=False)  # from 1, in the order of lowering
 
     def span(self) -> Span:
         return self.origin.locate(self.serial)
@@ -217,6 +217,21 @@ class FunctionDef(Node):
     decorators: list[Node]
     words: frozenset[str]  # the names, attributes and short strings in it
     is_generator: bool
+    _make_body: Callable[[], Block] = field(init=False, repr=False)
+
+    def put_off(self, make_body: Callable[[], Block]) -> None:
+        """Have the body made when it is first read."""
+        self._make_body = make_body
+        del self.body
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Block:
+            if name != "body":
+                raise AttributeError(name)
+            self.body = self._make_body()
+            del self._make_body
+            return self.body
 
 
 @dataclass(slots=True, eq=False)

@@ -174,7 +174,7 @@ def pending(tmp_path):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
 def test_saving_keeps_a_link_and_the_mode(pending, tmp_path):

@@ -63,7 +63,7 @@ def soup(pieces):
 def launches_of(folder, files):
     files = {"train.py": "", "ds.json": '{"zero_optimization": {"stage": 3}}', "a.yaml": "", **files}
     project = Project(Settings(folder), {folder / name: text.encode() for name, text in files.items()})
-    project.files = list(project.overlay)
+    project.files = list(project.disk.overlay)
     return Launches(project)
 
 

@@ -10,9 +10,7 @@ from support import CASES, lint, notebook, write
 
 from gradlint import check
 from gradlint.core.catalog import rule
-from gradlint.core.settings import Settings
 from gradlint.sources import documents
-from gradlint.sources.project import Project
 
 FAULT = rule("GL401").flagged[0]  # on row 6, from column 10
 SETUP, _, USE = FAULT.strip().rpartition("\n")
@@ -192,13 +190,6 @@ def test_prose_and_output_cost_only_their_cell(text, tmp_path):
     skipped, found = lint_cells(tmp_path, SETUP, text, "# c\n%%html\n<b>it's</b>", USE)
     assert places([skipped, found]) == [("GL003", 2, 1, 1), ("GL401", 4, 1, 10)]
     assert not skipped.fails
-
-
-def test_further_magics_and_bytes_in_a_files_place(tmp_path):
-    path = tmp_path / "unsaved.ipynb"
-    project = Project(Settings(tmp_path, cell_magics=("px",)), {path: notebook("%%px\nx = 1").encode()})
-    assert documents.chunks(path, project.read(path), project.magics)[0].python == "\nx = 1"
-    assert "run_cell_magic" in documents.chunks(path, project.read(path))[0].python
 
 
 @pytest.mark.parametrize("magic", ["writefile a.py", "python"])

@@ -1,0 +1,35 @@
+"""A stack that is deep enough for any program within the limit on nesting."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import TypeVar
+
+T = TypeVar("T")
+STACK_BYTES = 255 << 20  # the most that Windows allows
+RECURSION_LIMIT = 100_000  # each level of nesting costs several frames
+
+
+def on_a_deep_stack(work: Callable[[], T]) -> T:
+    outcome: SimpleQueue[tuple[T] | BaseException] = SimpleQueue()
+
+    def run() -> None:
+        try:
+            outcome.put((work(),))
+        except BaseException as error:
+            outcome.put(error)
+
+    limit, usual = sys.getrecursionlimit(), threading.stack_size()
+    sys.setrecursionlimit(max(limit, RECURSION_LIMIT))
+    threading.stack_size(STACK_BYTES)
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    threading.stack_size(usual)
+    found = outcome.get()
+    sys.setrecursionlimit(limit)
+    if isinstance(found, BaseException):
+        raise found
+    return found[0]

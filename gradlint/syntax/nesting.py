@@ -1,0 +1,55 @@
+"""How deeply code is nested, told from its text. libcst needs memory by the square of the depth."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+
+from gradlint.sources.lines import STRING
+
+DEEPEST = 10_000  # Python accepts 200 brackets, and a few thousand operators in a chain
+STATEMENT = re.compile(r"\n[ \t]*(?:def|class|return|import|with|raise|assert) ")
+TOKEN = re.compile(
+    r"(?P<comment>#[^\n]*|\\\n)|(?P<opens>[(\[{])|(?P<closes>[)\]}])|(?P<ends>[,;\n])"
+    r"|(?P<nests>[-+*/%@&|^~.]+|<<|>>|\b(?:if|else|for|and|or|not|lambda|await)\b)"
+    "|" + "|".join(STRING.replace("Q", quote) for quote in "\"'"),
+    re.DOTALL,
+)
+BRANCH = re.compile(r"^([ \t]*)(el)?if\b", re.MULTILINE)
+
+
+def too_deep_at(text: str) -> int | None:
+    """The row at which the limit is passed. Most files have no stretch that is long enough to look into."""
+    found = _long_elif_chain(text) if text.count("elif") > DEEPEST else None
+    start = 0
+    for end in (*(each.start() for each in STATEMENT.finditer(text)), len(text)):
+        if found is None and end - start > DEEPEST:
+            found = _deep_expression(text, start, end)
+        start = end
+    return None if found is None else text.count("\n", 0, found) + 1
+
+
+def _long_elif_chain(text: str) -> int | None:
+    lengths: Counter[str] = Counter()
+    for branch in BRANCH.finditer(text):
+        lengths[branch[1]] = lengths[branch[1]] + 1 if branch[2] else 0
+        if lengths[branch[1]] > DEEPEST:
+            return branch.start()
+    return None
+
+
+def _deep_expression(text: str, start: int, end: int) -> int | None:
+    """Each open bracket is a level, and so is each operator since the last comma inside it."""
+    depth, outer = 0, [0]
+    for token in TOKEN.finditer(text, start, end):
+        if token.lastgroup == "nests":
+            depth += 1 if token[0].isalpha() or token[0] in ("**", "//", "<<", ">>") else len(token[0])
+        elif token.lastgroup == "opens":
+            outer.append(depth := depth + 1)
+        elif token.lastgroup == "closes" and len(outer) > 1:
+            depth = outer.pop()
+        elif token.lastgroup == "ends" and (token[0] != "\n" or len(outer) == 1):
+            depth = outer[-1]
+        if depth > DEEPEST:
+            return token.start()
+    return None
