@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +14,7 @@ from gradlint.core.observation import Trace, Weight
 from gradlint.core.survey import Survey
 from gradlint.jupyter.answer import show
 from gradlint.jupyter.history import History, has_code
-from gradlint.trace.startup import after_torch_is_imported
+from gradlint.trace.startup import after_torch_is_imported, handling
 
 if TYPE_CHECKING:
     from gradlint.trace.tracer import Tracer
@@ -103,14 +102,6 @@ class Live:
             run.tracer.start()
 
 
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
+def _uninterrupted() -> AbstractContextManager[bool]:
     """An interrupt must not leave hooks half put in or half taken out."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
+    return handling(signal.SIGINT, signal.SIG_IGN)

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from gradlint.trace import tree
 from gradlint.trace.frames import is_inside
-from gradlint.trace.intercept import Call, tensors_in
+from gradlint.trace.intercept import Call, patch, tensors_in
 from gradlint.trace.ledger import Entry, Pass, grad_of, parameters_of
 from gradlint.trace.meter import Readings
 from gradlint.trace.run import Run, Step, Watcher
@@ -32,10 +32,21 @@ class Bookkeeper(Watcher):
         run = self.run
         run.after(Parameter, "__new__", self._born)
         run.before(Parameter, "requires_grad_", self._set_trainable)
-        run.before(Parameter, "__setattr__", self._set_attribute)
+        self._watch_attributes()
         run.after(Module, "load_state_dict", self._loaded)
         run.after(Optimizer, "__init__", self._optimizer_made)
         run.before(LRScheduler, "__init__", self._scheduled)
+
+    def _watch_attributes(self) -> None:
+        """`run.before` would be slow for `zero_grad`, which sets an attribute of every parameter."""
+        run, inner = self.run, Parameter.__setattr__
+
+        def set_attribute(parameter: Parameter, name: str, value: Any) -> None:
+            if name != "grad" and not torch.compiler.is_compiling():
+                run.safely(self._set_attribute, parameter, name, value)
+            inner(parameter, name, value)
+
+        patch(run.cheap, Parameter, "__setattr__", set_attribute)
 
     def _born(self, parameter: torch.Tensor, *_: Any, **__: Any) -> None:
         self.ledger.note_birth(parameter, self.run.frames.origin())

@@ -105,6 +105,7 @@ class Frames:
     def __init__(self, find_cell: CellFinder | None = None) -> None:
         self._find_cell = find_cell or (lambda filename: None)
         self._is_user: dict[str, bool] = {}
+        self.foreign: set[str] = set()  # the files that are known so far not to be the user's
         self._spans: dict[tuple[int, int], tuple[CodeType, Span]] = {}  # hashing a code object is slow
         self._expressions: dict[tuple[Span, object], Span] = {}
 
@@ -114,7 +115,21 @@ class Frames:
         if known is None:
             is_known = package_of(frame) in facts.packages()
             known = self._is_user[filename] = self.is_users_file(filename) and not is_known
+            if not known:
+                self.foreign.add(filename)
         return known and (filename != "<string>" or package_of(frame) == "__main__")
+
+    def is_foreign(self, frame: FrameType | None) -> bool:
+        return frame is not None and frame.f_code.co_filename in self.foreign
+
+    def is_in_layer(self, frame: FrameType | None) -> bool:
+        """Whether it is sure that only libraries' code lies between the frame and the call of a module."""
+        foreign = self.foreign
+        while frame and (code := frame.f_code).co_filename in foreign:
+            if code.co_name == MODULE_CALL:
+                return True
+            frame = frame.f_back
+        return False
 
     def is_users_file(self, filename: str) -> bool:
         is_made_up = filename.startswith("<") and filename not in ("<stdin>", "<string>")
@@ -122,7 +137,10 @@ class Frames:
 
     def caller(self) -> FrameType | None:
         """The innermost frame of the user's."""
-        return next(filter(self.is_user, outwards(sys._getframe(1))), None)
+        frame: FrameType | None = sys._getframe(1)
+        while frame and (frame.f_code.co_filename in self.foreign or not self.is_user(frame)):
+            frame = frame.f_back
+        return frame
 
     def direct_caller(self) -> FrameType | None:
         """The same, unless a library is in between."""

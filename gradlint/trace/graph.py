@@ -49,12 +49,30 @@ class Reach:
 
     def __init__(self, bit_of: Callable[[torch.Tensor], int]) -> None:
         self._bit_of, self._key = bit_of, object()
+        self._has_blocks = False
 
     def of(self, tensor: torch.Tensor) -> int:
         node = node_of(tensor)
         if node is None:
             return self._bit_of(tensor) if tensor.requires_grad else 0
         return self.of_node(node)
+
+    def of_loss(self, tensor: torch.Tensor) -> int:
+        """The same, but faster for a single question: the nodes on the way do not keep their answers."""
+        root = node_of(tensor)
+        if root is None or self._has_blocks or self._known(root) is not None:
+            return self.of(tensor)
+        bits, nodes, seen = 0, [root], {root, None}
+        for node in nodes:
+            for earlier, _ in node.next_functions:
+                if earlier not in seen:
+                    seen.add(earlier)
+                    if type(earlier) is LEAF:
+                        bits |= self._bit_of(earlier.variable)
+                    else:
+                        nodes.append(earlier)
+        root.metadata[self._key] = bits
+        return bits
 
     def of_node(self, root: Node) -> int:
         pending = [root] if self._known(root) is None else []
@@ -73,7 +91,7 @@ class Reach:
     def block(self, tensor: torch.Tensor) -> None:
         """Its operation's derivative is zero everywhere, so nothing is reached through it."""
         if (node := node_of(tensor)) is not None:
-            node.metadata[self._key] = 0
+            node.metadata[self._key], self._has_blocks = 0, True
 
     def _known(self, node: Node) -> int | None:
         if type(node) is LEAF:

@@ -19,7 +19,7 @@ import torch
 from gradlint.core import facts
 from gradlint.trace.frames import Frames, outwards, package_of
 from gradlint.trace.intercept import wrap
-from gradlint.trace.startup import Stop
+from gradlint.trace.startup import Stop, handling
 
 DELETIONS = ("os.remove", "os.rmdir", "os.truncate", "shutil.rmtree")
 PROCESSES = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn", "os.forkpty")
@@ -138,19 +138,6 @@ def time_limit(seconds: float, is_progressing: Callable[[], bool]) -> Iterator[N
         finally:
             if earlier:
                 signal.setitimer(signal.ITIMER_REAL, *earlier)
-
-
-@contextmanager
-def handling(number: int | None, handler: Any) -> Iterator[bool]:
-    """Handle a signal for a while, where that can be done."""
-    if number is None or threading.current_thread() is not threading.main_thread():
-        yield False
-        return
-    before = signal.signal(number, handler)
-    try:
-        yield True
-    finally:
-        signal.signal(number, before)
 
 
 def _files_below(folder: str) -> Iterator[str]:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from threading import get_ident
 from traceback import walk_tb
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from gradlint.trace.tags import Operand
 
 MISSING = object()
 DIFFERENTIATE = "autograd.grad"
+REDUCTIONS = ("all_reduce", "reduce_scatter")  # the names of such collectives start so
 INPLACE_OPERATORS = frozenset(
     {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
 )
@@ -58,6 +60,7 @@ class Observer(TorchFunctionMode):
     """A mode that can leave the stack from any position, and is inert once it has."""
 
     active = False
+    _lifted_from: tuple[int, int] | None = None  # the thread, and the height of the stack below
 
     def push_on(self) -> None:
         self.take_off()
@@ -65,12 +68,25 @@ class Observer(TorchFunctionMode):
         torch._C._push_on_torch_function_stack(self)
 
     def take_off(self) -> None:
-        self.active = False
+        self.active, self._lifted_from = False, None
         modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
         for mode in reversed(modes):
             # This also sweeps up an observer that an ill-timed interrupt left behind.
             if not isinstance(mode, Observer) or mode.active:
                 torch._C._push_on_torch_function_stack(mode)
+
+    def lift(self) -> bool:
+        """Leave the stack for a while, if it is on top."""
+        if not self.active or torch.overrides._get_current_function_mode() is not self:
+            return False
+        self._lifted_from = get_ident(), torch._C._len_torch_function_stack() - 1
+        torch._C._pop_torch_function_stack()
+        return True
+
+    def put_back(self) -> None:
+        if self._lifted_from and self._lifted_from == (get_ident(), torch._C._len_torch_function_stack()):
+            self._lifted_from = None
+            torch._C._push_on_torch_function_stack(self)
 
 
 def finish_dispatch(interrupt: BaseException) -> None:

@@ -125,16 +125,13 @@ class Book:
     made: Origin | None
     is_kept: bool = True  # to be judged at the end
     groups: list[list[Entry]] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)  # of all groups
     scheduled_at: Span | None = None
     is_scheduled: bool = False
     stepped_at: Span | None = None
     steps: int = 0
     last_pass: int = -1  # how many backward passes had run at its latest step
     pending: dict[Pass, int] = field(default_factory=dict)  # passes that await a step, and how often
-
-    @property
-    def entries(self) -> list[Entry]:
-        return [entry for group in self.groups for entry in group]
 
     @property
     def bits(self) -> int:
@@ -206,7 +203,7 @@ class Ledger:
     @property
     def trainees(self) -> int:
         """The leaves that may be meant to train: not an input that only requires grad."""
-        return bits_of(entry for entry in self.entries if entry.is_parameter or entry.held)
+        return sum(entry.bit for entry in self.entries if entry.is_parameter or entry.held)
 
     def among(self, bits: int) -> list[Entry]:
         digits = reversed(f"{bits:b}")
@@ -235,7 +232,11 @@ class Ledger:
         return book
 
     def take_stock(self, optimizer: Optimizer, book: Book) -> None:
+        known = self._by_id.get
+        if book.groups == [list(map(known, map(id, group["params"]))) for group in optimizer.param_groups]:
+            return
         find = self.enlist if book.is_kept else self.entry
         book.groups = [list(map(find, group["params"])) for group in optimizer.param_groups]
+        book.entries = [entry for group in book.groups for entry in group]
         for entry in book.entries:
             entry.held = True

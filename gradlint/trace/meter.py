@@ -4,37 +4,51 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 
 Readings = list[float | None]  # None for a tensor that cannot be read
 DEVICES = ("cpu", "cuda", "mps", "xpu")  # on a lazy device, a reading would cut the program's graph in two
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 SAMPLE = 256  # values
 
 
 def local_values(tensor: torch.Tensor | None) -> torch.Tensor | None:
     """This process's own values as a plain tensor, if they can be read without side effects."""
-    tensor = getattr(tensor, "_local_tensor", tensor)
-    if tensor is None or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    if type(tensor) not in PLAIN:
+        tensor = getattr(tensor, "_local_tensor", None)
+    if tensor is None or type(tensor) not in PLAIN:
         return None
-    if tensor.is_sparse:
-        tensor = tensor._values()
-    is_plain = tensor.layout is torch.strided and tensor.dtype in FLOATS and not tensor.is_nested
-    if not (is_plain and tensor.numel() and (tensor.is_cpu or tensor.device.type in DEVICES)):
+    if tensor.layout is not torch.strided:
+        return local_values(tensor._values()) if tensor.is_sparse else None
+    if tensor.dtype not in FLOATS or tensor.is_nested or not tensor.numel():
         return None
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+    if not tensor.is_cpu and (tensor.device.type not in DEVICES or (tensor.is_cuda and _is_capturing())):
         return None
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-def sample(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """A copy of a few values, from all over the tensor."""
+def spread(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """A view of a few values, from all over the tensor."""
     values = local_values(tensor)
     if values is None or not values.is_contiguous() or getattr(tensor, "is_sparse", False):
         return None
-    return values.view(-1)[:: values.numel() // SAMPLE | 1].clone()
+    size = values.numel()
+    if size < 2 * SAMPLE and values.dim() == 1:
+        return values
+    stride = size // SAMPLE | 1
+    return values.as_strided((-(-size // stride),), (stride,))
+
+
+def sample(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """A copy of these."""
+    return None if (values := spread(tensor)) is None else values.clone()
+
+
+def _is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 class Meter:
@@ -46,13 +60,13 @@ class Meter:
         groups: dict[object, dict[int, torch.Tensor]] = defaultdict(dict)
         for position, tensor in enumerate(tensors):
             if (values := local_values(tensor)) is not None:
-                groups[values.device, values.dtype][position] = values
+                groups[values.is_cpu or values.device, values.dtype][position] = values
         parts = [(list(group), _largest(list(group.values()))) for group in groups.values()]
         self._queue.append((parts, len(tensors), then))
 
     def flush(self) -> None:
         """Fetch all readings, with one wait for each device, and hand them out in order."""
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if _is_capturing():
             return
         queue, self._queue = self._queue, []
         by_device = defaultdict(list)
@@ -72,6 +86,7 @@ class Meter:
 
 def _largest(tensors: list[torch.Tensor]) -> torch.Tensor:
     if tensors[0].is_cuda:  # one launch for all; on a CPU this is twenty times slower
-        return torch.stack(torch._foreach_norm(tensors, torch.inf)).float()
-    ends = torch.stack([end for tensor in tensors for end in torch.aminmax(tensor)])
-    return ends.abs().view(-1, 2).amax(1).float()
+        peaks = torch.stack(torch._foreach_norm(tensors, torch.inf))
+    else:
+        peaks = torch.stack(list(chain.from_iterable(map(torch.aminmax, tensors)))).abs().view(-1, 2).amax(1)
+    return peaks if peaks.dtype is torch.float64 else peaks.float()

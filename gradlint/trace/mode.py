@@ -3,27 +3,54 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from enum import Enum, auto
 from functools import partial
-from types import FrameType, MethodWrapperType
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import Parameter
 
 from gradlint.core import facts
 from gradlint.core.finding import Span
 from gradlint.trace import intercept
 from gradlint.trace.compilers import is_transforming
-from gradlint.trace.intercept import Call, Observer, is_inplace, name_of, tensors_in
+from gradlint.trace.intercept import (
+    DIFFERENTIATE,
+    REDUCTIONS,
+    Call,
+    Observer,
+    is_inplace,
+    name_of,
+    tensors_in,
+)
+from gradlint.trace.provenance import ENTERS_TORCH, FLAT, GATHERS, LEAVES_TORCH
 from gradlint.trace.releases import unseen_collectives
 from gradlint.trace.run import Run, Watcher
 from gradlint.trace.tags import Operand
 
-UNFOLLOWED = facts.words("metadata", "fresh") | {"backward", "_set_grad_enabled"}
+
+class Kind(Enum):
+    UNFOLLOWED = auto()
+    SIZE = auto()
+    GRADIENT = auto()  # a read of `.grad`
+    PLAIN = auto()  # it computes a new value
+    SUM = auto()
+    NEW = auto()  # it makes a tensor of Python's values, or copies one
+    OTHER = auto()  # it may cut, write or communicate
+
+
+UNFOLLOWED, SIZE, GRADIENT, PLAIN, SUM, NEW, OTHER = Kind  # a member is slow to look up
+SPECIAL = {DIFFERENTIATE, "requires_grad_", *GATHERS, *LEAVES_TORCH}
+IGNORED = facts.words("metadata", "fresh") | {"backward", "_set_grad_enabled"}
 SIZES = facts.words("size")  # these matter only for a partitioned weight
 NOT_VALUES = SIZES | {"grad", "grad="}
 MOST_NAMES = 2048
+_count_modes = torch._C._len_torch_function_stack
 
 
 class Mode(Observer):
@@ -31,7 +58,8 @@ class Mode(Observer):
         super().__init__()
         self.run = run
         self.is_updating = False  # inside an optimizer's arithmetic, where only a cleared gradient matters
-        self._names: dict[int, tuple[Any, str]] = {}
+        self._operations: dict[Any, tuple[str, Kind]] = {}
+        self._follows_weights = bool(run.flagged("GL801"))
         self._on_call = [each.on_call for each in watchers if type(each).on_call is not Watcher.on_call]
         self._on_write = [each.on_write for each in watchers if type(each).on_write is not Watcher.on_write]
 
@@ -46,29 +74,54 @@ class Mode(Observer):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or not (self.active and self.run.is_deep):
+        if is_compiling() or not (self.active and self.run.is_deep):
             return func(*args, **kwargs)
-        if self.is_updating and func is not torch.Tensor.zero_:
+        if self.is_updating and func is not Tensor.zero_:
             return func(*args, **kwargs)
-        name = self._names.get(id(func), (None, None))[1] or self.run.safely(self._name, func)
-        if name in UNFOLLOWED or (name in SIZES and not self._follows_sizes()):
+        try:
+            name, kind = self._operations[func]
+        except (KeyError, TypeError):
+            name, kind = self.run.safely(self._classify, func) or ("", UNFOLLOWED)
+        if kind is UNFOLLOWED or (kind is SIZE and not (self.run.suspected or "deepspeed" in sys.modules)):
             return func(*args, **kwargs)
-        if is_transforming():
-            return func(*args, **kwargs)
-        return self._follow(name, func, args, kwargs, sys._getframe(1))
+        caller = sys._getframe(1)
+        if kind is OTHER or not self._is_routine(kind, args, kwargs, caller):
+            return self._follow(name, func, args, kwargs, caller)
+        try:
+            result = func(*args, **kwargs)
+        except Exception:
+            self.run.safely(self._afterwards, name, args, kwargs, None, True)
+            raise
+        has_graph = type(result) is Tensor and result.requires_grad
+        if (kind is PLAIN and not has_graph) or (kind is SUM and not (has_graph and _is_wide(result))):
+            self.run.safely(self._afterwards, name, args, kwargs, result, False)
+        return result
 
-    def _follows_sizes(self) -> bool:
-        return "deepspeed" in sys.modules or bool(self.run.suspected)
+    def _is_routine(self, kind: Kind, args: Any, kwargs: dict[str, Any], caller: FrameType) -> bool:
+        """Whether no watcher cares for a call, unless it loses the graph or raises. Most calls are such.
 
-    def _name(self, func: Any) -> str:
-        name = name_of(func)
-        if (
-            not isinstance(func, MethodWrapperType) and len(self._names) < MOST_NAMES
-        ):  # made anew for each use
-            self._names[id(func)] = func, name
-        return name
+        This runs outside `safely`, so it reads no tensor that has code of its own, or that a mode would see.
+        """
+        run = self.run
+        if _count_modes():
+            return False
+        if kind is GRADIENT:  # the caller is the watch on `Parameter.grad`
+            return type(args[0]) is Parameter and run.frames.is_foreign(caller.f_back)
+        if self._follows_weights or "deepspeed" in sys.modules or kwargs.get("inplace"):
+            return False
+        if kind is NEW and (not args or tensors_in((*args, *kwargs.values()))):
+            return False
+        return run.frames.is_in_layer(caller) and run.provenance.is_clear(args, kwargs)
+
+    def _classify(self, func: Any) -> tuple[str, Kind]:
+        operation = (name := name_of(func)), _kind_of(name)
+        if isinstance(func, Hashable) and len(self._operations) < MOST_NAMES:
+            self._operations[func] = operation
+        return operation
 
     def _follow(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType) -> Any:
+        if is_transforming():
+            return func(*args, **kwargs)
         safely = self.run.safely
         before = safely(self._before, name, args, kwargs, caller)
         try:
@@ -79,8 +132,14 @@ class Mode(Observer):
         safely(self._after, name, args, before, result, False)
         return result
 
+    def _afterwards(self, name: str, args: Any, kwargs: dict[str, Any], result: Any, raised: bool) -> None:
+        """A routine call writes to nothing, so its operands are still as they were."""
+        matters = raised or facts.of_operation(name) in facts.SUMS
+        if not is_transforming() and (matters or _may_be_cut(args, kwargs, result)):
+            self._after(name, args, self._before(name, args, kwargs, None), result, raised)
+
     def _before(
-        self, name: str, args: Any, kwargs: dict[str, Any], caller: FrameType
+        self, name: str, args: Any, kwargs: dict[str, Any], caller: FrameType | None
     ) -> tuple[list[Operand], Span | None, bool]:
         writes, operand = is_inplace(name, kwargs), self.run.provenance.operand
         operands = [operand(tensor, writes) for tensor in tensors_in((*args, *kwargs.values()))]
@@ -96,12 +155,22 @@ class Mode(Observer):
         for observe in self._on_write if writes and operands and not raised else ():
             observe(call)
 
+    def unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run a function of torch's whose many calls would tell nothing new."""
+        if not self.lift():
+            return function(*args, **kwargs)
+        try:
+            self.run.safely(self.run.timeline.mark, sys._getframe())
+            return function(*args, **kwargs)
+        finally:
+            self.put_back()
+
     def _variable(self, make: Callable[..., Any], kind: type, /, *args: Any, **kwargs: Any) -> Any:
         """`Variable(t)` detaches, out of any mode's sight."""
         return self._unseen("detach", partial(make, kind), *args, **kwargs)
 
     def _unseen(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.run.is_deep and intercept.is_on_this_thread(self) and not is_transforming():
+        if self.run.is_deep and intercept.is_on_this_thread(self):
             return self._follow(name, func, args, kwargs, sys._getframe())
         return func(*args, **kwargs)
 
@@ -113,3 +182,29 @@ class Mode(Observer):
     def _checkpoint(self, check: Callable[..., None], inputs: Any) -> None:
         self.run.safely(self.run.provenance.note_checkpoint, inputs)
         check(inputs)
+
+
+def _is_wide(result: Tensor) -> bool:
+    """A sum of such tensors is a residual, not a loss. TorchScript would record a look at a size."""
+    return is_transforming() or result.numel() > 1
+
+
+def _may_be_cut(args: Any, kwargs: dict[str, Any], result: Any) -> bool:
+    outputs = tensors_in([result])
+    if not outputs or outputs[0].requires_grad:
+        return False
+    return any(each.requires_grad for each in tensors_in((*args, *kwargs.values())))
+
+
+def _kind_of(name: str) -> Kind:
+    effect = facts.of_operation(name)
+    if name in IGNORED:
+        return UNFOLLOWED
+    if name in SIZES or name == "grad":
+        return GRADIENT if name == "grad" else SIZE
+    if name in ENTERS_TORCH:
+        return NEW
+    is_special = name in SPECIAL or name.endswith("=") or name.startswith(REDUCTIONS) or is_inplace(name, {})
+    if is_special or effect in ("detach", "stack", *FLAT):
+        return OTHER
+    return SUM if effect in facts.SUMS else PLAIN

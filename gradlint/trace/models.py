@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -24,24 +25,32 @@ SHARD_MARKS = ("_fsdp_flattened", "_local_tensor", "_is_flat_param")
 MOST_SEARCHES = 4
 
 
+@dataclass
+class Calls:
+    latest: Span
+    recorded: Span | None = None  # the latest with gradients on
+
+
 class Models:
     def __init__(self, ledger: Ledger, frames: Frames) -> None:
         self.ledger, self.frames = ledger, frames
         self.kinds: set[type] = set()  # of the called modules
-        self.calls: WeakTable[Module, Span] = WeakTable()  # each module's latest call
-        self._recorded: WeakTable[Module, Span] = WeakTable()  # and its latest with gradients on
+        self.calls: WeakTable[Module, Calls] = WeakTable()
         self.listed: list[Entry] = []  # the parameters of the latest census
         self._recent: dict[int, None] = {}  # called since the last backward pass, the latest last
         self._holders: WeakTable[Module, None] = WeakTable()  # never called, but around those that are
         self._searched: list[set[int]] = []
+        self._bypassed: dict[type, list[str]] = {}
 
     def note_call(self, module: Module, at: Span) -> None:
-        self.calls[module] = at
+        if (calls := self.calls.get(module)) is None:
+            calls = self.calls[module] = Calls(at)
+        calls.latest = at
         if torch.is_grad_enabled():
-            self._recorded[module] = at
+            calls.recorded = at
         self.kinds.add(type(module))
-        self._recent.pop(id(module), None)
-        self._recent[id(module)] = None
+        self._recent.pop(key := id(module), None)
+        self._recent[key] = None
 
     def end_pass(self) -> None:
         self._recent.clear()
@@ -84,9 +93,7 @@ class Models:
         found: dict[Entry, None] = {}
         caller = self.frames.caller()
         for label, root in _labelled(self._whole_models(), caller.f_globals if caller else {}):
-            for module, layer in self._layers(
-                root, Layer(label, id(root), True, True, None, True, False, None), set()
-            ):
+            for module, layer in self._layers(root, label):
                 for name, parameter in module._parameters.items():
                     if parameter is not None and (entry := self.ledger.enlist(parameter)) not in found:
                         found[entry], entry.position = None, len(found)
@@ -124,29 +131,38 @@ class Models:
             each.reached or each.steps for each in entries
         )
 
-    def _layers(self, module: Module, outer: Layer, seen: set[int]) -> Iterator[tuple[Module, Layer]]:
-        seen.add(id(module))
-        was_called, called_at = self.was_called(module), self._recorded.get(module)
-        layer = outer._replace(is_training=module.training)
-        if not outer.was_called:  # or else its parent uses it without a call
-            layer = layer._replace(was_called=was_called, called_at=called_at)
-        if not type(module).__module__.startswith("torch."):
-            layer = layer._replace(is_own=not is_library_class(type(module)), is_loose=False)
-        yield module, layer
-        is_list = isinstance(module, nn.ModuleList | nn.ModuleDict)
-        for name, child in module._modules.items():
-            if child is not None and id(child) not in seen:
-                family = (id(module), type(child)) if is_list else layer.family and (layer.family, name)
-                inner = layer._replace(path=f"{layer.path}.{name}".lstrip("."), family=family)
-                inner = inner._replace(was_called=layer.was_called and name in bypassed_by(module))
-                yield from self._layers(child, inner, seen)
+    def _layers(self, root: Module, label: str) -> Iterator[tuple[Module, Layer]]:
+        seen: set[int] = set()
+        # Each comes with its parent's layer, and whether that parent has used it without a call.
+        outermost = Layer(label, id(root), True, True, None, True, False, None)
+        pending: list[tuple[Module, str, object, Layer, bool]] = [(root, label, None, outermost, False)]
+        while pending:
+            module, path, family, outer, is_bypassed = pending.pop()
+            if id(module) in seen:
+                continue
+            seen.add(id(module))
+            calls, kind = self.calls.get(module), type(module)
+            was_called = is_bypassed or calls is not None
+            called_at = outer.called_at if is_bypassed else calls.recorded if calls else None
+            is_torchs = kind.__module__.startswith("torch.")
+            is_own = outer.is_own if is_torchs else not is_library_class(kind)
+            is_loose = is_torchs and outer.is_loose
+            layer = Layer(path, id(root), is_own, is_loose, family, module.training, was_called, called_at)
+            yield module, layer
+            is_list = isinstance(module, (nn.ModuleList, nn.ModuleDict))
+            for name, child in reversed(list(module._modules.items())):
+                if child is not None:
+                    kin = (id(module), type(child)) if is_list else family and (family, name)
+                    is_used = was_called and name in self.bypassed_by(module)
+                    pending.append((child, f"{path}.{name}".lstrip("."), kin, layer, is_used))
 
-
-def bypassed_by(module: Module) -> list[str]:
-    """The children that it never calls. The class whose `forward` runs decides, not a subclass's base."""
-    owner = next(each for each in type(module).__mro__ if "forward" in vars(each))
-    fact = facts.for_call(f"{owner.__module__}.{owner.__name__}")
-    return fact.bypasses if fact else []
+    def bypassed_by(self, module: Module) -> list[str]:
+        """The children that it never calls. The class whose `forward` runs decides, not a subclass's base."""
+        if (kind := type(module)) not in self._bypassed:
+            owner = next(each for each in kind.__mro__ if "forward" in vars(each))
+            fact = facts.for_call(f"{owner.__module__}.{owner.__name__}")
+            self._bypassed[kind] = fact.bypasses if fact else []
+        return self._bypassed[kind]
 
 
 def _labelled(roots: list[Module], variables: dict[str, object]) -> Iterator[tuple[str, Module]]:

@@ -52,6 +52,18 @@ class Provenance:
         node = graph.node_of(tensor) if is_written else None
         return Operand(tensor, tag, tensor.requires_grad and not tag.hollow, node)
 
+    def is_clear(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Whether it is sure that a graph is being recorded, and that no argument comes from a cut."""
+        if self._knows_generation or self._checkpoint or not self._was_recording or self.escapes.latest:
+            return False
+        if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+            return False
+        for each in tensors_in((*args, *kwargs.values())) if self.tags else ():
+            is_plain = type(each) is Parameter or type(each) is torch.Tensor
+            if not is_plain or self.tags.get(each) or not each.dim():  # a scalar may have its base's tag
+                return False
+        return True
+
     def grad_mode_changed(self) -> None:
         self._knows_generation = False
 

@@ -21,9 +21,9 @@ from gradlint.core.observation import Trace
 from gradlint.core.text import listed
 from gradlint.trace import tree
 from gradlint.trace.frames import CellFinder, outwards
-from gradlint.trace.guard import Guard, handling, time_limit
+from gradlint.trace.guard import Guard, time_limit
 from gradlint.trace.snapshot import CannotReplay, Snapshot
-from gradlint.trace.startup import Stop
+from gradlint.trace.startup import Stop, handling
 from gradlint.trace.tracer import Tracer
 
 MOST_IDLE_PASSES = 8

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.abc import MetaPathFinder
@@ -32,6 +34,19 @@ def insisting(stop: Stop, frames: Iterable[FrameType]) -> Callable[[], None]:
         frame.f_trace = on_event
     sys.settrace(lambda *_: None)
     return lambda: sys.settrace(before)
+
+
+@contextmanager
+def handling(number: int | None, handler: Any) -> Iterator[bool]:
+    """Handle a signal for a while, where that can be done."""
+    if number is None or threading.current_thread() is not threading.main_thread():
+        yield False
+        return
+    before = signal.signal(number, handler)
+    try:
+        yield True
+    finally:
+        signal.signal(number, before)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from gradlint.core.observation import ParameterState, Status
 from gradlint.trace import tree
 from gradlint.trace.ledger import is_deepspeeds
+from gradlint.trace.meter import Meter, Readings
 
 
 class NotAModule(TypeError):
@@ -69,23 +70,16 @@ def _optimized() -> list[set[int]]:
 
 
 def _largest(gradients: dict[int, Tensor]) -> dict[int, float]:
-    """The largest absolute value in each gradient that has values here. The devices send one copy in all."""
-    peaks = {key: peak for key, each in gradients.items() if (peak := _peak(each)) is not None}
-    away = [key for key, peak in peaks.items() if peak.device.type != "cpu"]
-    if away:
-        gathered = torch.stack([peaks[key].to(peaks[away[0]].device) for key in away])
-        peaks.update(zip(away, gathered.cpu(), strict=True))
-    return {key: float(peak) for key, peak in peaks.items()}
+    """The largest absolute value in each gradient that has values here."""
+    meter, readings = Meter(), Readings()
+    meter.largest(list(map(_real_values, gradients.values())), readings.extend)
+    meter.flush()
+    return {key: value for key, value in zip(gradients, readings, strict=False) if value is not None}
 
 
-def _peak(gradient: Tensor) -> Tensor | None:
-    values = getattr(gradient, "_local_tensor", gradient).detach()  # a whole DTensor needs a collective
-    if values.is_meta or not values.numel():
-        return None
-    try:
-        if values.layout != torch.strided:
-            values = (values.coalesce() if values.is_sparse else values).values()
-        peak: Tensor = torch.linalg.vector_norm(values, math.inf) if values.numel() else torch.zeros(())
-    except RuntimeError:  # a type with no arithmetic, such as float8
-        return None
-    return peak
+def _real_values(gradient: Tensor) -> Tensor:
+    """Unlike the tracer, this may wait for the device, as summing a sparse tensor's duplicates does."""
+    if gradient.layout is not torch.strided and not gradient.is_meta:
+        gradient = (gradient.coalesce() if gradient.is_sparse else gradient).values()
+        gradient = gradient if gradient.numel() else torch.zeros(())
+    return gradient.abs() if gradient.is_complex() else gradient

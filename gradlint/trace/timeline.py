@@ -23,6 +23,7 @@ class Timeline:
     def __init__(self, frames: Frames) -> None:
         self.frames = frames
         self.ran: dict[int, tuple[Span, CodeType]] = {}  # by the span's id, which `frames` keeps stable
+        self._rows: set[tuple[str, int | None, int]] = set()  # of these spans, with their file and cell
         self.recording: set[int] = set()  # the ids of those that added to a graph
         self.latest: Span | None = None
         self.last_backward = 0  # nodes below this number were made before it
@@ -50,15 +51,18 @@ class Timeline:
             self._spans.append(span)
             while frame and self.frames.is_user(frame):
                 line = self.frames.span(frame)
+                if id(line) not in self.ran:
+                    self._rows.add((line.filename, line.cell, line.row))
                 self.ran[id(line)] = line, frame.f_code
                 frame = frame.f_back
         return span if is_own else None
 
-    def mark_call(self, frame: FrameType | None) -> None:
-        """The same for the call of a module, from the frame that runs its hooks."""
+    def unmarked_call(self, frame: FrameType | None) -> FrameType | None:
+        """What calls a module, from the frame that runs its hooks; None if that is a library's layer."""
         while frame and frame.f_code.co_name != MODULE_CALL:
             frame = frame.f_back
-        self.mark(frame and frame.f_back)
+        caller = frame and frame.f_back
+        return None if self.frames.is_in_layer(caller) else caller
 
     def settle(self) -> None:
         if self.latest and now() > self._numbers[-1]:
@@ -86,7 +90,7 @@ class Timeline:
         return now() > self.last_backward
 
     def has_run(self, span: Span) -> bool:
-        return any(span.shares_a_row(line) for line, _ in self.ran.values())
+        return any((span.filename, span.cell, row) in self._rows for row in range(span.row, span.end_row + 1))
 
     def resume(self) -> None:
         self.latest, self._numbers, self._spans, self._end = None, [], [], None

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import grad_mode
+from torch.compiler import is_compiling
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -113,6 +114,7 @@ class Tracer:
         intercept.add_hook(run.cheap, _global_optimizer_pre_hooks, self._before_step)
         intercept.add_hook(run.cheap, _global_optimizer_post_hooks, self._after_step)
         intercept.wrap(run.cheap, torch.autograd, "backward", self._backward)
+        intercept.wrap(run.cheap, Optimizer, "zero_grad", self._mode.unwatched)
         self._compiled.watch()
         run.before(grad_mode.set_grad_enabled, "__init__", self._switching)
         run.before(grad_mode.inference_mode, "__enter__", self._entering_inference)
@@ -192,12 +194,14 @@ class Tracer:
 
     def _before_forward(self, module: Module, args: object) -> None:
         run = self.run
-        if torch.compiler.is_compiling() or not run.is_deep:
+        if is_compiling() or not run.is_deep:
             return
         self._mode.is_updating = False
         if torch._C._current_graph_task_id() == -1:  # or else a checkpoint is being computed again
             if threading.get_ident() == self._thread:
-                run.safely(run.timeline.mark_call, sys._getframe(1))
+                self._mode.put_back()  # a step may have raised
+                if call := run.timeline.unmarked_call(sys._getframe(1)):
+                    run.safely(run.timeline.mark, call)
             elif module.training and module._parameters.keys() and torch.is_grad_enabled():
                 run.log.gap("a forward pass ran on another thread")
         run.models.note_call(module, run.timeline.latest or self.trace.start)
@@ -231,7 +235,7 @@ class Tracer:
             self._reached = 0
             self._tell("before_backward", roots)
         for root in roots if self.run.is_deep else ():
-            self._reached |= self.run.provenance.reach.of(root)
+            self._reached |= self.run.provenance.reach.of_loss(root)
 
     def _after_backward(self, roots: list[torch.Tensor], error: Exception | None) -> None:
         run = self.run
@@ -249,16 +253,20 @@ class Tracer:
         run.provenance.escapes.latest.clear()
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return
         self._mode.is_updating = not _has_closure(args, kwargs)
         self.run.safely(self._tell, "before_update", optimizer)
         if self._mode.is_updating:
             self._note_step(optimizer)
+            if _is_torchs_own(optimizer):
+                self._mode.lift()
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return
+        if not self.run.in_backward:
+            self._mode.put_back()
         if _has_closure(args, kwargs):
             self._note_step(optimizer)
         self._mode.is_updating, self._idle_passes = False, 0
@@ -315,6 +323,12 @@ class Tracer:
 def _has_closure(args: Any, kwargs: Any) -> bool:
     """Lightning and L-BFGS run the forward and backward passes inside the step."""
     return any(map(callable, (*args[1:], *kwargs.values())))
+
+
+def _is_torchs_own(optimizer: Optimizer) -> bool:
+    """Then its step only does arithmetic, and clears no gradient."""
+    has_hooks = any(vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post"))
+    return type(optimizer).__module__.startswith("torch.optim.") and not has_hooks
 
 
 def _go_inert() -> None:

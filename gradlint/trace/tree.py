@@ -23,7 +23,14 @@ def named_modules(root: Module, prefix: str = "") -> list[tuple[str, Module]]:
 
 
 def modules(root: Module) -> list[Module]:
-    return [module for _, module in named_modules(root)]
+    found: dict[int, Module] = {}
+    pending = [root]
+    while pending:
+        if id(module := pending.pop()) not in found:
+            found[id(module)] = module
+            if module._modules:
+                pending += [child for _, child in module._modules.items() if child is not None][::-1]
+    return list(found.values())
 
 
 def named_parameters(root: Module, prefix: str = "") -> list[tuple[str, Parameter]]:
@@ -36,4 +43,5 @@ def named_parameters(root: Module, prefix: str = "") -> list[tuple[str, Paramete
 
 
 def parameters(root: Module) -> list[Parameter]:
-    return [parameter for _, parameter in named_parameters(root)]
+    held = (each for module in modules(root) for _, each in module._parameters.items())
+    return list({id(each): each for each in held if each is not None}.values())

@@ -14,6 +14,7 @@ import pytest
 import torch
 from support import ROOT
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import gradlint
 from gradlint.trace.provenance import Provenance
@@ -127,6 +128,36 @@ def test_models_and_activations_are_freed(device):
         del model, output, cut
         gc.collect()
         assert [reference() for reference in references] == [None] * 4
+
+
+def test_no_activation_outlives_its_step(lm, ids):
+    """In both tiers, and whether the graph saved it, a cut took it or a probe measured it."""
+    optimizer, made = torch.optim.AdamW(lm.parameters()), []
+
+    def note(tensor):
+        made.append(StorageWeakRef(tensor.untyped_storage()))
+        return tensor
+
+    def step():
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: note(each.clone()), lambda each: each):
+            logits = note(lm(ids).logits)
+            with torch.no_grad():
+                target = note(lm(ids).logits.softmax(-1))
+            scaled = note(logits / note(logits.detach()).std())
+            loss = note(nn.functional.cross_entropy(scaled.flatten(0, 1), target.flatten(0, 1)))
+        assert loss.item() > 0 and not all(each.expired() for each in made)
+        note(logits.exp())  # a graph that no backward pass frees
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()  # for its imports
+    with without_collector(), gradlint.watch() as report:
+        for number in range(12):
+            made.clear()
+            step()
+            assert len(made) > 20 and all(each.expired() for each in made), number
+    report.assert_healthy()
 
 
 @pytest.mark.parametrize("steps", [1, 3, 5, 7, 8, 10])

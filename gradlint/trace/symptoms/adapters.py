@@ -15,7 +15,7 @@ from gradlint.trace import tree
 from gradlint.trace.intercept import Call
 from gradlint.trace.ledger import Entry, Pass
 from gradlint.trace.log import BACKWARD, named
-from gradlint.trace.models import Models, bypassed_by, named_parameters
+from gradlint.trace.models import Models, named_parameters
 from gradlint.trace.run import Run, Watcher
 
 
@@ -84,6 +84,6 @@ class Adapters(Watcher):
 
 def _bypassed(root: Module, models: Models) -> Iterator[tuple[str, Module]]:
     for path, parent in tree.named_modules(root):
-        for name in bypassed_by(parent) if models.was_called(parent) else ():
+        for name in models.bypassed_by(parent) if parent._modules and models.was_called(parent) else ():
             if not models.was_called(child := getattr(parent, name)):
                 yield f"{path}.{name}".lstrip("."), child

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
@@ -59,9 +60,13 @@ class GradReads(Watcher):
         run = self.run
         inner: Any = vars(Parameter).get("grad") or torch.Tensor.grad
 
+        foreign = run.frames.foreign
+
         def read(parameter: Parameter) -> Any:
             value = inner.__get__(parameter)
-            if not torch.compiler.is_compiling() and run.frames.is_user(frame := sys._getframe(1)):
+            if is_dynamo_compiling() or (frame := sys._getframe(1)).f_code.co_filename in foreign:
+                return value
+            if not is_compiling() and run.frames.is_user(frame):
                 run.safely(self._read, parameter, value is None, frame)
             return value
 

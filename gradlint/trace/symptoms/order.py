@@ -60,10 +60,11 @@ class Order(Watcher):
             self._records[book].is_attempted = True
 
     def _cleared(self, _: None, owner: Optimizer | Module, *args: Any, **kwargs: Any) -> None:
-        if isinstance(owner, Optimizer):
-            self.ledger.book(owner)
+        own = self.ledger.book(owner) if isinstance(owner, Optimizer) else None
         for optimizer, book in self.ledger.optimizers.items():
             is_own = owner is optimizer
+            if own and not is_own and book in self._records and self._records[book].is_stale:
+                self._records[book].is_stale = set(own.entries).isdisjoint(book.entries)
             if book.is_kept and (is_own or all(grad_of(p) is None for p in parameters_of(optimizer))):
                 self._clear(book, self._records[book], is_own)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from traceback import walk_tb
@@ -16,7 +17,7 @@ from gradlint.core.observation import Weight
 from gradlint.core.text import counted
 from gradlint.trace import tree
 from gradlint.trace.frames import package_of
-from gradlint.trace.intercept import Call
+from gradlint.trace.intercept import REDUCTIONS, Call
 from gradlint.trace.ledger import Book, Entry, Pass
 from gradlint.trace.log import BACKWARD, named, part
 from gradlint.trace.run import Run, Step, Watcher
@@ -62,7 +63,7 @@ class Ranks(Watcher):
             wrapper.calls += torch.is_grad_enabled()
 
     def on_call(self, call: Call) -> None:
-        if call.name.startswith(("all_reduce", "reduce_scatter")) and call.operands:
+        if call.name.startswith(REDUCTIONS) and call.operands:
             self._reduces_by_hand |= (
                 call.operands[0].tensor.numel() > 1 and not torch.is_inference_mode_enabled()
             )
@@ -79,15 +80,15 @@ class Ranks(Watcher):
     def _call_into(self, wrapper: Wrapper) -> Span:
         """The latest call of the largest part of the wrapped model."""
         sizes = {
-            at: sum(self.ledger.entry(each) in wrapper.reduced for each in tree.parameters(module))
-            for module, at in reversed(self.run.models.calls.items())
+            calls.latest: sum(self.ledger.entry(each) in wrapper.reduced for each in tree.parameters(module))
+            for module, calls in reversed(self.run.models.calls.items())
             if not isinstance(module, DistributedDataParallel)
         }
         return max(sizes, key=sizes.__getitem__, default=wrapper.span)
 
     def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
-        if self.run.is_deep and not (self._has_engine or self.run.by_deepspeed):
-            self._has_engine = any(
+        if self.run.is_deep and "deepspeed" in sys.modules and not self.run.by_deepspeed:
+            self._has_engine = self._has_engine or any(
                 type(root).__module__.startswith("deepspeed.") for root in self.run.models.roots()
             )
 

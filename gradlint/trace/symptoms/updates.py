@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -13,7 +14,7 @@ from gradlint.core.finding import Span
 from gradlint.core.text import counted
 from gradlint.trace.ledger import Book, Entry, grad_of, parameters_of
 from gradlint.trace.log import named
-from gradlint.trace.meter import Readings, sample
+from gradlint.trace.meter import Readings, sample, spread
 from gradlint.trace.run import Run, Step, Watcher
 from gradlint.trace.symptoms.unreached import ENOUGH_STEPS
 
@@ -31,6 +32,17 @@ class Record:
     shares: list[float] = field(default_factory=list)  # of the sampled values that each measured step changed
     dtype: str = ""
 
+    @property
+    def is_settled(self) -> bool:
+        """One step that changes enough values rules out rounding for good."""
+        return len(self.shares) >= MOST_MEASURES or max(self.shares, default=0) >= FEW
+
+
+class Batch(NamedTuple):
+    parameters: tuple[torch.Tensor, ...]
+    before: torch.Tensor
+    wanted: torch.Tensor  # which of these values have a gradient
+
 
 def moves(optimizer: Optimizer) -> bool:
     return _rate(optimizer) != 0
@@ -46,15 +58,14 @@ class Updates(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._records: dict[Book, Record] = defaultdict(Record)
-        self._samples: list[
-            tuple[torch.Tensor, torch.Tensor]
-        ] = []  # parameters and old values, during a step
-        self._gradients: list[torch.Tensor | None] = []
+        # During a step: parameters with some of their old values, and the same joined for each device.
+        self._samples: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._batches: list[Batch] = []
 
     def before_update(self, optimizer: Optimizer) -> None:
-        book, self._samples, self._gradients = self.ledger.book(optimizer), [], []
+        book, self._samples, self._batches = self.ledger.book(optimizer), [], []
         is_due = self.run.is_deep and book.is_kept and moves(optimizer)
-        if is_due and len(self._records[book].shares) < MOST_MEASURES:
+        if is_due and not self._records[book].is_settled:
             trainable = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
             chosen = trainable[:: len(trainable) // MOST_SAMPLED | 1]
             self._samples = [(each, values) for each in chosen if (values := sample(each)) is not None]
@@ -69,16 +80,25 @@ class Updates(Watcher):
         record.rate = rate
         if getattr(step.optimizer, "found_inf", None) is not None:  # it may skip this step by itself
             self._samples = []
-        self._gradients = [sample(grad_of(parameter)) for parameter, _ in self._samples]
+        by_device: dict[torch.device, list[tuple[torch.Tensor, ...]]] = defaultdict(list)
+        for parameter, before in self._samples:
+            gradient = spread(grad_of(parameter))
+            if gradient is not None and gradient.device == before.device:
+                by_device[before.device].append((parameter, before, gradient))
+        self._batches = [
+            Batch(parameters, torch.cat(before), torch.cat(gradients) != 0)
+            for parameters, before, gradients in (zip(*each, strict=True) for each in by_device.values())
+        ]
 
     def after_update(self, optimizer: Optimizer) -> None:
         counts: list[torch.Tensor] = []
-        samples, gradients, self._samples, self._gradients = self._samples, self._gradients, [], []
-        for (parameter, before), gradient in zip(samples, gradients, strict=False):
-            after = sample(parameter)
-            if gradient is not None and after is not None and gradient.device == after.device:
-                wanted = gradient != 0
-                counts += [wanted.sum().float(), (wanted & (after != before)).sum().float()]
+        samples, batches, self._samples, self._batches = self._samples, self._batches, [], []
+        for parameters, before, wanted in batches:
+            now = [
+                each for each in map(spread, parameters) if each is not None and each.device == before.device
+            ]
+            if len(now) == len(parameters):
+                counts += [wanted.sum().float(), (wanted & (torch.cat(now) != before)).sum().float()]
         if counts:
             dtype = str(samples[0][0].dtype).removeprefix("torch.")
             self.run.meter.largest(

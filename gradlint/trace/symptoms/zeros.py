@@ -49,9 +49,8 @@ class Zeros(Watcher):
         if not run.is_deep or run.trace.steps < ENOUGH_STEPS - 1 or self._searches >= MOST_SEARCHES:
             return
         reach = run.provenance.reach
-        if zero := bits_of(self._zero()) & bits_of(
-            e for root in roots for e in self.ledger.among(reach.of(root))
-        ):
+        zero = bits_of(self._zero())
+        if zero := zero and zero & bits_of(e for root in roots for e in self.ledger.among(reach.of(root))):
             self._searches += 1
             for node in graph.walk(roots):
                 if (

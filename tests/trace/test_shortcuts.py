@@ -1,0 +1,67 @@
+"""The deep tier's shortcuts are taken, and lose nothing."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+
+import gradlint
+from gradlint.trace.provenance import Provenance
+from gradlint.trace.tracer import Tracer
+
+LOSSES = {
+    "healthy": lambda lm, ids: lm(ids, labels=ids).loss,
+    "an early cut": lambda lm, ids: lm(inputs_embeds=lm.transformer.wpe(ids).detach()).logits.std(),
+    "a late cut": lambda lm, ids: lm.lm_head(lm.transformer(ids)[0].detach()).std(),
+    "a dead term": lambda lm, ids: lm(ids, labels=ids).loss + nn.Softplus()(lm(ids).logits.detach()).mean(),
+}
+
+
+def trace(lm, ids, loss):
+    optimizer = torch.optim.SGD(lm.parameters(), lr=0)
+    torch.manual_seed(0)
+    with Tracer() as tracer:
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss(lm, ids).backward()
+            optimizer.step()
+    return tracer.trace
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_trace_is_the_same_without_them(name, lm, ids, monkeypatch):
+    calls, traces, record = [], [], Provenance.record
+    monkeypatch.setattr(Provenance, "record", lambda *args: calls[-1].append(record(*args)))
+    for context in (nullcontext(), torch.device(lm.device)):  # with another mode, every call is followed
+        calls.append([])
+        with context:
+            traces.append(trace(lm, ids, LOSSES[name]))
+    assert traces[0] == traces[1]
+    assert traces[0].observations and not traces[0].gaps
+    assert len(calls[0]) < len(calls[1]) / (5 if name == "healthy" else 1)
+
+
+def test_the_deep_tier_goes_on_after_a_step_that_raised():
+    model, sparse = nn.Linear(2, 2), nn.Embedding(2, 2, sparse=True)
+    with gradlint.watch() as report:
+        sparse(torch.tensor(0)).sum().backward()
+        with pytest.raises(RuntimeError, match="sparse"):
+            torch.optim.Adam(sparse.parameters()).step()
+        output = model(torch.ones(2))
+        optimizer = torch.optim.SGD(model.parameters())
+        (output.mean() + output.detach().std()).backward()
+        optimizer.step()
+    assert [each.code for each in report.findings if each.fails] == ["GL101"]
+    assert torch._C._len_torch_function_stack() == 0
+
+
+def test_one_optimizer_may_zero_the_gradients_of_another():
+    model = nn.Linear(2, 1)
+    clearing, stepping = (torch.optim.SGD(model.parameters(), lr=0.1) for _ in range(2))
+    with gradlint.watch() as report:
+        for _ in range(4):
+            clearing.zero_grad(set_to_none=False)
+            model(torch.ones(2)).square().backward()
+            stepping.step()
+    report.assert_healthy()
