@@ -3,12 +3,29 @@
 Importing this package imports neither torch nor libcst.
 """
 
-from typing import Any
+from __future__ import annotations
 
-from gradlint.api import Report, check, watch
-from gradlint.core.finding import Finding, Severity, Span, Verdict
+TYPE_CHECKING = False  # the command and each of its workers start here, and need not wait for `typing`
+if TYPE_CHECKING:
+    from typing import Any
+
+    from gradlint.api import Report, check, watch
+    from gradlint.core.finding import Finding, Severity, Span, Verdict
 
 __all__ = ["Finding", "Report", "Severity", "Span", "Verdict", "check", "watch"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'gradlint' has no attribute {name!r}")
+    from gradlint import api
+    from gradlint.core import finding
+
+    return getattr(api if name in ("Report", "check", "watch") else finding, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -18,6 +18,7 @@ def on_a_deep_stack(work: Callable[[], T]) -> T:
 
     def run() -> None:
         try:
+            threading.stack_size(usual)
             outcome.put((work(),))
         except BaseException as error:
             outcome.put(error)
@@ -25,9 +26,7 @@ def on_a_deep_stack(work: Callable[[], T]) -> T:
     limit, usual = sys.getrecursionlimit(), threading.stack_size()
     sys.setrecursionlimit(max(limit, RECURSION_LIMIT))
     threading.stack_size(STACK_BYTES)
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    threading.stack_size(usual)
+    threading.Thread(target=run, daemon=True).start()
     found = outcome.get()
     sys.setrecursionlimit(limit)
     if isinstance(found, BaseException):

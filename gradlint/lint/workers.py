@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import os
 import pickle
@@ -16,7 +17,7 @@ from itertools import count
 from queue import PriorityQueue
 
 from gradlint.lint.processes import python_running
-from gradlint.lint.stack import STACK_BYTES, on_a_deep_stack
+from gradlint.lint.stack import on_a_deep_stack
 
 MOST_WORKERS = 8
 TEXT_PER_WORKER = 400_000  # parsing less takes no longer than starting a process
@@ -55,9 +56,7 @@ class Workers:
         self._jobs.put((not is_urgent, next(self._order), job))
         if self._started < min(self._most, 1 + self._backlog // TEXT_PER_WORKER):
             self._started += 1
-            usual = threading.stack_size(STACK_BYTES >> 8)
             threading.Thread(target=self._feed, daemon=True).start()
-            threading.stack_size(usual)
         return job
 
     def _feed(self) -> None:
@@ -81,7 +80,15 @@ def workers(most: int | None) -> Workers:
 
 def _start() -> subprocess.Popen[bytes]:
     pipe = subprocess.PIPE
-    return subprocess.Popen(python_running(__name__), stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(python_running(__name__), stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+    atexit.register(_end, process)
+    return process
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    """Waiting for it also makes its time count in `time gradlint`."""
+    process.kill()
+    process.wait()
 
 
 def _ask(process: subprocess.Popen[bytes], job: Job) -> list[str]:

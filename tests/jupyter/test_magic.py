@@ -128,3 +128,18 @@ def test_what_is_not_replayed(kernel, tmp_path):
     assert "top-level `await`. Put `%gradcheck` at the top of the cell" in cells[5].shown
     assert "the model is sharded" in cells[7].shown
     assert "In[99] is not a cell" in cells[8].shown
+
+
+def test_comments_and_settings_hold_in_a_kernel(kernel, tmp_path):
+    setup = "import torch\nnet = torch.nn.Linear(2, 1)\nopt = torch.optim.SGD(net.parameters(), lr=0.1)"
+    fault = "%gradcheck\nloss = net(torch.ones(2)).detach(){}\nloss.requires_grad_().backward()\nopt.step()"
+    ignore = "_ = open('gradlint.toml', 'w').write('{} = [\"GL1\"]')"
+    cells = kernel(
+        f"%load_ext gradlint\n{setup}",
+        fault.format(""),
+        fault.format("  # noqa: GL101"),
+        ignore.format("ignore"),
+        fault.format(""),
+    )
+    assert ["GL101 error" in cells[n].shown for n in (1, 2, 4)] == [True, False, False]
+    assert "No fault found" in cells[2].shown

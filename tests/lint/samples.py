@@ -7,7 +7,7 @@ from pathlib import Path
 
 from click.testing import CliRunner
 
-from gradlint.cli import command
+from gradlint.cli.commands import command
 
 SETUP = "import torch\nmodel = torch.nn.Linear(2, 2)\nmodel.requires_grad_(False)\n"
 USE = "norms = [p.grad.norm() for p in model.parameters()]\n"

@@ -140,5 +140,5 @@ def test_checked_code_is_never_run(tmp_path, monkeypatch):
 
 
 def test_importing_is_light():
-    probe = "import sys, gradlint; print(*sorted({'torch', 'libcst'} & sys.modules.keys()))"
+    probe = "import sys; from gradlint import *; print(*sorted({'torch', 'libcst'} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "\n"
