@@ -21,7 +21,7 @@ _is_tracing, _has_transforms = torch._C._is_tracing, torch._C._are_functorch_tra
 
 def is_transforming() -> bool:
     """Whether torch's calls are being recorded or rewritten, so that a look at a tensor would be too."""
-    return _is_tracing() or _has_transforms()
+    return _is_tracing() or _has_transforms() or torch.compiler.is_compiling()
 
 
 class Compiled:

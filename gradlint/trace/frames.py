@@ -106,6 +106,7 @@ class Frames:
         self._find_cell = find_cell or (lambda filename: None)
         self._is_user: dict[str, bool] = {}
         self.foreign: set[str] = set()  # the files that are known so far not to be the user's
+        self.runs_hooks: CodeType | None = None  # torch's function between a module's call and its `forward`
         self._spans: dict[tuple[int, int], tuple[CodeType, Span]] = {}  # hashing a code object is slow
         self._expressions: dict[tuple[Span, object], Span] = {}
 
@@ -124,9 +125,8 @@ class Frames:
 
     def is_in_layer(self, frame: FrameType | None) -> bool:
         """Whether it is sure that only libraries' code lies between the frame and the call of a module."""
-        foreign = self.foreign
-        while frame and (code := frame.f_code).co_filename in foreign:
-            if code.co_name == MODULE_CALL:
+        while frame and (code := frame.f_code).co_filename in self.foreign:
+            if code is self.runs_hooks or code.co_name == MODULE_CALL:
                 return True
             frame = frame.f_back
         return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import chain, islice
+from itertools import chain
 
 import torch
 
@@ -61,7 +61,7 @@ class Meter:
         for position, tensor in enumerate(tensors):
             if (values := local_values(tensor)) is not None:
                 groups[values.is_cpu or values.device, values.dtype][position] = values
-        parts = [(list(group), _largest(list(group.values()))) for group in groups.values()]
+        parts = [(list(group), _reduce(list(group.values()))) for group in groups.values()]
         self._queue.append((parts, len(tensors), then))
 
     def flush(self) -> None:
@@ -73,20 +73,21 @@ class Meter:
         for parts, _, _ in queue:
             for _, values in parts:
                 by_device[values.device].append(values)
-        fetched = {device: iter(torch.cat(values).tolist()) for device, values in by_device.items()}
+        fetched = {device: iter(_finish(torch.cat(values)).tolist()) for device, values in by_device.items()}
         for parts, size, then in queue:
-            readings: Readings = [None] * size
+            found: dict[int, float] = {}
             for positions, values in parts:
-                for position, value in zip(
-                    positions, islice(fetched[values.device], len(positions)), strict=True
-                ):
-                    readings[position] = value
-            then(readings)
+                found.update(zip(positions, fetched[values.device], strict=False))
+            then(list(map(found.get, range(size))))
 
 
-def _largest(tensors: list[torch.Tensor]) -> torch.Tensor:
-    if tensors[0].is_cuda:  # one launch for all; on a CPU this is twenty times slower
+def _reduce(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Under CUDA the largest absolute value of each, and elsewhere its lowest and its highest."""
+    if tensors[0].is_cuda:  # one launch for all; on a CPU this is ten times slower
         peaks = torch.stack(torch._foreach_norm(tensors, torch.inf))
-    else:
-        peaks = torch.stack(list(chain.from_iterable(map(torch.aminmax, tensors)))).abs().view(-1, 2).amax(1)
-    return peaks if peaks.dtype is torch.float64 else peaks.float()
+        return peaks if peaks.dtype is torch.float64 else peaks.float()
+    return torch.stack(list(chain.from_iterable(map(torch.aminmax, tensors))))
+
+
+def _finish(reduced: torch.Tensor) -> torch.Tensor:
+    return reduced if reduced.is_cuda else reduced.abs().view(-1, 2).amax(1)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from gradlint.core import facts
@@ -59,7 +59,6 @@ class Mode(Observer):
         self.run = run
         self.is_updating = False  # inside an optimizer's arithmetic, where only a cleared gradient matters
         self._operations: dict[Any, tuple[str, Kind]] = {}
-        self._follows_weights = bool(run.flagged("GL801"))
         self._on_call = [each.on_call for each in watchers if type(each).on_call is not Watcher.on_call]
         self._on_write = [each.on_write for each in watchers if type(each).on_write is not Watcher.on_write]
 
@@ -74,7 +73,7 @@ class Mode(Observer):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_compiling() or not (self.active and self.run.is_deep):
+        if is_dynamo_compiling() or not (self.active and self.run.is_deep):
             return func(*args, **kwargs)
         if self.is_updating and func is not Tensor.zero_:
             return func(*args, **kwargs)
@@ -107,7 +106,9 @@ class Mode(Observer):
             return False
         if kind is GRADIENT:  # the caller is the watch on `Parameter.grad`
             return type(args[0]) is Parameter and run.frames.is_foreign(caller.f_back)
-        if self._follows_weights or "deepspeed" in sys.modules or kwargs.get("inplace"):
+        if run.follows_weights or kwargs.get("inplace"):
+            return False
+        if "deepspeed" in sys.modules and _has_partitions((*args, *kwargs.values())):
             return False
         if kind is NEW and (not args or tensors_in((*args, *kwargs.values()))):
             return False
@@ -182,6 +183,10 @@ class Mode(Observer):
     def _checkpoint(self, check: Callable[..., None], inputs: Any) -> None:
         self.run.safely(self.run.provenance.note_checkpoint, inputs)
         check(inputs)
+
+
+def _has_partitions(values: Sequence[Any]) -> bool:
+    return any(type(each) is not Tensor and "ds_status" in vars(each) for each in tensors_in(values))
 
 
 def _is_wide(result: Tensor) -> bool:

@@ -45,10 +45,10 @@ class Models:
     def note_call(self, module: Module, at: Span) -> None:
         if (calls := self.calls.get(module)) is None:
             calls = self.calls[module] = Calls(at)
+            self.kinds.add(type(module))
         calls.latest = at
         if torch.is_grad_enabled():
             calls.recorded = at
-        self.kinds.add(type(module))
         self._recent.pop(key := id(module), None)
         self._recent[key] = None
 
@@ -153,12 +153,12 @@ class Models:
             for name, child in reversed(list(module._modules.items())):
                 if child is not None:
                     kin = (id(module), type(child)) if is_list else family and (family, name)
-                    is_used = was_called and name in self.bypassed_by(module)
+                    is_used = was_called and name in self.bypassed_by(kind)
                     pending.append((child, f"{path}.{name}".lstrip("."), kin, layer, is_used))
 
-    def bypassed_by(self, module: Module) -> list[str]:
-        """The children that it never calls. The class whose `forward` runs decides, not a subclass's base."""
-        if (kind := type(module)) not in self._bypassed:
+    def bypassed_by(self, kind: type) -> list[str]:
+        """The children that such a module never calls. The class whose `forward` runs decides."""
+        if kind not in self._bypassed:
             owner = next(each for each in kind.__mro__ if "forward" in vars(each))
             fact = facts.for_call(f"{owner.__module__}.{owner.__name__}")
             self._bypassed[kind] = fact.bypasses if fact else []

@@ -58,7 +58,7 @@ class Provenance:
             return False
         if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
             return False
-        for each in tensors_in((*args, *kwargs.values())) if self.tags else ():
+        for each in tensors_in((*args, *kwargs.values())) if self.tags.rows else ():
             is_plain = type(each) is Parameter or type(each) is torch.Tensor
             if not is_plain or self.tags.get(each) or not each.dim():  # a scalar may have its base's tag
                 return False

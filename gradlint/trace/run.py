@@ -55,6 +55,7 @@ class Run:
         self.window = 0  # how often the deep tier has begun
         self.in_backward = 0  # how many passes are open; reentrant checkpoints nest them
         self.by_deepspeed = False  # whose optimizers hold copies, and which clears `.grad` itself
+        self.follows_weights = False  # through every call, since a partitioned one may be about
         self.is_cut_short = False  # by gradlint, an interrupt or an error
         self.is_compiled = False
 

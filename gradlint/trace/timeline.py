@@ -57,8 +57,9 @@ class Timeline:
                 frame = frame.f_back
         return span if is_own else None
 
-    def unmarked_call(self, frame: FrameType | None) -> FrameType | None:
+    def unmarked_call(self, runs_hooks: FrameType) -> FrameType | None:
         """What calls a module, from the frame that runs its hooks; None if that is a library's layer."""
+        self.frames.runs_hooks, frame = runs_hooks.f_code, runs_hooks.f_back
         while frame and frame.f_code.co_name != MODULE_CALL:
             frame = frame.f_back
         caller = frame and frame.f_back

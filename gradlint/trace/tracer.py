@@ -259,7 +259,7 @@ class Tracer:
         self.run.safely(self._tell, "before_update", optimizer)
         if self._mode.is_updating:
             self._note_step(optimizer)
-            if _is_torchs_own(optimizer):
+            if _is_torchs_own(optimizer) and not self.run.in_backward:
                 self._mode.lift()
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:

@@ -14,31 +14,31 @@ class WeakTable(Generic[Key, Value]):
     """An attribute would leak into checkpoints, and a weak reference's callback can swallow Ctrl-C."""
 
     def __init__(self) -> None:
-        self._rows: dict[int, tuple[weakref.ref[Key], Value]] = {}
+        self.rows: dict[int, tuple[weakref.ref[Key], Value]] = {}
         self._sweep_at = SLACK
 
     def __bool__(self) -> bool:
-        return bool(self._rows)
+        return bool(self.rows)
 
     def get(self, key: Key) -> Value | None:
-        row = self._rows.get(id(key))
+        row = self.rows.get(id(key))
         return row[1] if row and row[0]() is key else None
 
     def __setitem__(self, key: Key, value: Value) -> None:
-        if len(self._rows) > self._sweep_at:
+        if len(self.rows) > self._sweep_at:
             self._sweep()
-        self._rows[id(key)] = weakref.ref(key), value
+        self.rows[id(key)] = weakref.ref(key), value
 
     def discard(self, key: Key) -> None:
-        self._rows.pop(id(key), None)
+        self.rows.pop(id(key), None)
 
     def clear(self) -> None:
-        self._rows.clear()
+        self.rows.clear()
 
     def items(self) -> list[tuple[Key, Value]]:
-        rows = list(self._rows.values())
+        rows = list(self.rows.values())
         return [(key, value) for reference, value in rows if (key := reference()) is not None]
 
     def _sweep(self) -> None:
-        self._rows = {key: row for key, row in list(self._rows.items()) if row[0]() is not None}
-        self._sweep_at = SLACK + 2 * len(self._rows)
+        self.rows = {key: row for key, row in list(self.rows.items()) if row[0]() is not None}
+        self._sweep_at = SLACK + 2 * len(self.rows)

@@ -50,7 +50,8 @@ class Adapters(Watcher):
         if not (roots and self.run.is_deep) or done in self._examined:
             return
         self._examined.add(done)
-        models = self.run.models.roots(only_recent=True)
+        has_any = any(map(self.run.models.bypassed_by, list(self.run.models.kinds)))
+        models = self.run.models.roots(only_recent=True) if has_any else []
         dead: dict[str, dict[str, Entry]] = {}
         for path, child in (each for model in models for each in _bypassed(model, self.run.models)):
             read = {id(getattr(child, name, None)) for name in facts.words("weight")}
@@ -84,6 +85,6 @@ class Adapters(Watcher):
 
 def _bypassed(root: Module, models: Models) -> Iterator[tuple[str, Module]]:
     for path, parent in tree.named_modules(root):
-        for name in models.bypassed_by(parent) if parent._modules and models.was_called(parent) else ():
+        for name in models.bypassed_by(type(parent)) if models.was_called(parent) else ():
             if not models.was_called(child := getattr(parent, name)):
                 yield f"{path}.{name}".lstrip("."), child

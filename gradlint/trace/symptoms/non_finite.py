@@ -40,7 +40,7 @@ class NonFinite(Watcher):
         ):
             return
         node = graph.node_of(call.outputs[0])
-        if node is not None and facts.of_operation(call.name) not in SAFE:
+        if node is not None and facts.of_operation(call.name) not in SAFE and not _only_views(call):
             self._probes += 1
             self.run.meter.largest(call.outputs[:1], partial(self._result_read, call.at))
             self.run.probe(node, partial(self._flow_read, call.at))
@@ -70,7 +70,7 @@ class NonFinite(Watcher):
 
     def _judge(self, entries: list[Entry], step: int, backward: Span, readings: Readings) -> None:
         cause, self._first_nan, self._first_infinite = self._first_nan or self._first_infinite, None, None
-        if self._is_reported or all(map(_is_finite, readings)):
+        if self._is_reported or all(map(math.isfinite, filter(None, readings))):
             return
         self._is_reported = True
         spoilt = {
@@ -81,6 +81,15 @@ class NonFinite(Watcher):
         self.log.explained.update(entries)
         message = "operation" if cause else "backward"
         self.log.fault("GL111", message, cause or backward, evidence, None, [(backward, BACKWARD)], step=step)
+
+
+def _only_views(call: Call) -> bool:
+    """Whether it shows its input's own values in another shape."""
+    output = call.outputs[0]
+    if not call.operands or (base := output._base) is None:
+        return False
+    source = call.operands[0].tensor
+    return output is not source and (base is source or base is source._base)
 
 
 def _is_finite(reading: float | None) -> bool:

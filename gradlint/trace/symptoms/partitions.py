@@ -37,6 +37,7 @@ class Partitions(Watcher):
         super().__init__(run)
         self.models, self.frames = run.models, run.frames
         self.watched = [span for finding in run.flagged("GL801") for span in finding.spans]
+        run.follows_weights = bool(self.watched)
         self._views: WeakTable[torch.Tensor, Placeholder] = WeakTable()  # such as `weight.data`
         self._reported: dict[object, Span] = {}
 
@@ -105,7 +106,7 @@ class Partitions(Watcher):
             return
         is_fault = raised or name not in HARMLESS_ALONE
         if not is_fault and isinstance(result, torch.Tensor) and not isinstance(result, torch.nn.Parameter):
-            self._views[result] = empty
+            self._views[result], self.run.follows_weights = empty, True
         if (span, is_fault) in self._reported:
             return
         self._reported[span, is_fault] = span
