@@ -67,10 +67,7 @@ def review(t: Training) -> Iterator[Fault]:
                 each.by in (By.INJECTION, By.ADAPTER_LOAD) and not each.whole
                 for each in t.on(Trainable, model)
             )
-            is_forgotten = (
-                t.is_whole_program
-                and sum(n for word, n in t.mentions.items() if str(added.name) in str(word)) == 1
-            )
+            is_forgotten = t.is_whole_program and t.mentions(str(added.name), in_part=True) == 1
             yield fault(
                 "GL703",
                 "inactive",

@@ -96,7 +96,7 @@ def _unused_part(t: Training, wrap: Wrapped, module: Obj) -> Iterator[Fault]:
             and models.TRIMMED not in part.attrs
             and not t.may_be_frozen(part)
         ):
-            is_unused = t.words.isdisjoint(fact.attributes) and "last_hidden_state" in t.words
+            is_unused = t.has_word("last_hidden_state") and not t.has_word(*fact.attributes)
             if is_unused and t.is_in_sight(part) and t.trained_after(wrap, part):
                 yield fault("GL806", "pooler", part.site, SOMETIMES, (wrap.site, WRAPPED))
 
@@ -104,7 +104,7 @@ def _unused_part(t: Training, wrap: Wrapped, module: Obj) -> Iterator[Fault]:
 def _clipped_shard(t: Training, wrap: Wrapped, module: Obj) -> Iterator[Fault]:
     for clip in t.history.between(Clipped, wrap.time, float("inf")):
         if clip.is_plain and not clip.is_elementwise and module in clip.modules and wrap.path <= clip.path:
-            is_fallback = clip.path != wrap.path and t.mentions["clip_grad_norm_"] > 1
+            is_fallback = clip.path != wrap.path and t.mentions("clip_grad_norm_") > 1
             if not is_fallback:
                 yield fault("GL808", "shard", clip.site, SOMETIMES, (wrap.site, "the model is sharded here"))
 

@@ -44,7 +44,7 @@ def _inference_tensors(t: Training) -> Iterator[Fault]:
 
 def _inference_factors(t: Training) -> Iterator[Fault]:
     """A product saves each factor for the other's gradient. A cache that evaluation filled may be one."""
-    if not t.passes or "is_inference" in t.words:
+    if not t.passes or t.has_word("is_inference"):
         return
     for product in t.attached(t.passes[0].loss):
         for factor in product.inputs if product.effect == "scale" and product.name.startswith("mul") else ():

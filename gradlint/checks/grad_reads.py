@@ -65,9 +65,7 @@ def review(t: Training) -> Iterator[Fault]:
     for read, module in t.history.targets(GradRead):
         if not read.is_shown and t.history.is_complete:
             yield from _out_of_time(t, read, module)
-        for wrap in (
-            t.on(Wrapped, module) if read.is_named and t.words.isdisjoint(facts.words("summon")) else ()
-        ):
+        for wrap in t.on(Wrapped, module) if read.is_named and not t.has_word(*facts.words("summon")) else ():
             if (
                 wrap.kind == "fsdp"
                 and not wrap.keeps_parameters
@@ -111,7 +109,7 @@ def _still_a_result(t: Training, read: GradRead, node: Node) -> Iterator[Fault]:
 def _has_no_leaves(t: Training) -> bool:
     """Whether only layers' weights can have a `.grad`, under whatever name a tensor is changed."""
     is_set_by_hand = any(each.subject is None for each in t.history.every(Zeroed))
-    return t.is_whole_program and bool(t.passes) and t.words.isdisjoint(MAKES_LEAVES) and not is_set_by_hand
+    return t.is_whole_program and bool(t.passes) and not (t.has_word(*MAKES_LEAVES) or is_set_by_hand)
 
 
 def _out_of_time(t: Training, read: GradRead, module: Obj) -> Iterator[Fault]:

@@ -90,7 +90,7 @@ def _never_called(t: Training) -> Iterator[Fault]:
             ):
                 continue
             # A layer that is named once is not used on a path that the analysis missed, either.
-            if t.mentions[name] == 1 and any(t.reaches(each, module) for each in t.passes):
+            if t.mentions(name) == 1 and any(t.reaches(each, module) for each in t.passes):
                 yield fault(
                     "GL306", "norm" if is_slip else "unused", child.owners[module].site, SOMETIMES, name=name
                 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from enum import IntEnum
 from functools import cache, cached_property
@@ -29,7 +28,6 @@ from gradlint.flow.marks import (
     Zeroed,
 )
 from gradlint.flow.values import NONE, Mark, Node, Obj, Param, Source
-from gradlint.syntax import tree
 
 M = TypeVar("M", bound=Mark)
 
@@ -61,19 +59,18 @@ class Training:
         """Whether what the history lacks did not happen."""
         return self.history.is_script and self.history.is_complete
 
-    @cached_property
-    def words(self) -> frozenset[str]:
-        """The names in the project's files that have been imported."""
-        return frozenset().union(*(module.words for module in self.history.modules.values()))
+    def has_word(self, *words: str) -> bool:
+        """Whether one stands in the project's files that have been imported."""
+        return any(not module.words.isdisjoint(words) for module in self.history.modules.values())
 
-    @cached_property
-    def mentions(self) -> Counter[object]:
-        """How often each attribute's name or literal stands in those files."""
-        nodes = tree.descend(*(module.body for module in self.history.modules.values()))
-        return Counter(
-            node.name if isinstance(node, tree.Attribute) else node.value
-            for node in nodes
-            if isinstance(node, tree.Attribute | tree.Literal)
+    def mentions(self, word: str, in_part: bool = False) -> int:
+        """How often an attribute or a literal in those files is this word, or holds it."""
+        return sum(
+            count
+            for module in self.history.modules.values()
+            if word in module.words or (in_part and any(word in each for each in module.words))
+            for text, count in module.mentions.items()
+            if text == word or (in_part and word in text)
         )
 
     # Modules

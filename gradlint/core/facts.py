@@ -5,6 +5,7 @@ docs/libraries.md has the format.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -40,9 +41,21 @@ class Fact:
         owner, _, last = qualified.rpartition(".")
         is_member = owner.rpartition(".")[2][:1].isupper()
         return any(
-            fnmatchcase(qualified, pattern) and (not is_member or pattern.endswith(f".{last}"))
+            _matches(qualified, pattern) and (not is_member or pattern.endswith(f".{last}"))
             for pattern in self.calls
-        ) and not any(fnmatchcase(qualified, pattern) for pattern in self.excepts)
+        ) and not any(_matches(qualified, pattern) for pattern in self.excepts)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Most patterns fail on their plain beginning or end, which saves compiling them."""
+    start, end = _plain_ends(pattern)
+    return name.startswith(start) and name.endswith(end) and fnmatchcase(name, pattern)
+
+
+@cache
+def _plain_ends(pattern: str) -> tuple[str, str]:
+    parts = re.split(r"[][*?]", pattern)
+    return parts[0], parts[-1]
 
 
 @dataclass(frozen=True)
@@ -86,7 +99,16 @@ def packages() -> frozenset[str]:
 @cache
 def for_call(qualified: str) -> Fact | None:
     """The first fact, in file order, about a function, class or `Class.method`."""
-    return next((fact for fact in every() if fact.covers(qualified)), None)
+    return next((fact for fact in _about(qualified.partition(".")[0]) if fact.covers(qualified)), None)
+
+
+@cache
+def _about(package: str) -> list[Fact]:
+    """The facts that have a pattern which may start with this name."""
+    starts = ((fact, _plain_ends(pattern)[0]) for fact in every() for pattern in fact.calls)
+    return [
+        *dict.fromkeys(fact for fact, start in starts if f"{package}.".startswith(start[: len(package) + 1]))
+    ]
 
 
 @cache

@@ -36,6 +36,7 @@ from gradlint.flow.values import (
     Obj,
     Param,
     Partial,
+    Probe,
     Ref,
     Scope,
     Seq,
@@ -69,6 +70,9 @@ def call(m: Machine, callee: Value, args: Arguments) -> Value:
             return stdlib.call(m, callee.name, args) or library.call(m, callee.name, args)
         case Either():
             return m.each_option(callee, lambda each: call(m, each, args))
+        case Probe():
+            callee.calls.append((args.values, m.ambient))
+            return callee.result
         case Obj(wraps=Obj() as module):
             return models.call_wrapper(m, module, args)
         case Obj():

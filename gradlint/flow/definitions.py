@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradlint.core import facts
-from gradlint.flow import calls, expressions, statements
+from gradlint.flow import calls, decorators, expressions, statements
 from gradlint.flow.machine import Arguments, Frame, Machine
 from gradlint.flow.values import Class, Func, Manager, Ref, Scope, Value, options
 from gradlint.syntax import tree
@@ -50,7 +50,7 @@ def _decorate(m: Machine, function: Func, source: tree.Node) -> Func:
             decorator = calls.call(m, decorator, Arguments(source))
     if isinstance(decorator, Manager):
         return replace(function, managers=(*function.managers, decorator))
-    if isinstance(decorator, Func):
+    if isinstance(decorator, Func) and not decorators.is_transparent(m, decorator, source):
         wrapped = calls.call(m, decorator, Arguments(source, [function]))
         return wrapped if isinstance(wrapped, Func) else function
     return function

@@ -9,6 +9,7 @@ from pathlib import Path as File
 from typing import TypeVar
 
 from gradlint.core.events import Site
+from gradlint.flow.marks import Escaped
 from gradlint.flow.values import Mark, Namespace, Obj, clock
 
 M = TypeVar("M", bound=Mark)
@@ -40,6 +41,10 @@ class History:
 
     def __len__(self) -> int:
         return len(self._marks)
+
+    def is_eventful(self, since: int = 0) -> bool:
+        """Whether more has happened after this length than that unknown code was handed something."""
+        return not all(type(mark) is Escaped for mark, _ in self._marks[since:])
 
     def add(self, mark: Mark, target: Obj | None) -> None:
         self._marks.append((mark, target))

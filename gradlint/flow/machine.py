@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -37,7 +37,9 @@ from gradlint.syntax import tree
 
 M = TypeVar("M", bound=Mark)
 STEPS_PER_ENTRY = 40_000  # statements; past them, calls are no longer followed
+STEPS_PER_REHEARSAL = 500
 MARKS = object()
+NO_MARKS = Marks()
 
 
 @dataclass(slots=True)
@@ -92,6 +94,7 @@ class Program:
     review: Callable[[History], Iterable[Event]]  # is shown each entry as it ends
     events: list[tuple[Event, int | None]] = field(default_factory=list)  # with the cell that was running
     called: set[tree.FunctionDef] = field(default_factory=set)
+    transparent: dict[Hashable, bool] = field(default_factory=dict)  # what is known of decorators
 
 
 class Machine:
@@ -127,15 +130,16 @@ class Machine:
 
     @property
     def path(self) -> Path:
-        return cast(Assumed, self.world.attrs[Assumed]).path
+        return self.world.attrs[Assumed].path  # type: ignore[attr-defined, no-any-return]
 
     @path.setter
     def path(self, path: Path) -> None:
-        self.state.set(self.world.attrs, Assumed, Assumed(path))
+        if path is not self.path:
+            self.state.set(self.world.attrs, Assumed, Assumed(path))
 
     @property
     def ambient(self) -> Ambient:
-        return cast(Ambient, self.world.attrs[Ambient])
+        return self.world.attrs[Ambient]  # type: ignore[return-value]
 
     @ambient.setter
     def ambient(self, ambient: Ambient) -> None:
@@ -155,13 +159,24 @@ class Machine:
         finally:
             self.frames.pop()
 
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """What runs inside has a history and a budget of its own, and is then undone."""
+        before, start = (self.history, self.steps, self.last_return), self.state.checkpoint()
+        self.history, self.steps = History(self.modules), STEPS_PER_ENTRY - STEPS_PER_REHEARSAL
+        try:
+            yield
+        finally:
+            self.state.undo(start)
+            self.history, self.steps, self.last_return = before
+
     def emit(self, event: Event) -> None:
         # A module's top level is an entry of its own; only a launch can make it run differently.
         if not self.importing or self.launch:
             self.program.events.append((event, self.cell))
 
     def mark(self, target: Obj, mark: Mark) -> None:
-        earlier = cast(Marks, target.attrs.setdefault(MARKS, Marks())).marks
+        earlier = cast(Marks, target.attrs.setdefault(MARKS, NO_MARKS)).marks
         self.state.set(target.attrs, MARKS, Marks((*earlier, mark)))
         self.history.add(mark, target)
 
@@ -171,7 +186,9 @@ class Machine:
 
     def marks(self, target: Obj, kind: type[M]) -> list[M]:
         """The object's marks of one kind that may hold on the present path, oldest first."""
-        every = cast(Marks, target.attrs.get(MARKS, Marks())).marks
+        if MARKS not in target.attrs:
+            return []
+        every = cast(Marks, target.attrs[MARKS]).marks
         found = [
             mark for mark in every if isinstance(mark, kind) and not paths.contradicts(mark.path, self.path)
         ]

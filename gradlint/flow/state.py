@@ -30,6 +30,13 @@ class State:
     def changes(self, since: Checkpoint) -> Changes:
         return {(cells, key): cells[key] for cells, key, _ in self._journal[since.position :]}
 
+    def overwritten(self, since: Checkpoint) -> Iterator[Hashable]:
+        """The keys that had another value at the checkpoint."""
+        oldest = {(cells, key): old for cells, key, old in reversed(self._journal[since.position :])}
+        for (cells, key), old in oldest.items():
+            if old is not None and cells.born < since.time and cells[key] is not old:
+                yield key
+
     def undo(self, to: Checkpoint) -> None:
         while len(self._journal) > to.position:
             cells, key, old = self._journal.pop()

@@ -24,6 +24,7 @@ from gradlint.flow import (
 from gradlint.flow.history import Stretch
 from gradlint.flow.machine import Machine, OpenLoop
 from gradlint.flow.marks import Futile
+from gradlint.flow.state import Checkpoint
 from gradlint.flow.values import NEVER, Cut, Graph, Manager, Param, Tensor, Value, clock, join_all, unknown
 from gradlint.syntax import tree
 
@@ -105,8 +106,8 @@ def _loop(m: Machine, node: tree.Loop) -> bool:
     if len(rounds) * m.repeats > MOST_REPEATS or m.exhausted:
         rounds, exact = [join_all(rounds)], False
     in_order = exact or len(rounds) == 1
-    if not exact and len(rounds) == 1 and m.repeats < 4 and not m.exhausted:
-        rounds *= 2
+    is_twice = not exact and len(rounds) == 1 and m.repeats < 4 and not m.exhausted
+    rounds *= 1 + is_twice
 
     start, path, repeats = m.state.checkpoint(), m.path, m.repeats
     m.repeats *= max(len(rounds), 1)
@@ -130,10 +131,17 @@ def _loop(m: Machine, node: tree.Loop) -> bool:
         m.path = path
         if in_order and not loop.continues:
             break
+        if is_twice and not (number or m.history.is_eventful(marks) or _carries_over(m, start)):
+            break
     whole.end = next(clock)
     m.state.merge(start, [m.state.changes(start), *leaving])
     m.path, m.repeats = path, repeats
     return True
+
+
+def _carries_over(m: Machine, start: Checkpoint) -> bool:
+    """Whether a round has changed a variable or an attribute that was there before it."""
+    return any(isinstance(key, str) for key in m.state.overwritten(start))
 
 
 def _is_plain_data(value: Value) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import count
 from pathlib import Path as File
 
@@ -226,6 +227,12 @@ class Namespace(Value):
     def __post_init__(self) -> None:
         self.scope = Scope(None, self)
 
+    @cached_property
+    def mentions(self) -> Counter[str]:
+        """How often each attribute's name or literal stands in it."""
+        nodes = (node for node in tree.descend(self.body) if isinstance(node, tree.Attribute | tree.Literal))
+        return Counter(node.name if isinstance(node, tree.Attribute) else str(node.value) for node in nodes)
+
 
 @dataclass(frozen=True, slots=True)
 class Func(Value):
@@ -242,6 +249,14 @@ class Partial(Value):
     function: Value
     positional: tuple[Value, ...]
     keywords: tuple[tuple[str, Value], ...]
+
+
+@dataclass(eq=False, slots=True)
+class Probe(Value):
+    """Stands in for a function, to see how it is called."""
+
+    calls: list[tuple[list[Value], Ambient]] = field(default_factory=list)
+    result: Value = field(default_factory=Obj)
 
 
 @dataclass(eq=False, slots=True)
