@@ -100,9 +100,7 @@ def nanogpt(options, folder):
             ([*COLD, "train.py"], folder),
         ]
         peer, own = in_turns(runs, options.rounds * 5)
-        print(
-            f"nanoGPT's train.py {name}: {own}; torch-preflight {peer}; {peer.wall / own.wall:.2f} times"
-        )
+        print(f"nanoGPT's train.py {name}: {own}; torch-preflight {peer}; {peer.wall / own.wall:.2f} times")
         for path in options.nanogpt.glob("*.py"):
             shutil.copy(path, folder)
 

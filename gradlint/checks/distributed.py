@@ -42,8 +42,8 @@ def _on_one_rank(t: Training) -> Iterator[Fault]:
     calls = t.history.every(Collective)
     for call in calls:
         for claim, truth in call.path:
-            is_matched = any(each.name == call.name and (claim, not truth) in each.path for each in calls)
-            if _tells_ranks_apart(claim) and not is_matched:
+            others = (each for each in calls if each.name == call.name and (claim, not truth) in each.path)
+            if _tells_ranks_apart(claim) and not any(others):
                 yield fault("GL803", "one-rank", call.site, SOMETIMES, name=call.name)
 
 

@@ -6,6 +6,7 @@ docs/libraries.md has the format.
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -94,6 +95,12 @@ def every() -> list[Fact]:
 def packages() -> frozenset[str]:
     """The top-level packages that the facts describe."""
     return frozenset(package for library in (*_own, *built_in()) for package in library.packages)
+
+
+def is_library(module: str) -> bool:
+    """Such a module is known through the facts or by name, even where the project holds its source."""
+    package = module.partition(".")[0]
+    return package in packages() or package in sys.stdlib_module_names
 
 
 @cache

@@ -12,6 +12,7 @@ from gradlint.flow import (
     members,
     models,
     optimizers,
+    routine,
     sharding,
     statements,
     stdlib,
@@ -183,12 +184,22 @@ def _applied(ambient: Ambient, manager: Manager) -> Ambient:
 
 def _function(m: Machine, function: Func, args: Arguments) -> Value:
     node = function.node
-    recurs = sum(bool(frame.function and frame.function.node is node) for frame in m.frames)
-    is_wrapper = any(parameter.kind == "*" for parameter in node.parameters)  # one may wrap many functions
+    recurs = [frame.function.node for frame in m.frames if frame.function].count(node)
+    is_wrapper = recurs and any(each.kind == "*" for each in node.parameters)  # one may wrap many functions
     if recurs > 2 * is_wrapper or len(m.frames) > DEEPEST or m.exhausted:
         m.history.is_complete &= bool(recurs)
         return library.opaque(m, args, callee=unknown())
     m.program.called.add(node)
+    if routine.is_proven(m, function, args):
+        return routine.call(m, function, args)
+    before = m.extent
+    result = _follow(m, function, args)
+    routine.note(m, function, result, before)
+    return result
+
+
+def _follow(m: Machine, function: Func, args: Arguments) -> Value:
+    node = function.node
     receiver = function.receiver
     if isinstance(receiver, Obj) and receiver is not m.frame.receiver and m.marks(receiver, Wrapped):
         m.record(Entered(args.site, m.path), receiver)
@@ -202,9 +213,7 @@ def _function(m: Machine, function: Func, args: Arguments) -> Value:
             m.ambient = _applied(m.ambient, manager)
         if statements.run(m, node.body):
             frame.returns.append((m.state.changes(frame.start), NONE))
-    m.state.merge(frame.start, [changes for changes, _ in frame.returns])
-    m.state.keep(scope.cells, frame.start)
-    in_place.pass_back(m, frame, args.site)
+    _leave(m, frame, args.site)
     if function.managers or node.is_generator:
         m.ambient = before
     if function.kind == "contextmanager":
@@ -212,6 +221,18 @@ def _function(m: Machine, function: Func, args: Arguments) -> Value:
     if node.is_generator:
         return Seq.of((value for value, _ in frame.yields), exact=False)
     return join_all(value for _, value in frame.returns)
+
+
+def _leave(m: Machine, frame: Frame, site: tree.Node) -> None:
+    """Merge the states at each `return`. As a rule the function's variables are of no more use."""
+    outcomes, own = [changes for changes, _ in frame.returns], frame.scope.cells
+    if frame.scope.is_captured or frame.changed:
+        m.state.merge(frame.start, outcomes)
+        m.state.keep(own, frame.start)
+        in_place.pass_back(m, frame, site)
+    else:
+        outer = [{at: value for at, value in each.items() if at[0] is not own} for each in outcomes]
+        m.state.merge(frame.start, outer)
 
 
 def _manager(m: Machine, outside: Ambient, frame: Frame) -> Value:

@@ -116,7 +116,7 @@ def truth(m: Machine, value: Value) -> Test:
             return truths.pop() if len(truths) == 1 else decided(m, about(value))
         case Cond():
             return decided(m, value)
-        case Obj() if _asks_deepspeed(value):
+        case Obj() if asks_deepspeed(value):
             return about_deepspeed()
         case Obj() | Either():
             return decided(m, about(value))
@@ -133,7 +133,7 @@ def decided(m: Machine, condition: Cond) -> Test:
 
 
 def compare(m: Machine, node: tree.Compare, left: Value, right: Value) -> Value:
-    if any(_asks_deepspeed(side) for side in (left, right)):
+    if any(asks_deepspeed(side) for side in (left, right)):
         return about_deepspeed()
     gradients.compared(left, right)
     if node.operator in ("is", "=="):
@@ -182,11 +182,11 @@ def _is_constant(value: Value, constant: Const) -> bool | None:
     return False if is_built or isinstance(value, Func | Class | Seq | Map) else None
 
 
-def _asks_deepspeed(value: Value | None) -> bool:
+def asks_deepspeed(value: Value | None) -> bool:
     while isinstance(value, Obj):
         if facts.of_attribute(value.label) in ("asks-deepspeed", "partition-metadata"):
             return True
         value = value.parent
     if isinstance(value, Cond):
         return _is_wary(value)
-    return isinstance(value, Either) and any(map(_asks_deepspeed, value.options))
+    return isinstance(value, Either) and any(map(asks_deepspeed, value.options))

@@ -6,12 +6,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from gradlint.flow import calls, tensors
+from gradlint.flow import calls, conditions, tensors
 from gradlint.flow.machine import Arguments, Machine
-from gradlint.flow.values import Const, Func, Obj, Probe
+from gradlint.flow.values import Cond, Const, Either, Func, Obj, Probe, Value
 from gradlint.syntax import tree
-
-LONGEST_SETTING = 40  # a longer string that a decorator is given is prose
 
 
 def is_transparent(m: Machine, decorator: Func, site: tree.Node) -> bool:
@@ -25,14 +23,24 @@ def is_transparent(m: Machine, decorator: Func, site: tree.Node) -> bool:
 
 
 def _key(decorator: Func) -> Hashable:
-    """A factory makes a new decorator for each use, and they differ by what it was given."""
+    """A factory makes a new decorator for each use. They differ by the settings that may choose a branch."""
+
+    def essence(value: Value) -> Hashable:
+        match value:
+            case Func():
+                return value.node
+            case Const(str() as text) if text not in decorator.node.words:
+                return bool(text)
+            case Obj(cls=None, is_module=False):
+                return value.type
+            case Either():
+                return tuple(map(essence, value.options))
+            case Cond():
+                return conditions.asks_deepspeed(value)
+        return value
+
     given = decorator.scope.cells.values() if decorator.scope.parent else ()
-    settings = (
-        value.node if isinstance(value, Func) else value
-        for value in given
-        if not (isinstance(value, Const) and len(str(value.value)) > LONGEST_SETTING)
-    )
-    return decorator.node, decorator.receiver, *settings
+    return decorator.node, decorator.receiver, *map(essence, given)
 
 
 def _try_out(m: Machine, decorator: Func, site: tree.Node) -> bool:

@@ -26,6 +26,7 @@ def define(m: Machine, node: tree.FunctionDef | tree.ClassDef) -> Value:
 
 def _function(m: Machine, node: tree.FunctionDef) -> Value:
     scope, owner = m.frame.scope, m.frame.owner
+    scope.capture()
     # A method does not see the names of its class's body.
     plain = function = Func(node, scope.parent if owner and scope.parent else scope, owner)
     for source in reversed(node.decorators):

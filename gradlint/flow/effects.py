@@ -12,7 +12,7 @@ from gradlint.flow.values import Const, Obj, Value, options, unknown, unwrapped
 from gradlint.syntax import tree
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Call:
     """A call that a fact describes."""
 

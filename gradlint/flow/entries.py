@@ -23,6 +23,7 @@ from gradlint.syntax import tree
 class Explorer:
     program: Program
     progress: Progress
+    enters_imports: bool  # whether the functions of files that are only imported are entries too
     failures: dict[File, Exception] = field(default_factory=dict)
     unfinished: list[File] = field(default_factory=list)  # top levels that ran out of steps
 
@@ -39,7 +40,7 @@ class Explorer:
                 self._attempt(machine, file, partial(self._top_level, machine, file))
         called = set(self.program.called)
         for machine in (*reversed(machines.values()), plain):
-            self._uncalled(machine, set(called) if machine.launch else self.program.called)
+            self._uncalled(machine, {*files}, set(called) if machine.launch else self.program.called)
 
     def _attempt(self, m: Machine, file: File, entry: Callable[[], None]) -> None:
         """Run one entry and forget what it did. A fault of the interpreter's costs only this entry."""
@@ -53,6 +54,7 @@ class Explorer:
 
     def _top_level(self, m: Machine, file: File) -> None:
         source = self.program.load(file)
+        m.is_in_a_script = file.name != "__init__.py"
         module = Namespace(file, source.body, source.words)
         module.scope.cells["__name__"] = Const("__main__")
         with m.entering(Frame(module.scope, m.state.checkpoint())) as frame:
@@ -68,9 +70,13 @@ class Explorer:
     def _review(self, m: Machine) -> None:
         self.program.events += [(fault, None) for fault in self.program.review(m.history)]
 
-    def _uncalled(self, m: Machine, done: set[tree.FunctionDef]) -> None:
+    def _uncalled(self, m: Machine, files: set[File], done: set[tree.FunctionDef]) -> None:
         """Callers go first, so that a function is judged alone only if nothing leads to it."""
-        while pending := [function for node, function in m.functions.items() if node not in done]:
+        while pending := [
+            function
+            for node, function in m.functions.items()
+            if node not in done and (self.enters_imports or function.scope.module.file in files)
+        ]:
             mentions = Counter(word for each in pending for word in each.node.words - {each.node.name})
             ready = [each for each in pending if not mentions[each.node.name] or _is_hook(each)] or pending
             groups: dict[Class | Func, list[Func]] = {}

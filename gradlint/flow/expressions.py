@@ -183,14 +183,13 @@ def _mapping(m: Machine, node: tree.Mapping) -> Value:
 
 def _comprehension(m: Machine, node: tree.Comprehension) -> Value:
     outer = m.frame
-    frame = Frame(
-        Scope(outer.scope, outer.scope.module), m.state.checkpoint(), outer.function, outer.receiver
-    )
+    scope = Scope(outer.scope, outer.scope.module)
+    frame = Frame(scope, m.state.checkpoint(), outer.function, outer.receiver, collects=True)
     with m.entering(frame):
         statements.run(m, node.body)
     m.state.keep(frame.scope.cells, frame.start)
     values = [value for value, _ in frame.yields]
-    if any(isinstance(each, tree.If) for each in tree.descend(node.body)):
+    if node.is_filtered:
         # A filter may be there to drop what has no graph.
         values = [
             unknown() if isinstance(v, Tensor) and v.graph is Graph.NONE and not v.cuts else v for v in values

@@ -37,17 +37,23 @@ class History:
         self.is_complete = True  # every call into the project was followed
         self.rounds: list[Stretch] = []  # inner ones first
         self._marks: list[tuple[Mark, Obj | None]] = []
+        self._kinds: set[type] = set()  # of all that were ever added
         self._by_kind: dict[type, list[tuple[Mark, Obj | None]]] = {}
 
     def __len__(self) -> int:
         return len(self._marks)
 
+    def kinds(self, since: int) -> set[type]:
+        """Those of the marks that were added after this length."""
+        return {type(mark) for mark, _ in self._marks[since:]}
+
     def is_eventful(self, since: int = 0) -> bool:
         """Whether more has happened after this length than that unknown code was handed something."""
-        return not all(type(mark) is Escaped for mark, _ in self._marks[since:])
+        return not self.kinds(since) <= {Escaped}
 
     def add(self, mark: Mark, target: Obj | None) -> None:
         self._marks.append((mark, target))
+        self._kinds.add(type(mark))
         self._by_kind.clear()
 
     def rewind(self, length: int) -> None:
@@ -90,5 +96,6 @@ class History:
 
     def _of(self, kind: type[M]) -> list[tuple[M, Obj | None]]:
         if kind not in self._by_kind:
-            self._by_kind[kind] = [pair for pair in self._marks if isinstance(pair[0], kind)]
+            kinds = {each for each in self._kinds if issubclass(each, kind)}
+            self._by_kind[kind] = [pair for pair in self._marks if type(pair[0]) in kinds] if kinds else []
         return self._by_kind[kind]  # type: ignore[return-value]

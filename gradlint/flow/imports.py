@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path as File
 
 from gradlint.core import facts
@@ -70,10 +69,7 @@ def load(m: Machine, path: File) -> Namespace:
 
 def _module(m: Machine, name: str, level: int) -> Value:
     importer = m.frame.scope.module.file
-    package = name.partition(".")[0]
-    # A library that the facts describe is known through them, even where the project holds its source.
-    is_library = package in facts.packages() or package in sys.stdlib_module_names
-    if not level and is_library:
+    if not level and facts.is_library(name):
         return Ref(name)
     file = m.program.launches.project.find_module(name, level, importer, m.script)
     if file:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path as File
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 from gradlint.core.events import Certainty, Event
 from gradlint.core.facts import Fact
@@ -77,12 +77,32 @@ class Frame:
     function: Func | None = None
     receiver: Value | None = None
     owner: Class | None = None  # the class whose body is running
+    collects: bool = False  # it is a comprehension's, so one round leaves nothing for the next
     returns: list[tuple[Changes, Value]] = field(default_factory=list)
     yields: list[tuple[Value, Ambient]] = field(default_factory=list)
     paused: int = 0  # the length of the history at the last `yield`
     loops: list[OpenLoop] = field(default_factory=list)
     changed: dict[str, tuple[Value, Value]] = field(default_factory=dict)  # in place: from what, to what
     tries: int = 0  # open `try` blocks that have a handler
+
+
+class Extent(NamedTuple):
+    """How much has happened so far."""
+
+    steps: int
+    marks: int
+    events: int
+
+
+@dataclass(slots=True)
+class Experience:
+    """What the calls of one function have come to."""
+
+    is_routine: bool = True
+    entries: int = 0
+    last_entry: int = 0  # by the time of its start
+    calls: int = 0
+    steps: int = 0
 
 
 @dataclass
@@ -107,6 +127,7 @@ class Machine:
         self.state = State()
         self.modules: dict[File, Namespace] = {}
         self.functions: dict[tree.FunctionDef, Func] = {}  # all that have been defined
+        self.experience: dict[tree.FunctionDef, Experience] = {}
         self.frames: list[Frame] = []
         self.begin(None)
 
@@ -119,10 +140,15 @@ class Machine:
         self.repeats = 1  # how many times over the open loops run their bodies
         self.last_return: tree.Node | None = None
         self.importing = False
+        self.is_in_a_script = False
 
     @property
     def frame(self) -> Frame:
         return self.frames[-1]
+
+    @property
+    def extent(self) -> Extent:
+        return Extent(self.steps, len(self.history), len(self.program.events))
 
     @property
     def exhausted(self) -> bool:

@@ -70,8 +70,8 @@ def read(m: Machine, holder: Value, name: str, site: tree.Node) -> Value:
 
 def own(m: Machine, holder: Obj | Class | Super, name: str, site: tree.Node) -> Value | None:
     """An attribute that the source sets or defines, bound as Python binds it."""
-    if isinstance(holder, Obj) and name in holder.attrs:
-        return holder.attrs[name]
+    if isinstance(holder, Obj) and (name in holder.attrs or not holder.cls):
+        return holder.attrs.get(name)
     receiver = holder.receiver if isinstance(holder, Super) else holder
     cls = receiver if isinstance(receiver, Class) else receiver.cls if isinstance(receiver, Obj) else None
     classes = [cls, *cls.ancestors] if cls else []
@@ -87,7 +87,7 @@ def own(m: Machine, holder: Obj | Class | Super, name: str, site: tree.Node) -> 
         return replace(found, receiver=cls)
     if isinstance(receiver, Class):
         return found
-    bound = replace(found, receiver=receiver)
+    bound = Func(found.node, found.scope, found.owner, found.kind, found.managers, receiver)
     return calls.call(m, bound, Arguments(site)) if found.kind == "property" else bound
 
 

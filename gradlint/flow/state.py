@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-from gradlint.flow.values import Cells, Const, Value, clock, data, join, join_all
+from gradlint.flow.values import Cells, Const, Value, clock, data, join
 
 Changes = dict[tuple[Cells, Any], Value]
 
 
-class Checkpoint(NamedTuple):
+@dataclass(slots=True)
+class Checkpoint:
     position: int
     time: int
 
@@ -38,32 +40,37 @@ class State:
                 yield key
 
     def undo(self, to: Checkpoint) -> None:
-        while len(self._journal) > to.position:
-            cells, key, old = self._journal.pop()
+        for cells, key, old in reversed(self._journal[to.position :]):
             if old is None:
                 cells.pop(key, None)
             else:
                 cells[key] = old
+        del self._journal[to.position :]
 
     def merge(self, since: Checkpoint, outcomes: Sequence[Changes]) -> None:
         """Go back to the checkpoint, and on to a state that covers each of the outcomes."""
         self.undo(since)
-        for place in dict.fromkeys(place for outcome in outcomes for place in outcome):
+        places: Changes = {}
+        for outcome in outcomes:
+            places |= outcome
+        for place, value in places.items():
             cells, key = place
-            found = [outcome.get(place, cells.get(key)) for outcome in outcomes]
-            value = join_all(each for each in found if each is not None)
-            if isinstance(value, Const) and cells.born < since.time and any(each is None for each in found):
-                value = join(value, data())  # on the other path it is whatever it was out of sight
-            self.set(cells, key, value)
+            old = cells.get(key)
+            if len(outcomes) > 1:
+                value = _joined([outcome.get(place, old) for outcome in outcomes], cells.born < since.time)
+            if value is not old:
+                self._journal.append((cells, key, old))
+                cells[key] = value
 
     def fork(self, *arms: Callable[[], bool]) -> bool:
         """Run each arm from the present state, and merge those that say they ran to their end."""
         start = self.checkpoint()
         outcomes = []
-        for arm in arms:
+        for number, arm in enumerate(arms):
+            if number:
+                self.undo(start)
             if arm():
                 outcomes.append(self.changes(start))
-            self.undo(start)
         self.merge(start, outcomes)
         return bool(outcomes)
 
@@ -78,3 +85,17 @@ class State:
             yield
         finally:
             self._journal = journal
+
+
+def _joined(values: list[Value | None], is_old: bool) -> Value:
+    """What a place holds after branches, on some of which it may not have been set."""
+    joined, is_always_set = None, True
+    for value in values:
+        if value is None:
+            is_always_set = False
+        else:
+            joined = value if joined is None else join(joined, value)
+    assert joined
+    if is_old and not is_always_set and isinstance(joined, Const):
+        return join(joined, data())  # on the other path it is whatever it was out of sight
+    return joined

@@ -106,7 +106,7 @@ def _loop(m: Machine, node: tree.Loop) -> bool:
     if len(rounds) * m.repeats > MOST_REPEATS or m.exhausted:
         rounds, exact = [join_all(rounds)], False
     in_order = exact or len(rounds) == 1
-    is_twice = not exact and len(rounds) == 1 and m.repeats < 4 and not m.exhausted
+    is_twice = not exact and len(rounds) == 1 and m.repeats < 4 and not (m.exhausted or m.frame.collects)
     rounds *= 1 + is_twice
 
     start, path, repeats = m.state.checkpoint(), m.path, m.repeats

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from gradlint.core import facts
@@ -82,7 +82,7 @@ def nodes_in(m: Machine, values: Iterable[Value], site: tree.Node) -> tuple[Node
     """The histories of some arguments, found without using them."""
     found: list[Node | None] = []
     # What may be None is not surely an input.
-    for value in flattened(_maybe(each) if NONE in options(each) else each for each in values):
+    for value in flattened([_maybe(each) if type(each) is Either else each for each in values]):
         if isinstance(value, Tensor):
             found.append(value.node)
         elif isinstance(value, Obj):
@@ -92,8 +92,10 @@ def nodes_in(m: Machine, values: Iterable[Value], site: tree.Node) -> tuple[Node
     return tuple(dict.fromkeys(filter(None, found)))
 
 
-def _maybe(value: Value) -> Value:
-    return Either(tuple(join(each, PLAIN) if isinstance(each, Tensor) else each for each in options(value)))
+def _maybe(value: Either) -> Value:
+    if NONE not in value.options:
+        return value
+    return Either(tuple(join(each, PLAIN) if isinstance(each, Tensor) else each for each in value.options))
 
 
 def carried(values: Iterable[Value]) -> list[Tensor]:
@@ -105,14 +107,16 @@ def carried(values: Iterable[Value]) -> list[Tensor]:
     ]
 
 
-def flattened(values: Iterable[Value], depth: int = 3) -> Iterator[Value]:
+def flattened(values: Iterable[Value], depth: int = 3) -> list[Value]:
+    found: list[Value] = []
     for value in values:
-        if isinstance(value, Either):
-            yield from flattened(value.options, depth)
-        elif isinstance(value, Seq | Map) and depth:
-            yield from flattened(_inside(value), depth - 1)
+        if type(value) is Either:
+            found += flattened(value.options, depth)
+        elif depth and (type(value) is Seq or type(value) is Map):
+            found += flattened(_inside(value), depth - 1)
         else:
-            yield value
+            found.append(value)
+    return found
 
 
 def _inside(holder: Seq | Map) -> tuple[Value, ...]:
@@ -260,7 +264,7 @@ def severed(m: Machine, operands: Sequence[Value], name: str, cut: Cut, site: tr
 def compared(m: Machine, operands: Sequence[Value], site: tree.Node) -> Value:
     inputs = [of(m, operand, site) for operand in operands]
     mask = severed(m, inputs, "compare", Cut(CutKind.NO_DERIVATIVE, site), site)
-    cuts = distinct_cuts(cut for each in inputs for cut in each.cuts)
+    cuts = distinct_cuts([cut for each in inputs for cut in each.cuts])
     return Tensor(Graph.NONE, cuts, node=mask.node) if cuts or mask.node else data()
 
 
@@ -319,7 +323,7 @@ def through_unknown(m: Machine, inputs: Sequence[Value], site: tree.Node, callee
     if any(tensor.graph is Graph.LIVE for tensor in known):
         fed = generation.fed(known)
         return Tensor(Graph.LIVE, fed=fed, node=node) if fed else Obj(Source.COMPUTED, Graph.LIVE, node=node)
-    cuts = distinct_cuts(replace(cut, sure=False) for tensor in known for cut in tensor.cuts)
+    cuts = distinct_cuts([replace(cut, sure=False) for tensor in known for cut in tensor.cuts])
     return Tensor(Graph.UNKNOWN, cuts, node=node) if cuts else Obj(Source.COMPUTED, node=node)
 
 

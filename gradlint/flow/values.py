@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum
-from functools import cached_property, reduce
+from functools import cached_property
 from itertools import count
 from pathlib import Path as File
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from gradlint.core.events import CutKind, Site, Step
 from gradlint.flow.paths import ANYWHERE, Path
@@ -19,6 +20,16 @@ MOST_ITEMS = 40
 MOST_CUTS = 6
 REST = object()  # the key of a mapping's entries whose keys are not known
 clock = count()
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+
+    T = TypeVar("T")
+
+    @dataclass_transform(frozen_default=True, field_specifiers=(field,))
+    def immutable(cls: type[T]) -> type[T]: ...
+else:  # only the type checker enforces it: a frozen instance takes three times as long to make
+    immutable = dataclass(slots=True, unsafe_hash=True)
 
 
 class Value:
@@ -31,8 +42,9 @@ class Cells(dict[Hashable, Value]):
     __slots__ = ("born",)
 
     def __init__(self, items: Iterable[tuple[Hashable, Value]] = ()) -> None:
-        super().__init__(items)
         self.born = next(clock)
+        if items:
+            self.update(items)
 
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
@@ -53,20 +65,20 @@ class Source(Enum):
     LOADED = "loaded"  # a pretrained model
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Const(Value):
     value: object
     site: Site | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Ref(Value):
     """A module, class or function of a library, by qualified name."""
 
     name: str
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Cut:
     """Why no gradient passes. Where grad mode is off, `site` is what switched it off."""
 
@@ -123,7 +135,7 @@ class Obj(Value):
         return self.parts[label]
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Generated:
     """A value comes from the `generate` call at `site`."""
 
@@ -135,7 +147,7 @@ class Generated:
     way: tuple[Step, ...] = field(default=(), compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Tensor(Value):
     """A tensor, or anything computed from one."""
 
@@ -149,7 +161,7 @@ class Tensor(Value):
     node: Node | None = None  # None for a constant
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Param(Value):
     """One weight of a module or, with no name, any member of its `parameters()`."""
 
@@ -163,13 +175,13 @@ class Param(Value):
     is_detached: bool = False  # the `.data` of a weight that may be partitioned
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Grad(Value):
     parameter: Param
     site: Site = field(compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Cond(Value):
     """An undecided test, with what either outcome tells."""
 
@@ -177,7 +189,7 @@ class Cond(Value):
     if_false: Path
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Items(Value):
     values: tuple[Value, ...]
     exact: bool  # otherwise each item is one of the values
@@ -190,13 +202,13 @@ class Seq(Value):
 
     @classmethod
     def of(cls, values: Iterable[Value], exact: bool = True, lazy: Site | None = None) -> Seq:
-        return cls(Cells([(REST, items(values, exact))]), lazy)
+        found, cells = items(values, exact), Cells()
+        cells[REST] = found
+        return cls(cells, lazy)
 
     @property
     def items(self) -> Items:
-        found = self.cells[REST]
-        assert isinstance(found, Items)
-        return found
+        return self.cells[REST]  # type: ignore[return-value]
 
 
 @dataclass(eq=False, slots=True)
@@ -212,6 +224,12 @@ class Scope:
     module: Namespace
     cells: Cells = field(default_factory=Cells)
     outer: dict[str, Scope] = field(default_factory=dict)  # by `global` and `nonlocal`
+    is_captured: bool = False  # a function that was defined in it may outlive it
+
+    def capture(self) -> None:
+        self.is_captured = True
+        if self.parent:
+            self.parent.capture()
 
 
 @dataclass(eq=False)
@@ -234,7 +252,7 @@ class Namespace(Value):
         return Counter(node.name if isinstance(node, tree.Attribute) else str(node.value) for node in nodes)
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Func(Value):
     node: tree.FunctionDef
     scope: Scope
@@ -271,13 +289,13 @@ class Class(Value):
         return any(name in each.cells for each in (self, *self.ancestors))
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Super(Value):
     after: Class
     receiver: Value
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Manager(Value):
     """What a `with` block changes while it runs."""
 
@@ -290,7 +308,7 @@ class Manager(Value):
     at_exit: tuple[tuple[Mark, Obj | None], ...] = ()  # what a generator does after its `yield`
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Ambient(Value):
     """What the open `with` blocks and calls have changed."""
 
@@ -301,7 +319,7 @@ class Ambient(Value):
     in_forward: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Assumed(Value):
     path: Path
 
@@ -315,7 +333,7 @@ class Mark:
     time: int = field(init=False, default_factory=clock.__next__)
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Marks(Value):
     marks: tuple[Mark, ...] = ()
 
@@ -358,7 +376,9 @@ def items(values: Iterable[Value], exact: bool) -> Items:
     return Items(distinct if len(distinct) <= MOST_ITEMS else (join_all(distinct),), exact=False)
 
 
-def distinct_cuts(cuts: Iterable[Generated]) -> tuple[Generated, ...]:
+def distinct_cuts(cuts: Sequence[Generated]) -> tuple[Generated, ...]:
+    if not cuts:
+        return ()
     found: dict[Generated, Generated] = {}
     for cut in cuts:
         first = found.setdefault(cut, cut)
@@ -368,38 +388,60 @@ def distinct_cuts(cuts: Iterable[Generated]) -> tuple[Generated, ...]:
 
 
 def join_all(values: Iterable[Value]) -> Value:
-    listed = list(values)
-    return reduce(join, listed) if listed else unknown()
+    joined = None
+    for value in values:
+        joined = value if joined is None else join(joined, value)
+    return joined or unknown()
 
 
 def join(a: Value, b: Value) -> Value:
-    match a, b:
-        case _ if a is b:
-            return a
-        case Tensor(), Tensor():
-            return Tensor(
-                max(a.graph, b.graph),
-                distinct_cuts(a.cuts + b.cuts),
-                distinct_cuts(a.terms + b.terms),
-                a.fed | b.fed,
-                (a.scalar and (b.scalar or b == PLAIN)) or (b.scalar and a == PLAIN),  # a sum starts at 0
-                a.is_loss and b.is_loss,
-                node=_one_of(a.node, b.node),
-            )
-        case Obj(), Obj() if _is_output(a) and _is_output(b):
-            return Obj(Source.COMPUTED, Graph.LIVE, node=_one_of(a.node, b.node))
-        case Assumed(), Assumed():
-            return Assumed(a.path & b.path)
-        case Marks(), Marks():
-            return Marks(tuple(dict.fromkeys(a.marks + b.marks)))
-        case Items(), Items() if a.exact and b.exact and len(a.values) == len(b.values):
-            return Items(tuple(map(join, a.values, b.values)), exact=True)
-        case Items(), Items():
-            return items(a.values + b.values, exact=False)
-        case Ambient(), Ambient():
-            gathered = tuple(dict.fromkeys(a.gathered + b.gathered))
-            off, read_only = a.off and b.off, a.read_only and b.read_only
-            return Ambient(off, gathered, read_only, a.partitions, a.in_forward or b.in_forward)
+    if a is b:
+        return a
+    joiner = JOINERS.get(type(a)) if type(a) is type(b) else None
+    return joiner(a, b) if joiner else _either(a, b)
+
+
+def _join_tensors(a: Tensor, b: Tensor) -> Value:
+    return Tensor(
+        max(a.graph, b.graph),
+        distinct_cuts(a.cuts + b.cuts),
+        distinct_cuts(a.terms + b.terms),
+        a.fed | b.fed,
+        (a.scalar and (b.scalar or b == PLAIN)) or (b.scalar and a == PLAIN),  # a sum starts at 0
+        a.is_loss and b.is_loss,
+        node=_one_of(a.node, b.node),
+    )
+
+
+def _join_objects(a: Obj, b: Obj) -> Value:
+    if _is_output(a) and _is_output(b):
+        return Obj(Source.COMPUTED, Graph.LIVE, node=_one_of(a.node, b.node))
+    return Either((a, b))
+
+
+def _join_items(a: Items, b: Items) -> Value:
+    if a.exact and b.exact and len(a.values) == len(b.values):
+        return Items(tuple(map(join, a.values, b.values)), exact=True)
+    return items(a.values + b.values, exact=False)
+
+
+def _join_ambients(a: Ambient, b: Ambient) -> Value:
+    gathered = tuple(dict.fromkeys(a.gathered + b.gathered))
+    off, read_only = a.off and b.off, a.read_only and b.read_only
+    return Ambient(off, gathered, read_only, a.partitions, a.in_forward or b.in_forward)
+
+
+JOINERS: dict[type, Callable[[Any, Any], Value]] = {
+    Tensor: _join_tensors,
+    Obj: _join_objects,
+    Items: _join_items,
+    Ambient: _join_ambients,
+    Assumed: lambda a, b: Assumed(a.path & b.path),
+    Marks: lambda a, b: Marks(tuple(dict.fromkeys(a.marks + b.marks))),
+}
+
+
+def _either(a: Value, b: Value) -> Value:
     merged = list(dict.fromkeys(options(a) + options(b)))
     if len(tensors := [value for value in merged if isinstance(value, Tensor)]) > 1:
         merged = [join_all(tensors), *(value for value in merged if not isinstance(value, Tensor))]

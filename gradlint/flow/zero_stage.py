@@ -24,7 +24,6 @@ from gradlint.flow.values import (
     data,
     options,
 )
-from gradlint.sources.discovery import is_config
 from gradlint.sources.launch import Zero
 from gradlint.syntax import tree
 
@@ -155,7 +154,7 @@ def hints_at_zero3(m: Machine, module: Namespace) -> bool:
     if module.hints_at_zero3 is None:
         launches = m.program.launches
         api = facts.words("gather", "asks-zero3")
-        beside = (p.name for p in launches.project.files if p.parent == module.file.parent and is_config(p))
+        beside = (path.name for path in launches.project.configs.get(module.file.parent, ()))
         module.hints_at_zero3 = (
             bool(api & module.words)
             or any(ZERO3_FILE.search(word) for word in module.words)

@@ -15,6 +15,7 @@ from gradlint.lint.files import Files
 from gradlint.lint.request import Request
 from gradlint.lint.workers import workers
 from gradlint.sources import documents
+from gradlint.sources.dependants import dependants
 from gradlint.sources.discovery import is_code, is_config, is_shell
 from gradlint.sources.launch import Launches
 from gradlint.sources.project import Project
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 def analyse(
     project: Project, named: list[Path], request: Request, cache: Cache, progress: Progress
 ) -> Survey:
+    project.settings.teach()
     launches = Launches(project)
     launches.pins.reads_installed = request.is_program
     files = Files(launches, workers(request.jobs), cache)
@@ -40,8 +42,7 @@ def analyse(
     from gradlint.flow.entries import Explorer
     from gradlint.flow.machine import Program
 
-    project.settings.teach()
-    explorer = Explorer(Program(launches, files.load, checks.review), progress)
+    explorer = Explorer(Program(launches, files.load, checks.review), progress, request.is_program)
     explorer.explore([*entries, *project.written.scripts_of(entries)])
     events = explorer.program.events
     shown = {str(file) for file in named}
@@ -78,7 +79,7 @@ def _entries(files: Files, named: list[Path], request: Request) -> list[Path]:
         return named
     scripts = [file for file in named if is_code(file) or not (is_shell(file) or is_config(file))]
     launched = {script for file in named for script in launches.by_file.get(file, ())}
-    return sorted({*scripts, *launched, *launches.project.dependants(named)})
+    return sorted({*scripts, *launched, *dependants(launches.project, named)})
 
 
 def _gaps(explorer: Explorer, launches: Launches) -> Iterator[Finding]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import os
 from dataclasses import replace
@@ -15,6 +16,8 @@ from gradlint.lint.request import Request
 from gradlint.lint.results import Results
 from gradlint.lint.stack import on_a_deep_stack
 from gradlint.sources.project import Project
+
+atexit.register(gc.freeze)  # or Python would take the interpreter's heap apart before it ends
 
 
 def lint(request: Request, progress: Progress | None = None) -> Survey:

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
 from gradlint.core.settings import Settings
-from gradlint.sources.discovery import is_code, is_config, walk
+from gradlint.sources.discovery import is_config, walk
 from gradlint.sources.disk import Disk
-from gradlint.sources.reading import Unreadable
 from gradlint.sources.written import WrittenFiles
-
-IMPORT = re.compile(rb"\bimport\s*\([^)]*\)|\bfrom\s+[\w.]+(?=\s+import\b)|\bimport\s[\w., \t]+")
 
 
 class Project:
@@ -30,6 +26,14 @@ class Project:
     @cached_property
     def file_set(self) -> frozenset[Path]:
         return frozenset(self.files)
+
+    @cached_property
+    def configs(self) -> dict[Path, list[Path]]:
+        """By folder."""
+        found: dict[Path, list[Path]] = {}
+        for path in filter(is_config, self.files):
+            found.setdefault(path.parent, []).append(path)
+        return found
 
     def files_at(self, path: Path) -> list[Path]:
         """A named file, or the project's files below a named folder. To name one is to want it checked."""
@@ -73,31 +77,3 @@ class Project:
             if self.disk.is_file(place):
                 return place
         return None
-
-    def dependants(self, files: Iterable[Path]) -> set[Path]:
-        """Code that may import these files, however indirectly, or that names one that is a config.
-
-        Only the text is searched, so the answer errs on the side of too many.
-        """
-        found = set(files)
-        configs = [os.fsencode(path.name) for path in found if is_config(path)]
-        imported: dict[Path, set[bytes]] = {}
-        for path in self.files:
-            if is_code(path) and path not in found:
-                try:
-                    text = self.disk.read(path)
-                except Unreadable:
-                    continue
-                imported[path] = set(re.findall(rb"\w+", b" ".join(IMPORT.findall(text))))
-                if any(name in text for name in configs):
-                    found.add(path)
-        newest = set(found)
-        while newest:
-            names = {os.fsencode(_module_name(path)) for path in newest if path.suffix == ".py"}
-            newest = {path for path, words in imported.items() if words & names} - found
-            found |= newest
-        return set(filter(is_code, found))
-
-
-def _module_name(path: Path) -> str:
-    return path.parent.name if path.stem == "__init__" else path.stem

@@ -173,13 +173,14 @@ class Lowering:
 
     def ListComp(self, node: cst.ListComp | cst.SetComp | cst.GeneratorExp) -> t.Node:
         body = self.clauses(node.for_in, self.one(node.elt))
-        return t.Comprehension(body, is_mapping=False, is_lazy=isinstance(node, cst.GeneratorExp))
+        return t.Comprehension(body, False, _has_filter(body), isinstance(node, cst.GeneratorExp))
 
     SetComp = GeneratorExp = ListComp
 
     def DictComp(self, node: cst.DictComp) -> t.Node:
         pair = self.made(node, t.Sequence([self.one(node.key), self.one(node.value)]))
-        return t.Comprehension(self.clauses(node.for_in, pair), is_mapping=True)
+        body = self.clauses(node.for_in, pair)
+        return t.Comprehension(body, True, _has_filter(body))
 
     def clauses(self, clause: cst.CompFor, element: t.Node) -> t.Block:
         inner = clause.inner_for_in
@@ -319,6 +320,10 @@ class Lowering:
         return [
             self.made(n, t.Import(module, level, n.evaluated_name, n.evaluated_alias)) for n in node.names
         ]
+
+
+def _has_filter(body: t.Block) -> bool:
+    return any(isinstance(each, t.If) for each in t.descend(body))
 
 
 def _operation(operator: cst.CSTNode) -> str:

@@ -108,6 +108,7 @@ class Mapping(Node):
 class Comprehension(Node):
     body: Block
     is_mapping: bool
+    is_filtered: bool  # it has an `if`, or one inside it has
     is_lazy: bool = False
 
 
