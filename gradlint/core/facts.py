@@ -106,16 +106,19 @@ def is_library(module: str) -> bool:
 @cache
 def for_call(qualified: str) -> Fact | None:
     """The first fact, in file order, about a function, class or `Class.method`."""
-    return next((fact for fact in _about(qualified.partition(".")[0]) if fact.covers(qualified)), None)
+    close = (
+        fact
+        for start, end, fact in _patterns(qualified.partition(".")[0])
+        if qualified.endswith(end) and qualified.startswith(start)
+    )
+    return next((fact for fact in close if fact.covers(qualified)), None)
 
 
 @cache
-def _about(package: str) -> list[Fact]:
-    """The facts that have a pattern which may start with this name."""
-    starts = ((fact, _plain_ends(pattern)[0]) for fact in every() for pattern in fact.calls)
-    return [
-        *dict.fromkeys(fact for fact, start in starts if f"{package}.".startswith(start[: len(package) + 1]))
-    ]
+def _patterns(package: str) -> list[tuple[str, str, Fact]]:
+    """The plain ends of those that may start with this name."""
+    every_one = ((*_plain_ends(pattern), fact) for fact in every() for pattern in fact.calls)
+    return [each for each in every_one if f"{package}.".startswith(each[0][: len(package) + 1])]
 
 
 @cache
@@ -150,6 +153,11 @@ def of_attribute(name: str) -> str:
 @cache
 def with_effect(effect: str) -> list[Fact]:
     return [fact for fact in every() if fact.effect == effect]
+
+
+@cache
+def keywords(effect: str) -> frozenset[str]:
+    return frozenset(name for fact in with_effect(effect) for name in fact.keywords)
 
 
 @cache

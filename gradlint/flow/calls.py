@@ -274,13 +274,15 @@ def _missing(m: Machine, parameter: tree.Parameter, spread: Value | None) -> Val
         return default if is_batch else data()
     if is_batch:
         return data()
-    if isinstance(spread, Tensor | Seq | Either):
+    if isinstance(spread, (Tensor, Seq, Either)):
         return join_all(containers.iterate(m, spread).values)
     return _annotated(m, parameter.annotation)
 
 
 def _annotated(m: Machine, annotation: tree.Node | None) -> Value:
-    kind = expressions.evaluate(m, annotation) if isinstance(annotation, tree.Name | tree.Attribute) else None
+    kind = (
+        expressions.evaluate(m, annotation) if isinstance(annotation, (tree.Name, tree.Attribute)) else None
+    )
     if isinstance(kind, Class):
         return instance(kind, Source.COMPUTED)
     if isinstance(kind, Ref):
@@ -296,7 +298,7 @@ def _fill_fields(m: Machine, made: Obj, cls: Class, args: Arguments) -> None:
         target.id
         for each in reversed([cls, *cls.ancestors])
         for statement in each.node.body
-        if isinstance(statement, tree.Assign | tree.Declare)
+        if isinstance(statement, (tree.Assign, tree.Declare))
         and isinstance(target := statement.targets[0], tree.Name)
     ]
     given = dict(zip(dict.fromkeys(names), args.positional, strict=False)) | args.keywords

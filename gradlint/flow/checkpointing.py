@@ -24,7 +24,7 @@ def _checkpoint(m: Machine, call: Call) -> Value | None:
     is_reentrant = call.flag("reentrant", default=True) and not m.ambient.off
     if any(conditions.asks_for_a_graph(claim) for claim, _ in m.path):
         return result
-    if not (is_reentrant and isinstance(result, Tensor | Obj) and result.node and not call.args.spread):
+    if not (is_reentrant and isinstance(result, (Tensor, Obj)) and result.node and not call.args.spread):
         return result
     gate = Node("inputs", tensors.nodes_in(m, inputs, call.site))
     node = Node("checkpoint", (result.node, gate), call.site, CutKind.CHECKPOINT.value, m.path)

@@ -62,8 +62,8 @@ def about_zero3() -> Cond:
     return Cond(frozenset({("zero3", True)}), frozenset({(Wary(), False)}))
 
 
-def _is_wary(*conditions: Cond) -> bool:
-    return any(isinstance(claim, Wary) for each in conditions for claim, _ in each.if_true | each.if_false)
+def _is_wary(condition: Cond) -> bool:
+    return Wary in [type(claim) for claim, _ in (*condition.if_true, *condition.if_false)]
 
 
 def has_grad(parameter: Param) -> Cond:
@@ -97,7 +97,7 @@ def test(m: Machine, node: tree.Node) -> Test:
         return as_and(right)
     if isinstance(right, bool):
         return as_and(left)
-    if _is_wary(left, right):
+    if _is_wary(left) or _is_wary(right):
         return as_and(Cond(left.if_true | right.if_true, frozenset({(Wary(), False)})))
     both = about(Both(left, right))
     return as_and(Cond(left.if_true | right.if_true | both.if_true, both.if_false))
@@ -133,7 +133,7 @@ def decided(m: Machine, condition: Cond) -> Test:
 
 
 def compare(m: Machine, node: tree.Compare, left: Value, right: Value) -> Value:
-    if any(asks_deepspeed(side) for side in (left, right)):
+    if asks_deepspeed(left) or asks_deepspeed(right):
         return about_deepspeed()
     gradients.compared(left, right)
     if node.operator in ("is", "=="):
@@ -154,7 +154,7 @@ def compare(m: Machine, node: tree.Compare, left: Value, right: Value) -> Value:
             return about(paths.Contains(right, left.value))
     if node.operator in ("is", "in"):
         return about(object() if isinstance(left, Tensor) else (node.operator, left, right))
-    if any(isinstance(side, Param | Grad) for side in (left, right)) or tensors.carried([left, right]):
+    if any(isinstance(side, (Param, Grad)) for side in (left, right)) or tensors.carried([left, right]):
         return tensors.compared(m, [left, right], node)
     return about((node.operator, left, right))
 
@@ -168,18 +168,18 @@ def _equals(m: Machine, value: Value, constant: Const) -> Test:
     answers = {_is_constant(option, constant) for option in options(value)}
     if len(answers) == 1 and (answer := answers.pop()) is not None:
         return answer
-    return decided(m, about(Equals(value if isinstance(value, Obj | Either) else object(), constant)))
+    return decided(m, about(Equals(value if isinstance(value, (Obj, Either)) else object(), constant)))
 
 
 def _is_constant(value: Value, constant: Const) -> bool | None:
     if isinstance(value, Const):
         return value == constant
-    if isinstance(value, Tensor | Obj) and value.graph is Graph.LIVE and value.node and constant == NONE:
+    if isinstance(value, (Tensor, Obj)) and value.graph is Graph.LIVE and value.node and constant == NONE:
         return False if isinstance(value, Tensor) and value.node.effect == "loss" else None
     is_built = (
         isinstance(value, Obj) and value.parent is None and value.source in (Source.BUILT, Source.LOADED)
     )
-    return False if is_built or isinstance(value, Func | Class | Seq | Map) else None
+    return False if is_built or isinstance(value, (Func, Class, Seq, Map)) else None
 
 
 def asks_deepspeed(value: Value | None) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from operator import is_not
 
 from gradlint.core import facts
 from gradlint.flow import calls, in_place, members, models, optimizers, paths, tensors
@@ -34,7 +35,6 @@ from gradlint.flow.values import (
     items,
     join,
     join_all,
-    options,
     unknown,
     unwrapped,
 )
@@ -277,15 +277,14 @@ def picked(value: Value) -> Value:
 
 
 def _each_parameter(value: Value, change: Callable[[Param], Param], depth: int = 2) -> Value:
-    match value:
-        case Param():
-            return change(value)
-        case Grad():
-            return replace(value, parameter=change(value.parameter))
-        case Either() if any(isinstance(option, Param | Grad) for option in options(value)):
-            return Either(tuple(_each_parameter(option, change, 0) for option in value.options))
-        case Seq() if depth and value.items.exact:
-            changed = [_each_parameter(each, change, depth - 1) for each in value.items.values]
-            if any(new is not old for new, old in zip(changed, value.items.values, strict=True)):
-                return Seq.of(changed)
+    if type(value) is Param:
+        return change(value)
+    if type(value) is Grad:
+        return replace(value, parameter=change(value.parameter))
+    if type(value) is Either and any(isinstance(option, (Param, Grad)) for option in value.options):
+        return Either(tuple(_each_parameter(option, change, 0) for option in value.options))
+    if type(value) is Seq and depth and value.items.exact:
+        changed = [_each_parameter(each, change, depth - 1) for each in value.items.values]
+        if any(map(is_not, changed, value.items.values)):
+            return Seq.of(changed)
     return value

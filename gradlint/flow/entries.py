@@ -7,16 +7,29 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path as File
+from typing import NamedTuple
 
 from gradlint.core import facts
 from gradlint.core.events import Certainty, Step
 from gradlint.core.survey import Progress
 from gradlint.flow import calls, frameworks, generation, hooks, statements, tensors, trainers
+from gradlint.flow.history import History
 from gradlint.flow.machine import Arguments, Frame, Machine, Program
 from gradlint.flow.marks import Returned
+from gradlint.flow.state import Changes
 from gradlint.flow.values import Class, Const, Func, Namespace, Obj, Source
 from gradlint.sources.launch import Zero
 from gradlint.syntax import tree
+
+COSTLY_INSTANCE = 60  # steps
+MOST_INSTANCES = 300
+
+
+class Instance(NamedTuple):
+    holder: Obj
+    world: Obj
+    history: History
+    changes: Changes
 
 
 @dataclass
@@ -26,6 +39,7 @@ class Explorer:
     enters_imports: bool  # whether the functions of files that are only imported are entries too
     failures: dict[File, Exception] = field(default_factory=dict)
     unfinished: list[File] = field(default_factory=list)  # top levels that ran out of steps
+    _instances: dict[Class, Instance] = field(default_factory=dict)
 
     def explore(self, files: list[File]) -> None:
         plain = Machine(self.program)
@@ -92,10 +106,7 @@ class Explorer:
         """Run a function, or some methods of one class, on unknown arguments."""
         first = functions[0]
         with m.entering(Frame(first.scope, m.state.checkpoint())):
-            holder = calls.construct(m, first.owner, _unknown(first)) if first.owner else None
-            if holder:
-                holder.source = Source.GIVEN
-                m.ambient = replace(m.ambient, in_forward=holder.is_module)
+            holder = self._instance(m, first.owner, first) if first.owner else None
             for function in functions:
                 if m.launch or function.node not in self.program.called:
                     start, marks, m.steps = m.state.checkpoint(), len(m.history), 0
@@ -103,6 +114,20 @@ class Explorer:
                     self._review(m)
                     m.state.undo(start)
                     m.history.rewind(marks)
+
+    def _instance(self, m: Machine, cls: Class, method: Func) -> Obj:
+        """A class's methods become entries in several rounds, so a costly instance is kept for the next."""
+        start = m.state.checkpoint()
+        if kept := self._instances.get(cls):
+            m.world, m.history = kept.world, kept.history
+            m.state.merge(start, [kept.changes])
+            return kept.holder
+        holder = calls.construct(m, cls, _unknown(method))
+        holder.source = Source.GIVEN
+        m.ambient = replace(m.ambient, in_forward=holder.is_module)
+        if m.steps > COSTLY_INSTANCE and len(self._instances) < MOST_INSTANCES:
+            self._instances[cls] = Instance(holder, m.world, m.history, m.state.changes(start))
+        return holder
 
 
 def _is_hook(function: Func) -> bool:

@@ -43,6 +43,8 @@ from gradlint.flow.values import (
 )
 from gradlint.syntax import tree
 
+TESTS = (tree.Compare, tree.Not, tree.Logical)
+
 
 def evaluate(m: Machine, node: tree.Node) -> Value:
     return EVALUATORS[type(node)](m, node)
@@ -123,7 +125,7 @@ def _operation(m: Machine, node: tree.Operation) -> Value:
         ):
             return Obj(graph=Graph.NONE, label=conditions.REMAINDER)
     result = tensors.operate(m, node.name, operands, node)
-    return operands[0] if node.name.endswith("_") and isinstance(operands[0], Param | Grad) else result
+    return operands[0] if node.name.endswith("_") and isinstance(operands[0], (Param, Grad)) else result
 
 
 def _not(m: Machine, node: tree.Not) -> Value:
@@ -138,7 +140,7 @@ def _not(m: Machine, node: tree.Not) -> Value:
 
 
 def _logical(m: Machine, node: tree.Logical) -> Value:
-    if any(isinstance(side, tree.Compare | tree.Not | tree.Logical) for side in (node.left, node.right)):
+    if isinstance(node.left, TESTS) or isinstance(node.right, TESTS):
         return conditions.as_value(conditions.test(m, node))
     left = evaluate(m, node.left)
     test = conditions.truth(m, left)
@@ -225,7 +227,7 @@ def _opaque(m: Machine, node: tree.Opaque) -> Value:
     return data()
 
 
-def _assign(m: Machine, node: tree.Assign) -> Value:
+def assignment(m: Machine, node: tree.Assign) -> Value:
     value = evaluate(m, node.value)
     for target in node.targets:
         statements.assign(m, target, value)
@@ -255,5 +257,5 @@ EVALUATORS: dict[type, Callable[[Machine, Any], Value]] = {
     tree.Yield: _yield,
     tree.Text: _text,
     tree.Opaque: _opaque,
-    tree.Assign: _assign,
+    tree.Assign: assignment,
 }

@@ -115,8 +115,8 @@ def _beside_unknown(cut: Generated, operand: Tensor, rivals: list[Tensor]) -> Cu
 
 
 def fed(operands: Sequence[Tensor], with_cuts: bool = True) -> frozenset[Site]:
-    used = (cut.site for tensor in operands for cut in tensor.cuts if cut.floats and with_cuts)
-    return frozenset(used).union(*(tensor.fed for tensor in operands))
+    used = [cut.site for tensor in operands for cut in tensor.cuts if cut.floats and with_cuts]
+    return frozenset(used).union(*[tensor.fed for tensor in operands])
 
 
 def stepped(cuts: Cuts, site: tree.Node, says: str) -> Cuts:

@@ -56,7 +56,7 @@ def write(m: Machine, name: str, target: Value, result: Value, site: tree.Node) 
             is_recorded = isinstance(option, Param) and not (option.is_detached or m.ambient.off)
             is_member = isinstance(option, Param) and not option.name
             m.record(Written(site, m.path, is_random, is_recorded, m.ambient.read_only, is_member), owner)
-        elif isinstance(option, Tensor | Obj) and option.node:
+        elif isinstance(option, (Tensor, Obj)) and option.node:
             changed = result.node if isinstance(result, Tensor) else None
             m.record(Altered(site, m.path, option.node, "write", m.ambient.off, changed))
 

@@ -79,7 +79,7 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
     if name in ("append", "extend", "insert"):
         optimizers.add_by_hand(m, receiver, Seq.of(args.positional), args.site)
     held = models.contents(receiver)
-    if isinstance(held, Seq | Map) and name in ("append", "extend", "insert", "update", "values", "items"):
+    if isinstance(held, (Seq, Map)) and name in ("append", "extend", "insert", "update", "values", "items"):
         models.adopt(m, receiver, Seq.of(args.positional), args.site)
         return containers.method(m, held, name, args)
     if name in ("forward", "__call__") and receiver.is_module:
@@ -120,7 +120,7 @@ def class_method(m: Machine, cls: Class, name: str, args: Arguments) -> Value:
 def opaque(m: Machine, args: Arguments, receiver: Obj | None = None, callee: Obj | None = None) -> Value:
     """A call of which nothing is known but its arguments."""
     values = args.values
-    is_forward = any(name in fact.keywords for fact in facts.with_effect("forward") for name in args.keywords)
+    is_forward = args.keywords and not facts.keywords("forward").isdisjoint(args.keywords)
     if is_forward and tensors.carried(values):
         return tensors.through_module(m, callee or receiver or Obj(Source.COMPUTED), values, args.site)
     for value in values:

@@ -225,7 +225,7 @@ class Machine:
         if function := next((frame.function for frame in reversed(self.frames) if frame.function), None):
             return bool(function.node.words & words)
         code = [
-            s for s in self.frame.scope.module.body if not isinstance(s, tree.FunctionDef | tree.ClassDef)
+            s for s in self.frame.scope.module.body if not isinstance(s, (tree.FunctionDef, tree.ClassDef))
         ]
         return tree.mentions(words, code)
 

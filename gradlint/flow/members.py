@@ -133,7 +133,7 @@ def _register(m: Machine, holder: Obj, name: str, value: Value, site: tree.Node)
         if isinstance(option, Param) and facts.of_attribute(name) == "weight" and not holder.cls:
             m.record(Replaced(site, m.path, "assignment", option.owner), holder)
             m.record(Loaded(site, m.path), holder)
-        if isinstance(option, Seq | Map | Tensor):
+        if isinstance(option, (Seq, Map, Tensor)):
             if holder.is_module:
                 m.record(Stored(site, m.path, name, option), holder)
         elif holder.is_module or not holder.cls:

@@ -139,7 +139,7 @@ def children(module: Obj) -> Iterator[tuple[str, Obj]]:
         elif key is CONTENTS and isinstance(value, Map):
             named = [(name if isinstance(name, str) else "0", each) for name, each in value.cells.items()]
         else:
-            named = [(key, value)] if isinstance(key, str) and not isinstance(value, Seq | Map) else []
+            named = [(key, value)] if isinstance(key, str) and not isinstance(value, (Seq, Map)) else []
         yield from (
             (name, child) for name, each in named for child in modules_in(each) if module in child.owners
         )
@@ -189,7 +189,7 @@ def modules_in(value: Value, depth: int = 2) -> Iterator[Obj]:
             yield option.wraps or option
         elif isinstance(option, Param) and option.owner.type == PARAMETER:
             yield option.owner
-        elif isinstance(option, Seq | Map) and depth:
+        elif isinstance(option, (Seq, Map)) and depth:
             for each in option.items.values if isinstance(option, Seq) else option.cells.values():
                 yield from modules_in(each, depth - 1)
 
@@ -297,11 +297,11 @@ def escape(m: Machine, values: Iterable[Value], site: tree.Node) -> bool:
         elif isinstance(value, Obj) and (value.is_module or m.marks(value, Trainable)):
             reached.append(value.wraps or value)
         elif isinstance(value, Obj):
-            held = (each for attribute in value.attrs.values() for each in options(attribute))
+            held = [each for inner in value.attrs.values() for each in options(inner)] if value.attrs else ()
             for each in (value, *held):
                 if isinstance(each, Obj) and (
                     each.is_module
-                    or optimizers.is_optimizer(each)
+                    or (each.type and optimizers.is_optimizer(each))
                     or "step" in each.parts
                     or (each is value and each.source is Source.GIVEN and each.graph is Graph.UNKNOWN)
                 ):

@@ -94,7 +94,7 @@ def hold(m: Machine, optimizer: Obj, listed: Value, site: tree.Node) -> None:
 
 
 def _is_known(value: Value) -> bool:
-    return isinstance(value, Param | Map) or bool(
+    return isinstance(value, (Param, Map)) or bool(
         isinstance(value, Tensor) and value.node and value.node.source
     )
 
@@ -190,7 +190,7 @@ def _clip(m: Machine, call: Call) -> Value:
     modules = tuple(each.owner if isinstance(each, Param) else unknown() for each in found)
     limit = call.given("limit")
     is_huge = isinstance(limit, Const) and (
-        limit.value == "inf" or (isinstance(limit.value, int | float) and limit.value >= 1e5)
+        limit.value == "inf" or (isinstance(limit.value, (int, float)) and limit.value >= 1e5)
     )
     only_measures = is_huge or (isinstance(limit, Ref) and limit.name.endswith(".inf"))
     is_part_of_a_step = any(isinstance(f.receiver, Obj) and is_optimizer(f.receiver) for f in m.frames)

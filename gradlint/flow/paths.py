@@ -50,17 +50,17 @@ def contradicts(one: Path, other: Path) -> bool:
     for claim, truth in one:
         if (claim, not truth) in other:
             return True
-        if truth and isinstance(claim, Equals):
-            rivals = (rival for rival, holds in other if holds and isinstance(rival, Equals))
-            if any(rival.subject == claim.subject and rival != claim for rival in rivals):
-                return True
+        if truth and type(claim) is Equals:
+            for rival, holds in other:
+                if holds and type(rival) is Equals and rival.subject == claim.subject and rival != claim:
+                    return True
     return False
 
 
 def subjects(claim: object) -> Iterator[object]:
     """Everything that a claim is about."""
     parts = (claim.if_true,) if hasattr(claim, "if_true") else claim
-    if isinstance(parts, tuple | frozenset):
+    if isinstance(parts, (tuple, frozenset)):
         for part in parts:
             yield from subjects(part)
     else:

@@ -25,7 +25,19 @@ from gradlint.flow.history import Stretch
 from gradlint.flow.machine import Machine, OpenLoop
 from gradlint.flow.marks import Futile
 from gradlint.flow.state import Checkpoint
-from gradlint.flow.values import NEVER, Cut, Graph, Manager, Param, Tensor, Value, clock, join_all, unknown
+from gradlint.flow.values import (
+    NEVER,
+    Cut,
+    Graph,
+    Manager,
+    Param,
+    Seq,
+    Tensor,
+    Value,
+    clock,
+    join_all,
+    unknown,
+)
 from gradlint.syntax import tree
 
 MOST_REPEATS = 12  # of one statement, by the loops around it
@@ -97,7 +109,7 @@ def _loop(m: Machine, node: tree.Loop) -> bool:
     exact = False
     if node.iterable:
         iterable = expressions.evaluate(m, node.iterable)
-        if not _leaves_early(node):
+        if isinstance(iterable, Seq) and iterable.lazy and not _leaves_early(node):
             containers.consume(m, iterable, node.iterable)
         found = containers.iterate(m, iterable)
         rounds, exact = list(found.values), found.exact
@@ -226,6 +238,7 @@ def _definition(m: Machine, node: tree.FunctionDef | tree.ClassDef) -> bool:
 
 
 RUNNERS: dict[type, Callable[[Machine, Any], bool]] = {
+    tree.Assign: lambda m, node: expressions.assignment(m, node) is not NEVER,
     tree.Declare: lambda m, node: True,
     tree.If: _if,
     tree.Loop: _loop,

@@ -62,6 +62,8 @@ NUMERIC_PACKAGES = (
 
 def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
     """None for a function that is not modelled here."""
+    if qualified.startswith("torch."):  # most calls are, and need not try every case
+        return None
     name, given, site = qualified.removeprefix("builtins."), args.positional, args.site
     match name, given:
         case "super", _ if m.frame.function and (owner := m.frame.function.owner) and m.frame.receiver:
@@ -232,4 +234,4 @@ def _copy(m: Machine, value: Value, site: tree.Node) -> Value:
             return models.copy(m, value.wraps or value, site)
         case Obj() if value.graph is Graph.NONE:
             return data()
-    return value if isinstance(value, Const | Tensor) else unknown()
+    return value if isinstance(value, (Const, Tensor)) else unknown()

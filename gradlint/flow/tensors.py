@@ -167,7 +167,7 @@ def method(m: Machine, receiver: Tensor | Param | Grad | Obj, name: str, args: A
         gradients.use(m, receiver, site, only_clears=True)
         m.record(Zeroed(site, m.path, None))
         return receiver
-    if name in ("retain_grad", "detach_") and not isinstance(receiver, Param | Grad):
+    if name in ("retain_grad", "detach_") and not isinstance(receiver, (Param, Grad)):
         for node in nodes_in(m, [receiver], site):
             m.record(Altered(site, m.path, node, name.partition("_")[0], m.ambient.off))
     if name == "requires_grad_":
@@ -182,7 +182,7 @@ def method(m: Machine, receiver: Tensor | Param | Grad | Obj, name: str, args: A
         elif isinstance(receiver, Param) and _converts_nothing(receiver, name, args):
             return receiver
         return operate(m, name, [receiver], site)
-    return function(m, name, replace(args, positional=[receiver, *args.positional]))
+    return function(m, name, Arguments(site, [receiver, *args.positional], args.keywords, args.spread))
 
 
 def casts_to_integers(args: Arguments) -> bool:
@@ -379,19 +379,20 @@ def _under_grad_mode(m: Machine, result: Tensor, site: tree.Node) -> Tensor:
 def _combine(
     m: Machine, kind: str, operands: Sequence[Tensor], site: tree.Node, name: str = "", reduces: bool = False
 ) -> Tensor:
-    graph = max((operand.graph for operand in operands), default=Graph.NONE)
+    graph = max([Graph.NONE, *[operand.graph for operand in operands]])
+    scalars = [each for each in operands if each.scalar]
     scalar = reduces or (
-        any(each.scalar for each in operands)
+        bool(scalars)
         and (
             all(each.scalar or each.given or each == PLAIN for each in operands)
-            or (kind in facts.SUMS and any(each.scalar and each.is_loss for each in operands))
+            or (kind in facts.SUMS and any(each.is_loss for each in scalars))
         )
     )
     is_loss = kind in facts.LINEAR and any(operand.is_loss for operand in operands)
     cuts, terms = generation.combined(m, kind, operands, site, name)
     fed = generation.fed(operands, kind not in facts.SUMS) if graph is Graph.LIVE else frozenset()
     node = None
-    if inputs := tuple(operand.node for operand in operands if operand.node):
+    if inputs := tuple([operand.node for operand in operands if operand.node]):
         node = Node(kind, inputs, site, name, m.path, is_term=scalar or is_loss or kind == "loss")
         if kind == "add" and not m.ambient.off and any(each.site is site for each in inputs if each.inputs):
             m.record(Accumulated(site, m.path, node))

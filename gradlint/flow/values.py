@@ -248,7 +248,7 @@ class Namespace(Value):
     @cached_property
     def mentions(self) -> Counter[str]:
         """How often each attribute's name or literal stands in it."""
-        nodes = (node for node in tree.descend(self.body) if isinstance(node, tree.Attribute | tree.Literal))
+        nodes = (node for node in tree.descend(self.body) if isinstance(node, (tree.Attribute, tree.Literal)))
         return Counter(node.name if isinstance(node, tree.Attribute) else str(node.value) for node in nodes)
 
 

@@ -38,7 +38,6 @@ def analyse(
 
     # The workers are at it while these are imported.
     from gradlint import checks
-    from gradlint.fixes.propose import with_fixes
     from gradlint.flow.entries import Explorer
     from gradlint.flow.machine import Program
 
@@ -54,7 +53,10 @@ def analyse(
         return is_related and not project.settings.excludes(Path(finding.span.filename))
 
     found = [pair for pair in checks.run([event for event, _ in events]) if is_asked_for(pair[0])]
-    found = with_fixes(found, files.chunks.__getitem__)
+    if any(rule(finding.code).fixes for finding, _ in found):
+        from gradlint.fixes.propose import with_fixes  # it imports libcst
+
+        found = with_fixes(found, files.chunks.__getitem__)
     survey = Survey([finding for finding, _ in found], named)
     if request.is_program:
         cells = {id(event): cell for event, cell in events}

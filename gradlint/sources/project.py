@@ -18,6 +18,7 @@ class Project:
         self.settings, self.root = settings, settings.root
         self.disk = Disk(overlay or {})
         self.written = WrittenFiles(self.disk)
+        self._modules: dict[tuple[str, int, Path, Path | None], Path | None] = {}
 
     @cached_property
     def files(self) -> list[Path]:
@@ -51,6 +52,12 @@ class Project:
 
     def find_module(self, name: str, level: int, importer: Path, script: Path | None = None) -> Path | None:
         """The file, or the folder of a namespace package, that an import names."""
+        key = name, level, importer, script
+        if key not in self._modules:
+            self._modules[key] = self._find_module(name, level, importer, script)
+        return self._modules[key]
+
+    def _find_module(self, name: str, level: int, importer: Path, script: Path | None) -> Path | None:
         if level:
             starts = list(self.written.place(importer).parents[level - 1 : level])
         else:

@@ -261,9 +261,9 @@ def descend(*roots: object) -> Iterator[Node]:
         if isinstance(item, Node):
             yield item
             parts: tuple[str, ...] = item.__match_args__
-            pending.extend(getattr(item, part) for part in parts)
-        elif isinstance(item, list | tuple):
-            pending.extend(item)
+            pending += [getattr(item, part) for part in parts]
+        elif isinstance(item, (list, tuple)):
+            pending += item
 
 
 def mentions(words: frozenset[str], block: Block) -> bool:
@@ -273,5 +273,9 @@ def mentions(words: frozenset[str], block: Block) -> bool:
 
 @lru_cache(maxsize=10_000)
 def _words(statement: Node) -> frozenset[object]:
+    if isinstance(statement, FunctionDef):
+        return statement.words.union(*map(_words, statement.decorators))
+    if isinstance(statement, ClassDef):
+        return frozenset().union(*map(_words, statement.body))
     holds = {Name: "id", Attribute: "name", Literal: "value"}
     return frozenset(getattr(node, holds[type(node)]) for node in descend(statement) if type(node) in holds)
