@@ -200,6 +200,7 @@ def _function(m: Machine, function: Func, args: Arguments) -> Value:
 
 def _follow(m: Machine, function: Func, args: Arguments) -> Value:
     node = function.node
+    m.program.unpacked.add(node)
     receiver = function.receiver
     if isinstance(receiver, Obj) and receiver is not m.frame.receiver and m.marks(receiver, Wrapped):
         m.record(Entered(args.site, m.path), receiver)

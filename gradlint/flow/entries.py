@@ -22,7 +22,8 @@ from gradlint.sources.launch import Zero
 from gradlint.syntax import tree
 
 COSTLY_INSTANCE = 60  # steps
-MOST_INSTANCES = 300
+MOST_INSTANCES = 100
+MOST_BODIES = 6_000
 
 
 class Instance(NamedTuple):
@@ -65,6 +66,9 @@ class Explorer:
         except Exception as error:
             self.failures.setdefault(file, error)
         m.state.undo(start)
+        if len(self.program.unpacked) > MOST_BODIES:
+            while self.program.unpacked:
+                self.program.unpacked.pop().drop_body()
 
     def _top_level(self, m: Machine, file: File) -> None:
         source = self.program.load(file)
@@ -91,7 +95,7 @@ class Explorer:
             for node, function in m.functions.items()
             if node not in done and (self.enters_imports or function.scope.module.file in files)
         ]:
-            mentions = Counter(word for each in pending for word in each.node.words - {each.node.name})
+            mentions = Counter(word for each in pending for word in each.node.words if word != each.node.name)
             ready = [each for each in pending if not mentions[each.node.name] or _is_hook(each)] or pending
             groups: dict[Class | Func, list[Func]] = {}
             for function in sorted(ready, key=lambda each: not _is_hook(each)):

@@ -112,7 +112,7 @@ def evaluate(m: Machine, module: Obj, method: Func, args: Arguments) -> None:
 def _a_hook_mentions(module: Obj, words: frozenset[str]) -> bool:
     classes = [module.cls, *module.cls.ancestors] if module.cls else []
     hooks = (f for cls in classes for name, f in cls.cells.items() if str(name).startswith("on_"))
-    return any(isinstance(f, Func) and f.node.words & words for f in hooks)
+    return any(isinstance(f, Func) and f.node.has(words) for f in hooks)
 
 
 def training_step(m: Machine, module: Obj, method: Func, args: Arguments) -> None:
@@ -134,7 +134,7 @@ def training_step(m: Machine, module: Obj, method: Func, args: Arguments) -> Non
     result = calls.call(m, method, args)
     lacks_key = isinstance(result, Map) and not {"loss", REST} & result.cells.keys()
     if (result == NONE or lacks_key) and len(m.history.every(Called)) > calls_before:
-        if not (configure and made == NONE) and not method.node.words & facts.words("backward", "optimizers"):
+        if not (configure and made == NONE) and not method.node.has(facts.words("backward", "optimizers")):
             last = m.last_return if lacks_key and m.last_return else method.node.body[-1]
             m.record(BadHook(last, m.path, "no-loss"))
     elif m.last_return:

@@ -114,6 +114,7 @@ class Program:
     review: Callable[[History], Iterable[Event]]  # is shown each entry as it ends
     events: list[tuple[Event, int | None]] = field(default_factory=list)  # with the cell that was running
     called: set[tree.FunctionDef] = field(default_factory=set)
+    unpacked: set[tree.FunctionDef] = field(default_factory=set)  # those called whose bodies are in memory
     transparent: dict[Hashable, bool] = field(default_factory=dict)  # what is known of decorators
 
 
@@ -223,7 +224,7 @@ class Machine:
     def mentions(self, words: frozenset[str]) -> bool:
         """Whether the running function, or the top level of the running file, has one of the words."""
         if function := next((frame.function for frame in reversed(self.frames) if frame.function), None):
-            return bool(function.node.words & words)
+            return function.node.has(words)
         code = [
             s for s in self.frame.scope.module.body if not isinstance(s, (tree.FunctionDef, tree.ClassDef))
         ]

@@ -161,7 +161,7 @@ def _is_gathered(m: Machine, module: Obj) -> bool:
 def wariness(m: Machine, arm: tree.Block, other: tree.Block) -> paths.Path:
     """An arm is the author's way without ZeRO-3 if its sibling gathers, or it returns before a gather."""
     function, words = m.frame.function, facts.words("gather")
-    if not arm or not (function.node.words & words if function else hints_at_zero3(m, m.frame.scope.module)):
+    if not arm or not (function.node.has(words) if function else hints_at_zero3(m, m.frame.scope.module)):
         return paths.ANYWHERE
     if tree.mentions(words, other) or (isinstance(arm[-1], tree.Return) and not tree.mentions(words, arm)):
         return frozenset({(paths.Wary(), True)})

@@ -56,7 +56,7 @@ def analyse(
     if any(rule(finding.code).fixes for finding, _ in found):
         from gradlint.fixes.propose import with_fixes  # it imports libcst
 
-        found = with_fixes(found, files.chunks.__getitem__)
+        found = with_fixes(found, files.chunks)
     survey = Survey([finding for finding, _ in found], named)
     if request.is_program:
         cells = {id(event): cell for event, cell in events}

@@ -14,15 +14,17 @@ from gradlint.lint.workers import Died, Workers
 from gradlint.sources import documents
 from gradlint.sources.documents import Chunk
 from gradlint.sources.launch import Launches
-from gradlint.sources.reading import Placeholder, Unreadable
+from gradlint.sources.reading import Placeholder, Unreadable, is_notebook
 from gradlint.syntax import packing, tree
 from gradlint.syntax.places import Places
+
+Reader = Callable[[], list[Chunk]]
 
 
 class Files:
     def __init__(self, launches: Launches, workers: Workers, cache: Cache) -> None:
         self.launches, self._workers, self._cache = launches, workers, cache
-        self.chunks: dict[Path, list[Chunk]] = {}
+        self._chunks: dict[Path, Reader] = {}
         self.problems: list[Finding] = []
         self.has_lost_a_worker = False
         self._trees: dict[Path, tree.File] = {}
@@ -31,20 +33,28 @@ class Files:
     def open(self, path: Path, is_urgent: bool = False) -> None:
         """Read a file, and have it parsed meanwhile."""
         project = self.launches.project
-        if path not in self.chunks and path not in project.written.chunks:
-            try:
-                chunks = documents.chunks(path, project.disk.read(path), project.settings.cell_magics)
-            except Unreadable as cause:
-                chunks = []
-                self.problems.append(refused(path, cause))
-            self.add(path, chunks, is_urgent)
+        if path in self._chunks or path in project.written.chunks:
+            return
+        try:
+            content = project.disk.read(path)
+            read = partial(documents.chunks, path, content, project.settings.cell_magics)
+            self.add(path, read(), is_urgent, None if is_notebook(path) else read)
+        except Unreadable as cause:
+            self.add(path, [])
+            self.problems.append(refused(path, cause))
 
-    def add(self, path: Path, chunks: list[Chunk], is_urgent: bool = False) -> None:
-        self.chunks[path] = chunks
-        if chunks := documents.with_appends_joined(chunks):
-            homes = self.launches.read_chunks(path, chunks)
-            packed = self._ask("parse", str(path), [chunk.python for chunk in chunks], is_urgent)
-            self._pending[path] = partial(self._unpack, path, list(zip(chunks, homes, strict=True)), packed)
+    def add(
+        self, path: Path, chunks: list[Chunk], is_urgent: bool = False, read: Reader | None = None
+    ) -> None:
+        """A script is kept as its bytes, since text takes up to four times the room."""
+        self._chunks[path] = read or chunks.copy
+        if joined := documents.with_appends_joined(chunks):
+            homes = self.launches.read_chunks(path, joined)
+            packed = self._ask("parse", str(path), [chunk.python for chunk in joined], is_urgent)
+            self._pending[path] = partial(self._unpack, path, read or joined.copy, homes, packed)
+
+    def chunks(self, path: Path) -> list[Chunk]:
+        return self._chunks[path]()
 
     def load(self, path: Path) -> tree.File:
         if path not in self._trees:
@@ -52,20 +62,20 @@ class Files:
             self._pending.pop(self.launches.project.written.home(path), lambda: None)()
         return self._trees.setdefault(path, tree.File())
 
-    def _unpack(self, path: Path, parts: list[tuple[Chunk, Path]], packed: Callable[[], list[str]]) -> None:
+    def _unpack(self, path: Path, read: Reader, homes: list[Path], packed: Callable[[], list[str]]) -> None:
         try:
             answers = packed()
         except Died as how:
             self.problems.append(unreadable(path, f"the parser's process died on it ({how})"))
             return
-        for (chunk, home), answer in zip(parts, answers, strict=True):
+        for number, (chunk, home, answer) in enumerate(zip(read(), homes, answers, strict=True)):
             file = self._trees.setdefault(home, tree.File())
             if answer.startswith("{"):
                 row, cause = json.loads(answer).values()
                 code = "GL003" if chunk.cell else "GL002"
                 self.problems.append(rule(code).finding("syntax", chunk.span_of(row), cause=cause))
             else:
-                body, words = packing.unpack(answer, Places(chunk, partial(self._positions, chunk)))
+                body, words = packing.unpack(answer, Places(partial(_nth, read, number), self._positions))
                 file.cells.append((None if chunk.writes else chunk.cell, body))
                 file.words |= words
 
@@ -94,6 +104,10 @@ class Files:
             return found
 
         return answers
+
+
+def _nth(read: Reader, number: int) -> Chunk:
+    return read()[number]
 
 
 def refused(path: Path, cause: Unreadable) -> Finding:

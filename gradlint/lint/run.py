@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import gc
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -12,21 +10,20 @@ from gradlint.core.catalog import rule
 from gradlint.core.finding import Span, in_order
 from gradlint.core.survey import Progress, Survey
 from gradlint.lint import cache
+from gradlint.lint.heap import collecting_between_entries
 from gradlint.lint.request import Request
 from gradlint.lint.results import Results
 from gradlint.lint.stack import on_a_deep_stack
 from gradlint.sources.project import Project
 
-atexit.register(gc.freeze)  # or Python would take the interpreter's heap apart before it ends
-
 
 def lint(request: Request, progress: Progress | None = None) -> Survey:
     """All that there is to find. `Policy` says what of it is shown."""
-    return on_a_deep_stack(lambda: _lint(request, progress or (lambda *_: None)))
+    with collecting_between_entries(progress or (lambda *_: None)) as tell:
+        return on_a_deep_stack(lambda: _lint(request, tell))
 
 
 def _lint(request: Request, progress: Progress) -> Survey:
-    gc.set_threshold(200_000)  # the interpreter makes millions of objects, and few cycles
     survey = Survey()
     present = [path for path in request.roots if os.path.lexists(path) or path in request.overlay]
     for path in request.roots.keys() - present:

@@ -298,7 +298,7 @@ class Lowering:
         ]
         outer_words, outer_yields, self.words, self.yields = self.words, self.yields, set(), False
         first = len(self.nodes) + 1
-        lowered = t.FunctionDef(name, parameters, body(), decorators, frozenset(self.words), self.yields)
+        lowered = t.FunctionDef(name, parameters, body(), decorators, tuple(self.words), self.yields)
         if name:
             self.bodies[len(self.nodes) + 1] = range(first, len(self.nodes) + 1)
         outer_words |= self.words

@@ -38,7 +38,7 @@ READERS: dict[str, Callable[[Nodes, Any], object]] = {
     "list[tuple[str | None, Node]]": lambda nodes, pairs: [(key, nodes[value]) for key, value in pairs],
     "list[tuple[Node | None, Node]]": lambda nodes, pairs: [(nodes.get(k), nodes[v]) for k, v in pairs],
     "str": lambda _, text: sys.intern(text),
-    "frozenset[str]": lambda _, words: frozenset(map(sys.intern, words)),
+    "tuple[str, ...]": lambda _, words: tuple(map(sys.intern, words)),
 }
 PLANS = [
     [
@@ -92,5 +92,6 @@ def _nodes(rows: list[list[Any]], origin: tree.Origin) -> Nodes:
         node = nodes[serial] = kind(*parts)
         node.origin, node.serial = origin, serial
         if later and isinstance(node, tree.FunctionDef):
-            node.put_off(later)
+            node.make_body = later
+            node.drop_body()
     return nodes

@@ -14,8 +14,12 @@ from gradlint.sources.documents import Chunk
 class Places:
     """Positions cost several times the parse, so they are asked for only when a finding needs one."""
 
-    def __init__(self, chunk: Chunk, positions: Callable[[], str | None]) -> None:
-        self.chunk, self._positions = chunk, positions
+    def __init__(self, chunk: Callable[[], Chunk], positions: Callable[[Chunk], str | None]) -> None:
+        self._chunk, self._positions = chunk, positions
+
+    @cached_property
+    def chunk(self) -> Chunk:
+        return self._chunk()
 
     def locate(self, serial: int) -> Span:
         if not self._ranges:
@@ -42,5 +46,5 @@ class Places:
 
     @cached_property
     def _ranges(self) -> list[list[int]]:
-        ranges: list[list[int]] = json.loads(self._positions() or "[]")
+        ranges: list[list[int]] = json.loads(self._positions(self.chunk) or "[]")
         return ranges

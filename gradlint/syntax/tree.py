@@ -216,22 +216,25 @@ class FunctionDef(Node):
     parameters: list[Parameter]
     body: Block
     decorators: list[Node]
-    words: frozenset[str]  # the names, attributes and short strings in it
+    words: tuple[str, ...]  # the names, attributes and short strings in it
     is_generator: bool
-    _make_body: Callable[[], Block] = field(init=False, repr=False)
+    make_body: Callable[[], Block] | None = field(default=None, init=False, repr=False)
 
-    def put_off(self, make_body: Callable[[], Block]) -> None:
-        """Have the body made when it is first read."""
-        self._make_body = make_body
-        del self.body
+    def has(self, words: frozenset[str]) -> bool:
+        return not words.isdisjoint(self.words)
+
+    def drop_body(self) -> None:
+        """It is made when it is next read. A lambda keeps its own."""
+        if self.make_body:
+            self.body = []
+            del self.body
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Block:
             if name != "body":
                 raise AttributeError(name)
-            self.body = self._make_body()
-            del self._make_body
+            self.body = self.make_body()
             return self.body
 
 
@@ -274,7 +277,7 @@ def mentions(words: frozenset[str], block: Block) -> bool:
 @lru_cache(maxsize=10_000)
 def _words(statement: Node) -> frozenset[object]:
     if isinstance(statement, FunctionDef):
-        return statement.words.union(*map(_words, statement.decorators))
+        return frozenset(statement.words).union(*map(_words, statement.decorators))
     if isinstance(statement, ClassDef):
         return frozenset().union(*map(_words, statement.body))
     holds = {Name: "id", Attribute: "name", Literal: "value"}
