@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+# Compiling all that pip installs takes minutes, so only what is imported is compiled, once.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-adapters lint picture
 
@@ -29,7 +31,7 @@ picture: .venv/ready
 
 .venv/ready: pyproject.toml requirements-test.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-test.txt -e ".[live]"
+	$(BIN)/pip install --quiet --no-compile -r requirements-test.txt -e ".[live]"
 	touch $@
 
 .venv-adapters/ready: requirements-adapters.txt

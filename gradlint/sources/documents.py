@@ -67,7 +67,7 @@ def chunks(path: Path, data: bytes, magics: Collection[str] = ()) -> list[Chunk]
     except (SyntaxError, UnicodeError, LookupError) as error:
         advice = "save it as UTF-8, or name its encoding in a coding line"
         raise Unreadable(f"its text cannot be decoded ({error.__context__ or error}); {advice}") from error
-    if CELL_MARKER.search(text) and lines.syntax_error(text):
+    if "%%" in text and CELL_MARKER.search(text) and lines.syntax_error(text):
         return [_script_of_cells(str(path), text, read_as_python)]
     return [Chunk(str(path), None, text, text)]
 

@@ -16,12 +16,12 @@ from gradlint.trace.intercept import Patches, wrap
 from gradlint.trace.releases import is_compiled_call, never_compile
 
 DYNAMO = "torch._dynamo.eval_frame"
-_is_tracing, _has_transforms = torch._C._is_tracing, torch._C._are_functorch_transforms_active
+is_jit_tracing, _has_transforms = torch._C._is_tracing, torch._C._are_functorch_transforms_active
 
 
 def is_transforming() -> bool:
     """Whether torch's calls are being recorded or rewritten, so that a look at a tensor would be too."""
-    return _is_tracing() or _has_transforms() or torch.compiler.is_compiling()
+    return is_jit_tracing() or _has_transforms() or torch.compiler.is_compiling()
 
 
 class Compiled:

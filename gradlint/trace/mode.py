@@ -18,7 +18,7 @@ from torch.nn import Parameter
 from gradlint.core import facts
 from gradlint.core.finding import Span
 from gradlint.trace import intercept
-from gradlint.trace.compilers import is_transforming
+from gradlint.trace.compilers import is_jit_tracing, is_transforming
 from gradlint.trace.intercept import (
     DIFFERENTIATE,
     REDUCTIONS,
@@ -73,7 +73,8 @@ class Mode(Observer):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_dynamo_compiling() or not (self.active and self.run.is_deep):
+        # `torch.jit.trace` records the line of each call, and requires two runs to agree.
+        if is_dynamo_compiling() or is_jit_tracing() or not (self.active and self.run.is_deep):
             return func(*args, **kwargs)
         if self.is_updating and func is not Tensor.zero_:
             return func(*args, **kwargs)
@@ -190,7 +191,7 @@ def _has_partitions(values: Sequence[Any]) -> bool:
 
 
 def _is_wide(result: Tensor) -> bool:
-    """A sum of such tensors is a residual, not a loss. TorchScript would record a look at a size."""
+    """A sum of such tensors is a residual, not a loss. A transform would record a look at a size."""
     return is_transforming() or result.numel() > 1
 
 

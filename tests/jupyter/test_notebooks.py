@@ -22,6 +22,7 @@ def test_every_notebook_is_tested():
     assert {path.stem for path in (ROOT / "notebooks").glob("*.ipynb")} == EXPECTED.keys()
 
 
+@pytest.mark.xdist_group("notebooks")  # or a second worker would wait while DeepSpeed compiles its operators
 @pytest.mark.parametrize("name", EXPECTED)
 def test_notebook(name, execute):
     path = ROOT / "notebooks" / f"{name}.ipynb"

@@ -11,7 +11,6 @@ from support import CASES, gradlint
 
 from gradlint.api import Report
 from gradlint.cli.output import Output
-from gradlint.core.finding import Severity
 from gradlint.core.observation import LossTerm, Status, Trace
 from gradlint.report import html, terminal
 
@@ -139,7 +138,7 @@ def test_users_text_stays_text():
 def test_a_console_without_the_glyphs_still_gets_the_report(tmp_path, monkeypatch):
     with (tmp_path / "out").open("w", encoding="cp1252") as console:
         monkeypatch.setattr("sys.stdout", console)
-        Output("full", None, Severity.NOTE).write(*troubled())
+        Output("full", None).write(*troubled())
     assert "? 2 unreached" in (tmp_path / "out").read_text("cp1252")
 
 
