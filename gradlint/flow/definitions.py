@@ -35,6 +35,8 @@ def _function(m: Machine, node: tree.FunctionDef) -> Value:
             plain = function
     if node.name:
         m.functions[node] = plain
+        if plain.scope.parent and (outer := m.function):
+            outer.node.keep_body()  # functions are told apart by their nodes
     return function
 
 

@@ -221,9 +221,14 @@ class Machine:
         ]
         return sorted(found, key=lambda mark: mark.time)
 
+    @property
+    def function(self) -> Func | None:
+        """The innermost that is running."""
+        return next((frame.function for frame in reversed(self.frames) if frame.function), None)
+
     def mentions(self, words: frozenset[str]) -> bool:
         """Whether the running function, or the top level of the running file, has one of the words."""
-        if function := next((frame.function for frame in reversed(self.frames) if frame.function), None):
+        if function := self.function:
             return function.node.has(words)
         code = [
             s for s in self.frame.scope.module.body if not isinstance(s, (tree.FunctionDef, tree.ClassDef))

@@ -229,6 +229,9 @@ class FunctionDef(Node):
             self.body = []
             del self.body
 
+    def keep_body(self) -> None:
+        self.body, self.make_body = self.body, None
+
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Block:
