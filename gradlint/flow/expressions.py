@@ -186,7 +186,7 @@ def _mapping(m: Machine, node: tree.Mapping) -> Value:
 def _comprehension(m: Machine, node: tree.Comprehension) -> Value:
     outer = m.frame
     scope = Scope(outer.scope, outer.scope.module)
-    frame = Frame(scope, m.state.checkpoint(), outer.function, outer.receiver, collects=True)
+    frame = Frame(scope, m.state.checkpoint(), outer.function, outer.receiver)
     with m.entering(frame):
         statements.run(m, node.body)
     m.state.keep(frame.scope.cells, frame.start)

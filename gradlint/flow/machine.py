@@ -77,7 +77,6 @@ class Frame:
     function: Func | None = None
     receiver: Value | None = None
     owner: Class | None = None  # the class whose body is running
-    collects: bool = False  # it is a comprehension's, so one round leaves nothing for the next
     returns: list[tuple[Changes, Value]] = field(default_factory=list)
     yields: list[tuple[Value, Ambient]] = field(default_factory=list)
     paused: int = 0  # the length of the history at the last `yield`

@@ -16,6 +16,7 @@ from gradlint.flow import (
     imports,
     in_place,
     members,
+    models,
     paths,
     sharding,
     tensors,
@@ -27,8 +28,10 @@ from gradlint.flow.marks import Futile
 from gradlint.flow.state import Checkpoint
 from gradlint.flow.values import (
     NEVER,
+    REST,
     Cut,
     Graph,
+    Items,
     Manager,
     Param,
     Seq,
@@ -118,10 +121,10 @@ def _loop(m: Machine, node: tree.Loop) -> bool:
     if len(rounds) * m.repeats > MOST_REPEATS or m.exhausted:
         rounds, exact = [join_all(rounds)], False
     in_order = exact or len(rounds) == 1
-    is_twice = not exact and len(rounds) == 1 and m.repeats < 4 and not (m.exhausted or m.frame.collects)
+    is_twice = not exact and len(rounds) == 1 and m.repeats < 4 and not m.exhausted
     rounds *= 1 + is_twice
 
-    start, path, repeats = m.state.checkpoint(), m.path, m.repeats
+    start, path, repeats, yielded = m.state.checkpoint(), m.path, m.repeats, len(m.frame.yields)
     m.repeats *= max(len(rounds), 1)
     leaving, whole = [], Stretch(node)
     for number, item in enumerate(rounds):
@@ -143,7 +146,9 @@ def _loop(m: Machine, node: tree.Loop) -> bool:
         m.path = path
         if in_order and not loop.continues:
             break
-        if is_twice and not (number or m.history.is_eventful(marks) or _carries_over(m, start)):
+        if is_twice and not (
+            number or m.history.is_eventful(marks) or _carries_over(m, start) or _collects(m, start, yielded)
+        ):
             break
     whole.end = next(clock)
     m.state.merge(start, [m.state.changes(start), *leaving])
@@ -154,6 +159,15 @@ def _loop(m: Machine, node: tree.Loop) -> bool:
 def _carries_over(m: Machine, start: Checkpoint) -> bool:
     """Whether a round has changed a variable or an attribute that was there before it."""
     return any(isinstance(key, str) for key in m.state.overwritten(start))
+
+
+def _collects(m: Machine, start: Checkpoint, yielded: int) -> bool:
+    """Whether a round has made and kept what may be a module. One alone would be every item at once."""
+    kept = [value for value, _ in m.frame.yields[yielded:]]
+    for (cells, key), value in m.state.changes(start).items():
+        if key is REST and cells.born < start.time:
+            kept += value.values if isinstance(value, Items) else [value]
+    return any(module.born > start.time for value in kept for module in models.modules_in(value))
 
 
 def _is_plain_data(value: Value) -> bool:
