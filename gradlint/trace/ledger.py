@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from gradlint.core.finding import Span
@@ -18,7 +19,7 @@ from gradlint.trace.weak import WeakTable
 
 MOST_BOOKS = 8  # for one line, since an inner loop may make an optimizer at every step
 MOST_PASSES = 256  # routing and dropped layers reach other leaves at every step
-HISTORY = ("is_parameter", "born", "trainable", "frozen", "unfrozen", "flag", "converted_at", "is_loaded")
+HISTORY = ("born", "trainable", "frozen", "unfrozen", "flag", "converted_at", "is_loaded")
 grad_of = torch.Tensor.grad.__get__  # type: ignore[union-attr]  # unseen by the watch on `Parameter.grad`
 
 
@@ -39,6 +40,7 @@ class Layer(NamedTuple):
 class Entry:
     """A parameter, or any other leaf of a graph."""
 
+    kind: type
     is_parameter: bool
     born: Origin | None = None
     bit: int = 0
@@ -64,6 +66,10 @@ class Entry:
     gradient: float | None = None
     nonzero: bool = False  # whether any of its gradients was
     is_stuck: bool = False  # no step changed it
+
+    def fits(self, tensor: torch.Tensor) -> bool:
+        """Whether it can be this tensor's. A lazy or a swapped parameter turns into a plain `Parameter`."""
+        return self.is_parameter == isinstance(tensor, Parameter) and type(tensor) in (self.kind, Parameter)
 
     @property
     def born_at(self) -> Span | None:
@@ -160,7 +166,12 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 class Ledger:
-    """Parameters are known by id only: a weak reference to one would break `swap_tensors`."""
+    """Tensors are known by id, since a weak reference to one stands in the way of `swap_tensors`.
+
+    A dead tensor's id goes to a new one, whose record must start afresh. A parameter's birth is seen, or else
+    its class differs. Nothing marks the birth of a plain leaf, so those that an optimizer holds do get a weak
+    reference. The others are inputs, new at each step: sharing records keeps their number down.
+    """
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []  # those that have a bit, in its order
@@ -168,26 +179,37 @@ class Ledger:
         self.passes: dict[tuple[Span, int | None], Pass] = {}
         self.optimizers: WeakTable[Optimizer, Book] = WeakTable()
         self._by_id: dict[int, Entry] = {}
+        self._held_leaves: WeakTable[torch.Tensor, Entry] = WeakTable()
         self._books_at: Counter[Span | None] = Counter()
 
     def inherit(self, earlier: Ledger) -> None:
         """Take over where things came from, but not how they have fared."""
         for key, old in earlier._by_id.items():
             if old.is_parameter:
-                self._by_id[key] = Entry(**{name: getattr(old, name) for name in HISTORY})
+                self._by_id[key] = Entry(old.kind, True, **{name: getattr(old, name) for name in HISTORY})
         for optimizer, book in earlier.optimizers.items():
             self.book(optimizer, book.made).scheduled_at = book.scheduled_at
 
     def note_birth(self, parameter: torch.Tensor, origin: Origin | None) -> None:
         """This also forgets the dead parameter that had the same id."""
-        self._by_id[id(parameter)] = Entry(True, origin, trainable=parameter.requires_grad)
+        self._by_id[id(parameter)] = Entry(type(parameter), True, origin, trainable=parameter.requires_grad)
 
     def entry(self, tensor: torch.Tensor) -> Entry:
-        found = self._by_id.get(id(tensor))
-        if found is None:
-            is_parameter = isinstance(tensor, torch.nn.Parameter)
-            found = self._by_id[id(tensor)] = Entry(is_parameter, trainable=tensor.requires_grad)
+        found = self._by_id.get(id(tensor)) or self._held_leaves.get(tensor)
+        if found is None or not found.fits(tensor):
+            found = Entry(type(tensor), isinstance(tensor, Parameter), trainable=tensor.requires_grad)
+            self._by_id[id(tensor)] = found
         return found
+
+    def let_go(self, tensor: torch.Tensor) -> None:
+        """Drop the weak reference to it, if there is one, and keep its record."""
+        if entry := self._held_leaves.get(tensor):
+            self._by_id[id(tensor)] = entry
+            self._held_leaves.discard(tensor)
+
+    def let_all_go(self) -> None:
+        for tensor, _ in self._held_leaves.items():
+            self.let_go(tensor)
 
     def bit(self, tensor: torch.Tensor) -> int:
         return self.entry(tensor).bit or self.enlist(tensor).bit
@@ -238,5 +260,8 @@ class Ledger:
         find = self.enlist if book.is_kept else self.entry
         book.groups = [list(map(find, group["params"])) for group in optimizer.param_groups]
         book.entries = [entry for group in book.groups for entry in group]
-        for entry in book.entries:
+        for entry, tensor in zip(book.entries, parameters_of(optimizer), strict=True):
             entry.held = True
+            if not entry.is_parameter:
+                self._held_leaves[tensor] = entry
+                self._by_id.pop(id(tensor), None)

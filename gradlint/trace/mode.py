@@ -65,7 +65,6 @@ class Mode(Observer):
     def patch(self) -> None:
         patches = self.run.deep
         intercept.keep_fast_paths(patches)
-        intercept.wrap(patches, torch.utils, "swap_tensors", self._swap_tensors)
         intercept.wrap(patches, torch.utils.checkpoint, "check_backward_validity", self._checkpoint)
         intercept.wrap(patches, type(torch.autograd.Variable), "__call__", self._variable)
         for name in unseen_collectives():
@@ -175,11 +174,6 @@ class Mode(Observer):
         if self.run.is_deep and intercept.is_on_this_thread(self):
             return self._follow(name, func, args, kwargs, sys._getframe())
         return func(*args, **kwargs)
-
-    def _swap_tensors(self, swap: Callable[..., None], t1: torch.Tensor, t2: torch.Tensor) -> None:
-        for tensor in (t1, t2):  # it refuses a tensor that has a weak reference
-            self.run.provenance.tags.discard(tensor)
-        swap(t1, t2)
 
     def _checkpoint(self, check: Callable[..., None], inputs: Any) -> None:
         self.run.safely(self.run.provenance.note_checkpoint, inputs)

@@ -11,6 +11,7 @@ import math
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -99,6 +100,7 @@ class Tracer:
         self.run.safely(self._conclude, error)
         self.run.is_observing = False
         self.run.provenance.tags.clear()
+        self.run.ledger.let_all_go()
 
     def remove(self) -> None:
         """Take everything out of torch. It does no harm to do so twice."""
@@ -115,6 +117,7 @@ class Tracer:
         intercept.add_hook(run.cheap, _global_optimizer_post_hooks, self._after_step)
         intercept.wrap(run.cheap, torch.autograd, "backward", self._backward)
         intercept.wrap(run.cheap, Optimizer, "zero_grad", self._mode.unwatched)
+        intercept.wrap(run.cheap, weakref, "getweakrefs", self._references_of_others)
         self._compiled.watch()
         run.before(grad_mode.set_grad_enabled, "__init__", self._switching)
         run.before(grad_mode.inference_mode, "__enter__", self._entering_inference)
@@ -182,6 +185,12 @@ class Tracer:
     def _tell(self, event: str, *args: Any) -> None:
         for watcher in self._watchers:
             getattr(watcher, event)(*args)
+
+    def _references_of_others(self, find: Callable[[Any], list[Any]], target: Any) -> list[Any]:
+        """`swap_tensors` asks, and refuses a tensor that has any. So ours are dropped first."""
+        self.run.provenance.tags.discard(target)
+        self.run.ledger.let_go(target)
+        return find(target)
 
     def _switching(self, context: object, mode: bool) -> None:
         self.run.provenance.grad_mode_changed()

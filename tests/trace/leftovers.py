@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import warnings
+import weakref
 from collections import Counter
 from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
@@ -31,7 +32,7 @@ OWNERS = (
     *(torch.autograd, torch.autograd.Function, torch.autograd.graph, torch.autograd.grad_mode),
     *(each for each in vars(torch.autograd.grad_mode).values() if isinstance(each, type)),
     *(nn.utils, nn.utils.clip_grad, torch.utils, torch.utils.checkpoint, torch.overrides),
-    *(torch.distributed, torch.serialization, warnings),
+    *(torch.distributed, torch.serialization, warnings, weakref),
 )
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 

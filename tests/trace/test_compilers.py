@@ -1,6 +1,7 @@
 """Code that torch compiles, records or transforms gives the same values under the tracer."""
 
 import pickle
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -116,5 +117,5 @@ def test_the_loss_around_a_compiled_model_is_still_traced(device):
 
 def test_a_patched_function_can_be_sent_to_a_worker():
     with gradlint.watch():
-        functions = [torch.nn.utils.clip_grad_value_, torch.autograd.backward, torch.utils.swap_tensors]
+        functions = [torch.nn.utils.clip_grad_value_, torch.autograd.backward, weakref.getweakrefs]
         assert pickle.loads(pickle.dumps(functions)) == functions
