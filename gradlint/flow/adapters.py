@@ -9,6 +9,7 @@ from gradlint.core import facts
 from gradlint.core.events import Injection, Site, Target
 from gradlint.flow import containers, layers, models
 from gradlint.flow.effects import Call, constructor, effect
+from gradlint.flow.joins import unwrapped
 from gradlint.flow.machine import Machine
 from gradlint.flow.marks import (
     AdapterAdded,
@@ -20,7 +21,7 @@ from gradlint.flow.marks import (
     Trainable,
     Wrapped,
 )
-from gradlint.flow.values import NONE, REST, Const, Obj, Ref, Source, Value, data, options, unwrapped
+from gradlint.flow.values import NONE, REST, Const, Obj, Ref, Source, Value, data, options
 from gradlint.syntax import tree
 
 MOST_MODULES = 2000

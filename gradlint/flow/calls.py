@@ -18,6 +18,7 @@ from gradlint.flow import (
     stdlib,
     tensors,
 )
+from gradlint.flow.joins import join_all, sequence
 from gradlint.flow.machine import Arguments, Frame, Machine
 from gradlint.flow.marks import Action, Constructed, Entered, Wrapped
 from gradlint.flow.values import (
@@ -46,7 +47,6 @@ from gradlint.flow.values import (
     Tensor,
     Value,
     data,
-    join_all,
     options,
     unknown,
 )
@@ -220,7 +220,7 @@ def _follow(m: Machine, function: Func, args: Arguments) -> Value:
     if function.kind == "contextmanager":
         return _manager(m, before, frame)
     if node.is_generator:
-        return Seq.of((value for value, _ in frame.yields), exact=False)
+        return sequence((value for value, _ in frame.yields), exact=False)
     return join_all(value for _, value in frame.returns)
 
 
@@ -254,7 +254,7 @@ def _bind(m: Machine, node: tree.FunctionDef, positional: list[Value], args: Arg
         name = parameter.name
         if parameter.kind == "*":
             spread = containers.iterate(m, args.spread).values if args.spread else ()
-            cells[name], remaining = Seq.of([*remaining, *spread], exact=not spread), []
+            cells[name], remaining = sequence([*remaining, *spread], exact=not spread), []
         elif parameter.kind == "**":
             cells[name] = Map(Cells([*keywords.items(), *([(REST, args.spread)] if args.spread else [])]))
         elif remaining and not parameter.kind:

@@ -8,6 +8,7 @@ from operator import is_not
 
 from gradlint.core import facts
 from gradlint.flow import calls, in_place, members, models, optimizers, paths, tensors
+from gradlint.flow.joins import items, join, join_all, sequence, unwrapped
 from gradlint.flow.machine import Arguments, Machine
 from gradlint.flow.marks import Spent
 from gradlint.flow.paths import ANYWHERE, Path
@@ -32,11 +33,7 @@ from gradlint.flow.values import (
     Tensor,
     Value,
     data,
-    items,
-    join,
-    join_all,
     unknown,
-    unwrapped,
 )
 from gradlint.sources.shell import UNKNOWN
 from gradlint.syntax import tree
@@ -91,7 +88,7 @@ def consume(m: Machine, iterable: Value, site: tree.Node) -> None:
 
 def concatenate(m: Machine, parts: list[Value]) -> Seq:
     found = [part.items if isinstance(part, Seq) else iterate(m, part) for part in parts]
-    return Seq.of((settled(m, v) for each in found for v in each.values), all(each.exact for each in found))
+    return sequence((settled(m, v) for each in found for v in each.values), all(each.exact for each in found))
 
 
 def unpack(m: Machine, value: Value, count: int, star: int | None) -> list[Value]:
@@ -104,7 +101,7 @@ def unpack(m: Machine, value: Value, count: int, star: int | None) -> list[Value
         return values
     if found.exact and star is not None and len(values) >= count - 1:
         end = len(values) - (count - star - 1)
-        return [*values[:star], Seq.of(values[star:end]), *values[end:]]
+        return [*values[:star], sequence(values[star:end]), *values[end:]]
     if isinstance(value, Obj):
         return [value.part(f"[{position}]") for position in range(count)]
     return [value if isinstance(value, Tensor) else picked(join_all(values))] * count
@@ -118,7 +115,7 @@ def item(m: Machine, holder: Value, index: Value, site: tree.Subscript) -> Value
             if exact and isinstance(key, int) and -len(values) <= key < len(values):
                 return values[key]
             if isinstance(site.index, tree.Opaque):  # a slice
-                return Seq.of(map(picked, values), exact=False)
+                return sequence(map(picked, values), exact=False)
             return picked(join_all(values))
         case Map():
             return _entry(holder, key) or unknown()
@@ -199,14 +196,14 @@ def method(m: Machine, holder: Seq | Map, name: str, args: Arguments) -> Value:
     if isinstance(holder, Map):
         return _map_method(m, holder, name, given, args)
     if name in ("append", "add", "insert", "extend", "update") and given:
-        added = given[-1] if name in ("extend", "update") else Seq.of(given[-1:])
+        added = given[-1] if name in ("extend", "update") else sequence(given[-1:])
         # Inside a loop, this one call stands for any number of them.
         exact = name in ("append", "extend") and not any(frame.loops for frame in m.frames)
         grown = concatenate(m, [holder, added]).items
         m.state.set(holder.cells, REST, items(grown.values, grown.exact and exact))
         return NONE
     if name == "copy":
-        return Seq.of(holder.items.values, holder.items.exact)
+        return sequence(holder.items.values, holder.items.exact)
     if name in ("pop", "remove", "clear", "sort", "reverse"):
         values = holder.items.values
         holder.cells[REST] = items(map(picked, values), holder.items.exact)  # on the other paths, too
@@ -221,11 +218,11 @@ def _map_method(m: Machine, holder: Map, name: str, given: list[Value], args: Ar
     exact = all(isinstance(key, Const) for key in keys)
     match name, given:
         case "values", []:
-            return Seq.of(holder.cells.values(), exact)
+            return sequence(holder.cells.values(), exact)
         case "keys", []:
-            return Seq.of(keys, exact)
+            return sequence(keys, exact)
         case "items", []:
-            return Seq.of(map(Seq.of, zip(keys, holder.cells.values(), strict=True)), exact)
+            return sequence(map(sequence, zip(keys, holder.cells.values(), strict=True)), exact)
         case "pop" | "clear", []:
             for key, value in list(holder.cells.items()):
                 m.state.set(holder.cells, key, picked(value))
@@ -286,5 +283,5 @@ def _each_parameter(value: Value, change: Callable[[Param], Param], depth: int =
     if type(value) is Seq and depth and value.items.exact:
         changed = [_each_parameter(each, change, depth - 1) for each in value.items.values]
         if any(map(is_not, changed, value.items.values)):
-            return Seq.of(changed)
+            return sequence(changed)
     return value

@@ -6,25 +6,10 @@ from gradlint.core import facts
 from gradlint.core.events import CutKind
 from gradlint.flow import calls, containers, in_place, optimizers, sharding, tensors, zero_stage
 from gradlint.flow.effects import Call, constructor, effect
+from gradlint.flow.joins import items, join_all, sequence, unwrapped
 from gradlint.flow.machine import Arguments, Machine
 from gradlint.flow.marks import Collective, Replaced, Unwrapped, Wrapped
-from gradlint.flow.values import (
-    NONE,
-    REST,
-    Const,
-    Cut,
-    Graph,
-    Obj,
-    Ref,
-    Seq,
-    Source,
-    Value,
-    data,
-    items,
-    join_all,
-    options,
-    unwrapped,
-)
+from gradlint.flow.values import NONE, REST, Const, Cut, Graph, Obj, Ref, Seq, Source, Value, data, options
 from gradlint.syntax import tree
 
 RANK = "rank"  # the label of a value that tells the ranks apart
@@ -79,7 +64,7 @@ def _accelerator(m: Machine, call: Call) -> None:
 
 @effect("spawn")
 def _spawn(m: Machine, call: Call) -> Value:
-    given = containers.concatenate(m, [call.given("arguments") or Seq.of([])]).items
+    given = containers.concatenate(m, [call.given("arguments") or sequence([])]).items
     first = [Obj(graph=Graph.NONE, label=RANK)] if "passes-rank" in call.fact.traits else []
     known, rest = (given.values, None) if given.exact else ((), Obj())
     calls.call(m, call.value("function"), Arguments(call.site, [*first, *known], spread=rest))
@@ -97,7 +82,7 @@ def _prepare(m: Machine, call: Call) -> Value:
         return _wrapper(module)
 
     results = [join_all(map(prepared, options(value))) for value in call.args.positional]
-    return results[0] if len(results) == 1 else Seq.of(results, exact=not call.args.spread)
+    return results[0] if len(results) == 1 else sequence(results, exact=not call.args.spread)
 
 
 @effect("unwrap-call")

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from gradlint.core.facts import Fact
+from gradlint.flow.joins import unwrapped
 from gradlint.flow.machine import Arguments, Machine
-from gradlint.flow.values import Const, Obj, Value, options, unknown, unwrapped
+from gradlint.flow.values import Const, Obj, Value, options, unknown
 from gradlint.syntax import tree
 
 

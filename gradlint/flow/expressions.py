@@ -20,6 +20,7 @@ from gradlint.flow import (
     statements,
     tensors,
 )
+from gradlint.flow.joins import sequence
 from gradlint.flow.machine import Arguments, Frame, Machine
 from gradlint.flow.paths import Path, Wary
 from gradlint.flow.values import (
@@ -117,7 +118,7 @@ def _operation(m: Machine, node: tree.Operation) -> Value:
         case "add", [left, right] if any(isinstance(o, Seq) for o in options(left) + options(right)):
             return containers.concatenate(m, [left, right])
         case "mul", [Seq() as repeated, _]:
-            return Seq.of(repeated.items.values, exact=False)
+            return sequence(repeated.items.values, exact=False)
         case "mul", [Tensor(Graph.NONE), Const(0)] | [Const(0), Tensor(Graph.NONE)]:
             return PLAIN
         case "remainder", _ if not any(
@@ -166,8 +167,10 @@ def _assuming(m: Machine, assumptions: Path, node: tree.Node) -> Value:
 
 def _sequence(m: Machine, node: tree.Sequence) -> Value:
     if not any(isinstance(item, tree.Starred) for item in node.items):
-        return Seq.of(evaluate(m, item) for item in node.items)
-    parts = [evaluate(m, i) if isinstance(i, tree.Starred) else Seq.of([evaluate(m, i)]) for i in node.items]
+        return sequence(evaluate(m, item) for item in node.items)
+    parts = [
+        evaluate(m, i) if isinstance(i, tree.Starred) else sequence([evaluate(m, i)]) for i in node.items
+    ]
     return containers.concatenate(m, parts)
 
 
@@ -196,7 +199,7 @@ def _comprehension(m: Machine, node: tree.Comprehension) -> Value:
         values = [
             unknown() if isinstance(v, Tensor) and v.graph is Graph.NONE and not v.cuts else v for v in values
         ]
-    made = Seq.of(values, exact=False, lazy=node if node.is_lazy else None)
+    made = sequence(values, exact=False, lazy=node if node.is_lazy else None)
     return containers.mapping_of(m, made) if node.is_mapping else made
 
 

@@ -13,19 +13,9 @@ from gradlint.flow import (
     tensors,
     trainers,
 )
+from gradlint.flow.joins import join_all
 from gradlint.flow.machine import Arguments, Machine
-from gradlint.flow.values import (
-    NONE,
-    Func,
-    Map,
-    Obj,
-    Seq,
-    Value,
-    data,
-    join_all,
-    options,
-    unknown,
-)
+from gradlint.flow.values import NONE, Func, Map, Obj, Seq, Value, data, options, unknown
 from gradlint.syntax import tree
 
 TRAINER = "transformers.Trainer"

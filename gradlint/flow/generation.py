@@ -14,8 +14,9 @@ from gradlint.core.events import Certainty, CutKind, DeadLoss, Site, Step
 from gradlint.core.finding import MOST_RELATED
 from gradlint.flow import models, paths, sharding, tensors
 from gradlint.flow.effects import Call, effect
+from gradlint.flow.joins import distinct_cuts
 from gradlint.flow.machine import Machine
-from gradlint.flow.values import Cut, Generated, Graph, Mark, Tensor, Value, distinct_cuts
+from gradlint.flow.values import Cut, Generated, Graph, Mark, Tensor, Value
 from gradlint.syntax import tree
 
 LONGEST_WAY = 8

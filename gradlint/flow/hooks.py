@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gradlint.core import facts
 from gradlint.flow import calls, models, tensors
+from gradlint.flow.joins import sequence
 from gradlint.flow.machine import Arguments, Machine
 from gradlint.flow.marks import BadHook, Hooked
 from gradlint.flow.values import Func, Graph, Node, Obj, Seq, Tensor, Value, options
@@ -20,7 +21,7 @@ def add(m: Machine, module: Obj, hook: Value, site: tree.Node, sees_output: bool
 
 def run_forward(m: Machine, module: Obj, args: Arguments, output: Value) -> None:
     for hooked in m.marks(module, Hooked):
-        calls.call(m, hooked.hook, Arguments(args.site, [hooked.part, Seq.of(args.positional), output]))
+        calls.call(m, hooked.hook, Arguments(args.site, [hooked.part, sequence(args.positional), output]))
 
 
 def try_backward(m: Machine, backward: Func, holder: Obj) -> None:

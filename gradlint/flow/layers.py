@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gradlint.flow import calls, containers, members, models, sharding, tensors
 from gradlint.flow.effects import Call, constructor, effect
+from gradlint.flow.joins import sequence
 from gradlint.flow.machine import Arguments, Machine
 from gradlint.flow.marks import Futile, Listed, Loaded, Mode, Replaced, Wrapped
 from gradlint.flow.values import NONE, Cells, Const, Graph, Map, Obj, Param, Seq, Source, Value, data
@@ -34,7 +35,7 @@ def _container(m: Machine, call: Call) -> None:
     elif module.type.endswith("List"):
         held = containers.concatenate(m, args.positional[:1])
     else:
-        held = containers.concatenate(m, [Seq.of(args.positional), *([args.spread] if args.spread else [])])
+        held = containers.concatenate(m, [sequence(args.positional), *([args.spread] if args.spread else [])])
     module.attrs[models.CONTENTS] = held
     for value in (held, *args.values):
         models.adopt(m, module, value, call.site)
@@ -125,8 +126,8 @@ def _submodules(m: Machine, call: Call) -> Value:
 
 
 def _named(call: Call, member: Value) -> Seq:
-    item = Seq.of([data(), member]) if call.name.startswith("named") else member
-    return Seq.of([item], exact=False, lazy=call.site)
+    item = sequence([data(), member]) if call.name.startswith("named") else member
+    return sequence([item], exact=False, lazy=call.site)
 
 
 @effect("visit")

@@ -19,6 +19,7 @@ from gradlint.flow import (
     trainers,
 )
 from gradlint.flow.effects import CALLS, CONSTRUCTORS, Call, constructor, effect
+from gradlint.flow.joins import sequence
 from gradlint.flow.machine import Arguments, Machine
 from gradlint.flow.marks import Loaded, Zeroed
 from gradlint.flow.values import (
@@ -77,10 +78,10 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
     if name == "zero_" and not receiver.node:  # it may be a tensor's gradient
         m.record(Zeroed(args.site, m.path, None))
     if name in ("append", "extend", "insert"):
-        optimizers.add_by_hand(m, receiver, Seq.of(args.positional), args.site)
+        optimizers.add_by_hand(m, receiver, sequence(args.positional), args.site)
     held = models.contents(receiver)
     if isinstance(held, (Seq, Map)) and name in ("append", "extend", "insert", "update", "values", "items"):
-        models.adopt(m, receiver, Seq.of(args.positional), args.site)
+        models.adopt(m, receiver, sequence(args.positional), args.site)
         return containers.method(m, held, name, args)
     if name in ("forward", "__call__") and receiver.is_module:
         return models.call_layers(m, receiver, args)
@@ -129,7 +130,7 @@ def opaque(m: Machine, args: Arguments, receiver: Obj | None = None, callee: Obj
     operands = [*values, *([receiver] if receiver and not callee else [])]
     result = tensors.through_unknown(m, operands, args.site, callee)
     if models.escape(m, values, args.site) and isinstance(result, Obj):
-        result.attrs[HOLDS] = Seq.of(values)
+        result.attrs[HOLDS] = sequence(values)
         optimizers.presume(m, result, args)
     return result
 

@@ -17,6 +17,7 @@ from gradlint.flow import (
     tensors,
 )
 from gradlint.flow.effects import Call, constructor, effect
+from gradlint.flow.joins import sequence
 from gradlint.flow.machine import Arguments, Machine
 from gradlint.flow.marks import (
     BadHook,
@@ -26,20 +27,7 @@ from gradlint.flow.marks import (
     Stepped,
     Trainable,
 )
-from gradlint.flow.values import (
-    NONE,
-    REST,
-    Const,
-    Cut,
-    Func,
-    Map,
-    Obj,
-    Seq,
-    Value,
-    data,
-    options,
-    unknown,
-)
+from gradlint.flow.values import NONE, REST, Const, Cut, Func, Map, Obj, Seq, Value, data, options, unknown
 
 USES_INFERENCE_MODE = object()
 
@@ -123,7 +111,7 @@ def training_step(m: Machine, module: Obj, method: Func, args: Arguments) -> Non
         each for each in tensors.flattened([made]) if isinstance(each, Obj) and optimizers.is_optimizer(each)
     ]
     is_one_list = len(options(made)) == 1
-    m.state.set(module.attrs, frameworks.OPTIMIZERS, Seq.of(dict.fromkeys(held) if is_one_list else ()))
+    m.state.set(module.attrs, frameworks.OPTIMIZERS, sequence(dict.fromkeys(held) if is_one_list else ()))
     frameworks.call_back(m, module, module, site, before="forward")
     if members.own(m, module, "automatic_optimization", site) not in (None, Const(True)):
         is_helped = _a_hook_mentions(module, facts.words("zero-grad", "step"))

@@ -13,6 +13,7 @@ from gradlint.core.events import Certainty, Event
 from gradlint.core.facts import Fact
 from gradlint.flow import paths
 from gradlint.flow.history import History
+from gradlint.flow.joins import join_all
 from gradlint.flow.paths import Path
 from gradlint.flow.state import Changes, Checkpoint, State
 from gradlint.flow.values import (
@@ -30,7 +31,6 @@ from gradlint.flow.values import (
     Scope,
     Value,
     data,
-    join_all,
 )
 from gradlint.sources.launch import Launches, Zero
 from gradlint.syntax import tree

@@ -7,6 +7,7 @@ from difflib import get_close_matches
 
 from gradlint.core import facts
 from gradlint.flow import calls, conditions, gradients, imports, in_place, models, paths, tensors
+from gradlint.flow.joins import join, join_all, unwrapped
 from gradlint.flow.machine import Arguments, Machine
 from gradlint.flow.marks import Futile, GradRead, Loaded, Replaced, Stored, Unwrapped, Zeroed
 from gradlint.flow.values import (
@@ -28,11 +29,8 @@ from gradlint.flow.values import (
     Super,
     Tensor,
     Value,
-    join,
-    join_all,
     options,
     unknown,
-    unwrapped,
 )
 from gradlint.syntax import tree
 

@@ -8,21 +8,10 @@ from dataclasses import replace
 from gradlint.core import events, facts
 from gradlint.flow import calls, cuts, hooks, in_place, library, members, optimizers, paths, sharding, tensors
 from gradlint.flow.effects import CALLS, Call
+from gradlint.flow.joins import sequence
 from gradlint.flow.machine import MARKS, Arguments, Machine
 from gradlint.flow.marks import Adopted, By, Copied, Escaped, Mode, Trainable, Wrapped, WrapperCalled
-from gradlint.flow.values import (
-    Cond,
-    Const,
-    Graph,
-    Map,
-    Obj,
-    Param,
-    Seq,
-    Source,
-    Value,
-    data,
-    options,
-)
+from gradlint.flow.values import Cond, Const, Graph, Map, Obj, Param, Seq, Source, Value, data, options
 from gradlint.syntax import tree
 
 PARAMETER = "torch.nn.Parameter"  # the type of the module that stands for a lone parameter
@@ -85,7 +74,7 @@ def copy(m: Machine, module: Obj, site: tree.Node, depth: int = 8) -> Obj:
             attach(m, made, str(key), copy(m, value, site, depth - 1), site)
         elif key is CONTENTS and isinstance(value, Seq) and depth:
             inside = [copy(m, o, site, depth - 1) if isinstance(o, Obj) else o for o in value.items.values]
-            made.attrs[key] = Seq.of(inside, value.items.exact)
+            made.attrs[key] = sequence(inside, value.items.exact)
             adopt(m, made, made.attrs[key], site)
         elif key is not MARKS and isinstance(value, Const):
             made.attrs[key] = value

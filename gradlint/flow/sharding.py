@@ -9,6 +9,7 @@ from gradlint.core import facts
 from gradlint.core.events import Certainty, CutKind, Site, Step, WeightUse
 from gradlint.flow import containers, models, paths, tensors
 from gradlint.flow.effects import Call, effect
+from gradlint.flow.joins import sequence, unwrapped
 from gradlint.flow.machine import M, Machine
 from gradlint.flow.marks import Collective, Escaped, MasterWritten, Wrapped
 from gradlint.flow.values import (
@@ -32,7 +33,6 @@ from gradlint.flow.values import (
     data,
     options,
     unknown,
-    unwrapped,
 )
 from gradlint.flow.zero_stage import Setup, from_config, hints_at_zero3, setting
 from gradlint.sources.launch import Zero
@@ -93,7 +93,7 @@ def _initialize(m: Machine, call: Call) -> Value:
     wrap_in_engine(m, engine, from_config(m, call.given("config") or data(), call.site), call.site)
     for optimizer in call.objects("optimizer"):
         m.record(Escaped(call.site, m.path), optimizer)
-    return Seq.of([engine, unknown(), data(), unknown()])
+    return sequence([engine, unknown(), data(), unknown()])
 
 
 def wrap_in_engine(m: Machine, model: Value, setups: list[Setup], site: tree.Node) -> None:

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from gradlint.flow.values import Cells, Const, Value, clock, data, join
+from gradlint.flow.joins import join
+from gradlint.flow.values import Cells, Const, Value, clock, data
 
 Changes = dict[tuple[Cells, Any], Value]
 

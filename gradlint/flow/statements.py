@@ -23,6 +23,7 @@ from gradlint.flow import (
     zero_stage,
 )
 from gradlint.flow.history import Stretch
+from gradlint.flow.joins import join_all
 from gradlint.flow.machine import Machine, OpenLoop
 from gradlint.flow.marks import Futile
 from gradlint.flow.state import Checkpoint
@@ -38,7 +39,6 @@ from gradlint.flow.values import (
     Tensor,
     Value,
     clock,
-    join_all,
     unknown,
 )
 from gradlint.syntax import tree

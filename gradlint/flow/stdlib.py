@@ -17,6 +17,7 @@ from gradlint.flow import (
     tensors,
     zero_stage,
 )
+from gradlint.flow.joins import join_all, sequence
 from gradlint.flow.machine import Arguments, Machine
 from gradlint.flow.values import (
     NEVER,
@@ -42,7 +43,6 @@ from gradlint.flow.values import (
     Tensor,
     Value,
     data,
-    join_all,
     unknown,
 )
 from gradlint.syntax import tree
@@ -79,7 +79,7 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             return tensors.operate(m, name, given, site)
         case "sum", [lists, Seq() as start]:
             joined = containers.concatenate(m, [start, *containers.iterate(m, lists).values])
-            return Seq.of(joined.items.values, exact=False)
+            return sequence(joined.items.values, exact=False)
         case "sum", _:
             containers.consume(m, given[0] if given else NONE, site)
             summands = [each for value in given[:1] for each in containers.iterate(m, value).values]
@@ -187,7 +187,7 @@ def _iteration(m: Machine, name: str, args: Arguments) -> Value | None:
         case "itertools.chain", parts if not args.spread:
             return replace(containers.concatenate(m, parts), lazy=args.site)
         case "iter" | "sorted" | "reversed" | "tqdm.tqdm" | "tqdm.auto.tqdm", [iterable, *_]:
-            return Seq.of(each(iterable), exact=False)
+            return sequence(each(iterable), exact=False)
         case "dict" | "collections.OrderedDict", sources:
             mapping = Map(containers.entries(m, sources[0]) if sources else Cells())
             mapping.cells.update([*args.keywords.items(), *([(REST, args.spread)] if args.spread else [])])
@@ -195,23 +195,23 @@ def _iteration(m: Machine, name: str, args: Arguments) -> Value | None:
         case "collections.defaultdict", [factory]:
             return Map(Cells([(REST, calls.call(m, factory, Arguments(args.site)))]))
         case "zip", [] if args.spread:
-            column = Seq.of((item for row in each(args.spread) for item in each(row)), exact=False)
-            return Seq.of([column], exact=False)
+            column = sequence((item for row in each(args.spread) for item in each(row)), exact=False)
+            return sequence([column], exact=False)
         case "next", [iterable, *_]:
             return containers.picked(join_all(each(iterable)))
         case "enumerate", [iterable, *_]:
-            return Seq.of((Seq.of([data(), value]) for value in each(iterable)), exact=False)
+            return sequence((sequence([data(), value]) for value in each(iterable)), exact=False)
         case "zip", iterables if not args.spread:
             columns = [containers.iterate(m, iterable) for iterable in iterables]
             if all(column.exact for column in columns):
-                return Seq.of(map(Seq.of, zip(*(column.values for column in columns), strict=False)))
-            return Seq.of([Seq.of(join_all(column.values) for column in columns)], exact=False)
+                return sequence(map(sequence, zip(*(column.values for column in columns), strict=False)))
+            return sequence([sequence(join_all(column.values) for column in columns)], exact=False)
         case "map", [function, iterable]:
             values = (containers.entering_loop(m, value) for value in each(iterable))
-            return Seq.of([calls.call(m, function, Arguments(args.site, [v])) for v in values], exact=False)
+            return sequence([calls.call(m, function, Arguments(args.site, [v])) for v in values], exact=False)
         case "filter", [function, iterable]:
             kept = (_passing(m, function, containers.entering_loop(m, v), args) for v in each(iterable))
-            return Seq.of([value for value in kept if value], exact=False, lazy=args.site)
+            return sequence([value for value in kept if value], exact=False, lazy=args.site)
     return None
 
 

@@ -10,6 +10,7 @@ from gradlint.core.events import CutKind
 from gradlint.core.facts import Fact
 from gradlint.flow import autograd, conditions, generation, gradients, in_place, models, paths, sharding
 from gradlint.flow.effects import Call, effect
+from gradlint.flow.joins import distinct_cuts, join, join_all, sequence
 from gradlint.flow.machine import Arguments, Machine
 from gradlint.flow.marks import Accumulated, Altered, Called, Zeroed
 from gradlint.flow.values import (
@@ -31,9 +32,6 @@ from gradlint.flow.values import (
     Tensor,
     Value,
     data,
-    distinct_cuts,
-    join,
-    join_all,
     options,
     unknown,
 )
@@ -219,7 +217,7 @@ def function(m: Machine, name: str, args: Arguments) -> Value:
         in_place.write(m, name, operands[0], result, args.site)
     along_an_axis = "dim" in args.keywords or any(isinstance(each, Const) for each in args.positional[1:2])
     if kind == "sort" or (kind == "extreme" and along_an_axis):
-        return Seq.of([result, operate(m, "argsort", operands[:1], args.site)])
+        return sequence([result, operate(m, "argsort", operands[:1], args.site)])
     is_leaf = args.keywords.get("requires_grad", Const(False)) != Const(False)
     return made_leaf(m, result, args.site) if is_leaf else result
 

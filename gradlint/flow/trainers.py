@@ -16,6 +16,7 @@ from gradlint.flow import (
     zero_stage,
 )
 from gradlint.flow.effects import Call, constructor, effect
+from gradlint.flow.joins import sequence, unwrapped
 from gradlint.flow.machine import Arguments, Machine
 from gradlint.flow.marks import (
     BackwardPass,
@@ -26,19 +27,7 @@ from gradlint.flow.marks import (
     Stepped,
     Zeroed,
 )
-from gradlint.flow.values import (
-    NONE,
-    Const,
-    Func,
-    Obj,
-    Param,
-    Seq,
-    Source,
-    Value,
-    data,
-    options,
-    unwrapped,
-)
+from gradlint.flow.values import NONE, Const, Func, Obj, Param, Source, Value, data, options
 from gradlint.syntax import tree
 
 LOSS_FUNCTION = object()
@@ -59,7 +48,9 @@ def _trainer(m: Machine, call: Call) -> None:
     for each in given:
         m.record(Escaped(args.site, m.path), each)
     m.state.set(
-        trainer.attrs, frameworks.OPTIMIZERS, Seq.of(each for each in given if optimizers.is_optimizer(each))
+        trainer.attrs,
+        frameworks.OPTIMIZERS,
+        sequence(each for each in given if optimizers.is_optimizer(each)),
     )
     accelerator = Obj(Source.BUILT, type="accelerate.Accelerator")
     known = [each for each in options(settings) if isinstance(each, Obj)]
@@ -79,7 +70,7 @@ def _trainer(m: Machine, call: Call) -> None:
 
 @effect("add-callback")
 def _add_callback(m: Machine, call: Call) -> Value:
-    trainer, added = call.receiver, Seq.of(call.args.values)
+    trainer, added = call.receiver, sequence(call.args.values)
     m.state.set(
         trainer.attrs,
         frameworks.CALLBACKS,
@@ -165,4 +156,4 @@ def _compute_loss(m: Machine, call: Call) -> Value:
     else:
         loss = frameworks.loss_in(m, outputs, args.site)
     wants_outputs = args.positional[2] if len(args.positional) > 2 else args.keywords.get("return_outputs")
-    return Seq.of([loss, outputs]) if wants_outputs == Const(True) else loss
+    return sequence([loss, outputs]) if wants_outputs == Const(True) else loss
