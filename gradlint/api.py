@@ -9,13 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradlint.confirm import judge
+from gradlint.core.catalog import rule
 from gradlint.core.finding import Finding
 from gradlint.core.observation import ParameterState, Trace
 from gradlint.core.survey import Survey
 from gradlint.lint import isolated
-from gradlint.lint.policy import Policy
+from gradlint.lint.policy import Policy, nothing_checked
 from gradlint.lint.request import Request
 from gradlint.trace import require_torch
+from gradlint.trace.startup import own_fault
 
 PathLike = str | os.PathLike[str]
 
@@ -29,7 +31,7 @@ def check(paths: PathLike | Iterable[PathLike]) -> list[Finding]:
     policy = Policy(request)
     policy.prepare()
     survey = isolated.lint(request)
-    return policy.sift(survey.findings, survey.files)
+    return nothing_checked(request, survey) or policy.sift(survey.findings, survey.files)
 
 
 @dataclass
@@ -44,10 +46,8 @@ class Report:
         """Raise AssertionError if there was a fault, or if too little was traced to tell."""
         if self._trace is None:
             raise AssertionError("the report is ready only after the `with gradlint.watch()` block")
-        if any(finding.fails for finding in self.findings) or self._trace.gaps:
+        if any(finding.fails for finding in self.findings) or self._trace.gaps or not self._trace.is_judged:
             raise AssertionError(str(self))
-        if not self._trace.backward_passes:
-            raise AssertionError("no backward pass ran in the block, so nothing was checked")
 
     def __str__(self) -> str:
         from click import unstyle
@@ -71,5 +71,9 @@ def watch() -> Iterator[Report]:
             yield report
     finally:
         tracer.remove()  # an interrupt may have come just as the block was left
-        report.findings = policy.sift(judge(Survey(), tracer.trace))
         report.parameters, report._trace = tracer.trace.parameters, tracer.trace
+        try:
+            report.findings = policy.sift(judge(Survey(), tracer.trace))
+        except Exception as error:
+            tracer.trace.gaps.append(gap := own_fault(error))
+            report.findings = [rule("GL005").finding("gap", tracer.trace.start, gap=gap)]

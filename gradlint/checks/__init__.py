@@ -5,6 +5,7 @@ settles by itself, into findings. `graph` and `training` answer the questions th
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from gradlint.checks import (
     adapters,
@@ -21,12 +22,13 @@ from gradlint.checks import (
     reuse,
     sharded,
 )
-from gradlint.checks.common import SEVERITIES, related
+from gradlint.checks.common import SEVERITIES, UNSETTLED, related
 from gradlint.checks.training import Training
 from gradlint.core.catalog import rule
 from gradlint.core.events import Event, Fault
 from gradlint.core.finding import Finding
 from gradlint.flow.history import History
+from gradlint.flow.values import Ahead
 
 REVIEWED = (
     hooks,
@@ -43,11 +45,15 @@ REVIEWED = (
     distributed,
 )
 SETTLED = (generation, grad_reads, adapters, sharded)
+# The codes that a history cannot settle when it is out of order.
+IN_DOUBT = {Ahead.NOTHING: (), Ahead.ACTIONS: ("GL3", "GL4", "GL5", "GL6"), Ahead.ANYTHING: ("GL",)}
 
 
 def review(history: History) -> list[Fault]:
     training = Training(history)
-    return [fault for family in REVIEWED for fault in family.review(training)] if len(history) else []
+    faults = [fault for family in REVIEWED for fault in family.review(training)] if len(history) else []
+    in_doubt = IN_DOUBT[history.ahead]
+    return [replace(each, certainty=UNSETTLED) if each.code.startswith(in_doubt) else each for each in faults]
 
 
 def run(events: Sequence[Event]) -> list[tuple[Finding, Event]]:

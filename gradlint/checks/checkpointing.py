@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from gradlint.checks.common import SOMETIMES, fault, may
+from gradlint.checks.common import SOMETIMES, fault, may, must
 from gradlint.checks.training import Training
 from gradlint.core import facts
 from gradlint.core.events import Fault
-from gradlint.flow import models
-from gradlint.flow.marks import By, Checkpointed, Escaped, InputsAttached, Optimizes, Trainable
+from gradlint.flow import adapters, models
+from gradlint.flow.marks import By, Checkpointed, Escaped, InputsAttached, NotReentrant, Optimizes, Trainable
 from gradlint.flow.values import Obj
 
 
@@ -36,11 +36,14 @@ def _model(t: Training, mark: Checkpointed, model: Obj) -> Iterator[Fault]:
     backward = t.trained_after(mark, model)
     earlier = (each for each in t.near(Trainable, model) if backward and each.time < backward.time)
     settings = sorted((each for each in earlier if may(each, mark)), key=lambda each: each.time)
-    if is_fed or not settings:
+    changes = (each for each in t.on(NotReentrant, model) if backward and must(each, mark, backward))
+    is_undone = backward and any(mark.time < each.time < backward.time for each in changes)
+    if is_fed or is_undone or not settings:
         return
     last = settings[-1]
     if last.by in (By.INJECTION, By.ADAPTER_LOAD) and not last.whole:
-        is_starved = bool(fact) or last.time < mark.time  # peft hooks a model that already checkpoints
+        # peft's wrapper hooks a model that already checkpoints.
+        is_starved = bool(fact) or last.time < mark.time or adapters.UNWRAPPED in model.attrs
     elif last.value:
         frozen = _frozen_below_blocks(t, model, settings)
         is_starved, last = frozen is not None, frozen or last

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from gradlint.checks import graph
+from gradlint.checks import constants, graph
 from gradlint.checks.common import ALWAYS, SOMETIMES, UNSETTLED, fault, may, must
 from gradlint.checks.training import Holds, Training
 from gradlint.core import facts
@@ -135,7 +135,9 @@ class Loss:
         if t.is_whole_program and all(each.site is self.mark.site for each in t.passes):
             modules = [node.source for node in self._severed(cut) if node.source and self._is_trained(node)]
             if modules and not any(t.overlap(one, other) for one in modules for other in reached):
-                yield self._blame("starved", [cut], SOMETIMES, what=t.name(modules[0]))
+                above = (m for m in t.above(modules[0]) if not any(t.overlap(m, other) for other in reached))
+                whole = [modules[0], *(m for m in above if m.is_module)][-1]
+                yield self._blame("starved", [cut], SOMETIMES, what=t.name(whole))
 
     def _is_left_out(self, module: Obj) -> bool:
         t = self.t
@@ -192,6 +194,9 @@ class Loss:
         in_use = self._constants_in_use(live, set(terms)) if terms else set()
         for term, total in terms.items():
             culprits = self._culprits(term) or [cut for cut in self._cuts(term) if self._ends_a_loss(cut)]
+            culprits = [
+                cut for cut in culprits if not constants.is_meant(self.t, self.mark, total, term, cut)
+            ]
             if culprits and in_use.isdisjoint(culprits):
                 is_guess = isinstance(self.mark, Returned) and not (self.mark.is_hook and self.mark.is_loss)
                 certainty = UNSETTLED if is_guess else SOMETIMES
@@ -203,10 +208,15 @@ class Loss:
     def _ends_a_loss(self, cut: Node) -> bool:
         if cut.cut is None or cut.cut.kind is not CutKind.DETACH:
             return False
+        if self.optimizers and not any(map(self._may_be_optimized, self._severed(cut))):
+            return False  # the loss of a reference model
         if any(each.effect == "loss" for each in cut.inputs):
             return any(self.t.may_require_grad(each, self.mark) for each in self._severed(cut))
         is_term = any(each.is_term and each.effect != "reduce" for each in cut.inputs)
         return is_term and any(map(self._is_model, self._severed(cut)))
+
+    def _may_be_optimized(self, node: Node) -> bool:
+        return node.effect == "leaf" or bool(node.source and self.t.held(node.source, self.t.optimizers))
 
     def _constants_in_use(self, live: set[Node], terms: set[Node]) -> set[Node]:
         """What a live term also uses, as a divergence uses the teacher whose entropy is its constant part."""
@@ -233,7 +243,13 @@ class Loss:
                     blamed.add(cut.cut)
                     holders = [s for o in self.optimizers if t.holds(o, module) for s in t.settings(o)]
                     way = [(each.site, "optimized here") for each in holders[:1]]
-                    yield self._blame("starved", [cut], SOMETIMES, *way, what=t.name(module))
+                    yield self._blame(
+                        "starved", [cut], SOMETIMES, *way, what=t.name(self._whole_part(module))
+                    )
+
+    def _whole_part(self, layer: Obj) -> Obj:
+        """The largest module around it that no gradient reaches either."""
+        return [layer, *(m for m in self.t.above(layer) if m.is_module and not self._is_ever_reached(m))][-1]
 
     def _is_ever_reached(self, module: Obj) -> bool:
         t = self.t
@@ -275,6 +291,8 @@ class Loss:
         for cut in graph.predictions(self.root):
             is_draw = cut.cut and cut.cut.kind is CutKind.SAMPLE and (paths.TRAINING, False) not in cut.path
             if is_draw and cut in graph.boundary(self.root):
+                if self._only_makes_data(cut):
+                    continue
                 scores = self.t.history.between(Scored, cut.time, self.mark.time)
                 # A distribution that is made of the sample scores something else, as a decoder does.
                 is_scored = any(cut not in graph.behind(each.distribution) for each in scores)
@@ -286,6 +304,15 @@ class Loss:
                 )
                 if not is_scored and any(map(self._is_trained, self._severed(cut))):
                     yield self._blame("unscored", [cut], SOMETIMES)
+
+    def _only_makes_data(self, draw: Node) -> bool:
+        """Whether the layers that predict the distribution learn apart from this draw."""
+        t = self.t
+        if any(each.distribution in draw.inputs for each in t.history.every(Scored)):
+            return True
+        calls = [node for node in self._severed(draw) if node.source and self._is_trained(node)]
+        learns_elsewhere = all(self._is_ever_reached(node.source) for node in calls if node.source)
+        return learns_elsewhere and set(calls).isdisjoint(t.attached(self.root))
 
     def _blame(
         self,
@@ -304,7 +331,9 @@ class Loss:
             if each.site is not first.site and each.cut != cut
         ]
         steps = [*switch, *others[: 2 - len(switch)], *way, (self.mark.site, self.mark.says)]
-        return fault(CUT_CODES[cut.kind], message, first.site, certainty, *steps, **words)
+        return fault(
+            CUT_CODES[cut.kind], message, first.site, paths.weakest(certainty, cut.certainty), *steps, **words
+        )
 
 
 def _is_setting(claim: object) -> bool:

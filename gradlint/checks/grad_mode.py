@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gradlint.checks import graph
-from gradlint.checks.common import ALWAYS, SOMETIMES, fault, may
+from gradlint.checks.common import ALWAYS, SOMETIMES, UNSETTLED, fault, may
 from gradlint.checks.training import Training
 from gradlint.core import facts
 from gradlint.core.events import CutKind, Fault
@@ -29,17 +29,19 @@ def _needs_a_graph(t: Training) -> Iterator[Fault]:
         is_guarded = any(truth and conditions.asks_for_a_graph(claim) for claim, truth in mark.path)
         if node.cut and node.cut.kind is CutKind.NO_GRAD and not is_guarded:
             way = (node.cut.site, node.cut.says), (node.site, "so this records no graph")
-            yield fault("GL204", message, mark.site, ALWAYS, *way)
+            yield fault("GL204", message, mark.site, node.cut.certainty, *way)
 
 
 def _inference_tensors(t: Training) -> Iterator[Fault]:
+    """Autocast gives a layer an ordinary copy, unless the tensor has the right type already."""
     for backward in t.passes:
         for node in t.attached(backward.loss):
             if node.effect == "layer" and facts.has_trait(node.name, "saves-input"):
                 for made in node.inputs:
                     if made.cut and made.cut.is_inference and may(made, node) and t.requires_grad(node):
                         way = (made.site, "the tensor is made here"), (node.site, "this layer must save it")
-                        yield fault("GL205", "saved", made.cut.site, ALWAYS, *way)
+                        certainty = UNSETTLED if t.has_word("autocast") else made.cut.certainty
+                        yield fault("GL205", "saved", made.cut.site, certainty, *way)
 
 
 def _inference_factors(t: Training) -> Iterator[Fault]:

@@ -10,7 +10,17 @@ from gradlint.core.catalog import rule
 from gradlint.core.events import Certainty, CutKind, Event, Fault, GradUse, Step
 from gradlint.core.finding import Finding, Severity
 from gradlint.flow import gradients
-from gradlint.flow.marks import Altered, Differentiation, Escaped, GradRead, InputsAttached, Wrapped, Zeroed
+from gradlint.flow.marks import (
+    Altered,
+    Asserted,
+    Differentiation,
+    Escaped,
+    GradRead,
+    InputsAttached,
+    Stepped,
+    Wrapped,
+    Zeroed,
+)
 from gradlint.flow.values import Node, Obj
 
 MAKES_LEAVES = ("requires_grad", "requires_grad_", "Parameter")
@@ -124,9 +134,18 @@ def _out_of_time(t: Training, read: GradRead, module: Obj) -> Iterator[Fault]:
         covers = subject in t.above(module) or t.holds(subject, module) is Holds.ALL or is_trainers
         is_hidden = any(zero.time < each.time < read.time for each in t.near(Escaped, module))
         is_computed = t.history.between(Differentiation, zero.time, read.time)
+        if zero.keeps_tensors and last and _expects_zeros(t, read):
+            return
         if covers and must(zero, read) and not (is_hidden or is_computed) and t.passes:
             yield fault("GL404", "cleared", read.site, SOMETIMES, (zero.site, zero.says))
             return
     first = t.trained_after(read, module)
     if first and not last and t.is_whole_program and t.is_in_sight(module) and must(read, first):
         yield fault("GL404", "early", read.site, SOMETIMES, (first.site, "the first backward is here"))
+
+
+def _expects_zeros(t: Training, read: GradRead) -> bool:
+    """Whether the zeros are checked, or filled by hand for a step, before the next backward pass."""
+    until = next((each.time for each in t.passes if each.time > read.time), float("inf"))
+    uses = (each for kind in (Asserted, Stepped) for each in t.history.between(kind, read.time, until))
+    return any(may(each, read) for each in uses)

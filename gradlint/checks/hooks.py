@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gradlint.checks.common import ALWAYS, fault
+from gradlint.checks.common import ALWAYS, UNSETTLED, fault
 from gradlint.checks.training import Training
 from gradlint.core.events import Fault
 from gradlint.flow.marks import BadHook
@@ -12,4 +12,5 @@ CODES = {"too-few": "GL107", "never-called": "GL108", "no-loss": "GL508", "no-ba
 
 def review(t: Training) -> Iterator[Fault]:
     for mark in t.history.every(BadHook):
-        yield fault(CODES[mark.how], mark.how, mark.site, ALWAYS, **dict(mark.words))
+        certainty = ALWAYS if mark.is_sure else UNSETTLED
+        yield fault(CODES[mark.how], mark.how, mark.site, certainty, **dict(mark.words))

@@ -17,12 +17,15 @@ from gradlint.flow.marks import (
     Grouped,
     Optimizes,
     Replaced,
+    Stepped,
     Stored,
     Trainable,
+    Zeroed,
 )
 from gradlint.flow.values import NONE, Mark, Obj, Param, Source
 
 FROZEN_CODES = {By.USER: "GL301", By.ADAPTER_LOAD: "GL702", By.LIBRARY: "GL704"}
+GRADIENT_HOOKS = ("register_hook", "register_full_backward_hook", "register_backward_hook")
 MADE = "the optimizer takes its parameters here"
 
 
@@ -32,7 +35,7 @@ def review(t: Training) -> Iterator[Fault]:
     for setting in t.history.every(Optimizes):
         yield from _outdated(t, setting)
     for backward in t.passes if t.is_whole_program else ():
-        yield from _left_out(t, backward)
+        yield from () if backward.is_partial else _left_out(t, backward)
     yield from _lost_groups(t)
 
 
@@ -73,7 +76,7 @@ def _outdated(t: Training, setting: Optimizes) -> Iterator[Fault]:
                     code,
                     message,
                     mark.site,
-                    SOMETIMES,
+                    (mark.certainty if isinstance(mark, Replaced) else None) or SOMETIMES,
                     (setting.site, MADE),
                     (steps[0].site, "and steps here"),
                 )
@@ -89,8 +92,12 @@ def _changes(t: Training, setting: Optimizes, held: Param) -> Iterator[tuple[Mar
         return any(each and each.born < setting.time and t.holds(setting.optimizer, each) for each in donors)
 
     for replaced, module in t.history.targets(Replaced):
-        if since(replaced, module) and not (
-            replaced.by == "assignment" and (is_mended(replaced, module) or t.freeze(module, replaced))
+        if (
+            replaced.certainty
+            and since(replaced, module)
+            and not (
+                replaced.by == "assignment" and (is_mended(replaced, module) or t.freeze(module, replaced))
+            )
         ):
             yield replaced, module, replaced.by
     for adopted, module in t.history.targets(Adopted):
@@ -121,6 +128,8 @@ def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
         if module not in attached or t.held(module, t.optimizers) or t.may_be_frozen(module):
             continue
         if not t.is_in_sight(module) or t.near(GradRead, module):
+            continue
+        if _is_probed(t, module, backward, trains_nothing=len(idle) == len(consumers)):
             continue
         made = t.settings((idle or consumers)[0])[0]
         copies = [each for each in t.on(Copied, module) if t.held(each.original, idle) >= Holds.SOME]
@@ -156,6 +165,19 @@ def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
                 (backward.site, backward.says),
                 what=name,
             )
+
+
+def _is_probed(t: Training, module: Obj, backward: BackwardPass, trains_nothing: bool) -> bool:
+    """Whether the pass goes through the module only for the gradient of an input or an activation."""
+    reads = [each for each in t.history.between(GradRead, backward.time, float("inf")) if each.result]
+    attached = t.attached(backward.loss)
+    if not (any(each.node in (None, *attached) for each in reads) or t.has_word(*GRADIENT_HOOKS)):
+        return False
+    if trains_nothing:  # then another pass must serve the optimizer
+        return any(t.held(each, t.optimizers) for other in t.passes for each in t.sources(other.loss))
+    step = next(iter(t.history.between(Stepped, backward.time, float("inf"))), backward)
+    zeroes = t.history.between(Zeroed, backward.time, step.time)
+    return any(each.subject in t.above(module) for each in zeroes)
 
 
 def _is_kept(t: Training, module: Obj, backward: BackwardPass) -> bool:

@@ -27,7 +27,7 @@ MOST_EARLIER = 6  # backward passes that one is compared with
 def review(t: Training) -> Iterator[Fault]:
     released = {mark.node for mark in t.history.every(Altered) if mark.how == "detach"}
     for number, backward in enumerate(t.passes):
-        if released.isdisjoint(t.attached(backward.loss)):
+        if not backward.is_partial and released.isdisjoint(t.attached(backward.loss)):
             earlier = reversed(t.passes[max(number - MOST_EARLIER, 0) : number])
             freed = (found for first in earlier for found in _freed(t, first, backward))
             yield from filter(None, [next(freed, None) or next(_stepped_since(t, backward), None)])

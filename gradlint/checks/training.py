@@ -179,6 +179,10 @@ class Training:
             for label, child in models.children(owner):
                 if child is module and not label.isdigit():
                     return f"`{label}`"
+        if module.variable and not module.label.isidentifier():
+            return f"`{module.variable[1]}`"
+        if holder := next((each for each in self.above(module)[1:] if each.variable), None):
+            return f"`{module.label}`" if module.label.isidentifier() else f"a layer of {self.name(holder)}"
         kind = module.cls.node.name if module.cls else module.label or module.type.rpartition(".")[2]
         return f"`{kind}`" if kind.isidentifier() else "a module"
 
@@ -276,6 +280,8 @@ class Training:
             return False
         if source.type == tensors.LEAF:
             return True
+        if models.WEIGHTLESS in source.attrs:
+            return False
         return self.held(source, self.optimizers) >= Holds.SOME or (
             self.is_fresh(source) and self.is_in_sight(source)
         )

@@ -15,7 +15,7 @@ from gradlint.cli.progress import progress_bar
 from gradlint.core.finding import Finding
 from gradlint.core.survey import Survey
 from gradlint.core.text import counted
-from gradlint.lint.policy import Policy
+from gradlint.lint.policy import Policy, nothing_checked
 from gradlint.lint.request import Request
 from gradlint.report import words
 from gradlint.sources.configuration import Configuration
@@ -58,12 +58,12 @@ def check(
         _write_baseline(request)
         return
 
-    findings, remarks = _findings(request)
+    findings, remarks = _findings(request, output)
     has_failed = False
     if fix or diff:
         from gradlint.cli.fixing import Fixing
 
-        fixing = Fixing(request, lambda edited: _findings(edited)[0])
+        fixing = Fixing(request, lambda edited: _findings(edited, output)[0])
         if diff:
             has_changes = fixing.show(findings)
             sys.exit(has_changes and not exit_zero)
@@ -91,17 +91,20 @@ def _survey(request: Request) -> Survey:
 
     with progress_bar() as progress:
         survey = lint(request, progress)
-    if not (survey.files or survey.findings):
-        click.echo("warning: no scripts or notebooks found under the given paths", err=True)
+    for note in nothing_checked(request, survey):
+        click.echo(f"warning: {note.message}", err=True)
     return survey
 
 
-def _findings(request: Request) -> tuple[list[Finding], list[str]]:
+def _findings(request: Request, output: Output) -> tuple[list[Finding], list[str]]:
     """What is to be shown, and remarks on what is not."""
     policy = Policy(request)
     policy.prepare()
     survey = _survey(request)
     findings = policy.sift(survey.findings, survey.files)
+    # An editor or a hook names files blindly, and an excluded one is to get no mark.
+    if output.format in ("full", "concise", "html") or not request.settings().force_exclude:
+        findings += nothing_checked(request, survey)
     hidden = f"The baseline hides {counted(policy.known, 'finding')}; `--no-baseline` shows all."
     return findings, [hidden] if policy.known else []
 

@@ -24,6 +24,7 @@ FORMATS: dict[str, Callable[[Sequence[Finding], Trace | None], str]] = {
     "github": lambda findings, _: github.render(findings),
     "sarif": lambda findings, _: sarif.render(findings),
 }
+SUFFIXES = {".html": "html", ".htm": "html", ".sarif": "sarif", ".sarif.json": "sarif", ".json": "json"}
 STATISTICS = {"full": terminal.statistics, "concise": terminal.statistics, "json": json_format.statistics}
 
 
@@ -62,16 +63,24 @@ def _print(text: str, to_stderr: bool) -> None:
     click.echo(printable, nl=bool(text), color=False if os.environ.get("NO_COLOR") else None, err=to_stderr)
 
 
+def _format_of(file: Path | None) -> str:
+    name = file.name.lower() if file else ""
+    return next((form for suffix, form in SUFFIXES.items() if name.endswith(suffix)), "full")
+
+
 def output_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
-        "--output-format", type=click.Choice(list(FORMATS)), default="full", envvar="GRADLINT_OUTPUT_FORMAT"
+        "--output-format",
+        type=click.Choice(list(FORMATS)),
+        envvar="GRADLINT_OUTPUT_FORMAT",
+        help="By default what the suffix of the output file says, or else `full`.",
     )
     @click.option(
         "-o", "--output-file", type=click.Path(dir_okay=False, path_type=Path), help="Write the report here."
     )
     @functools.wraps(command)
-    def with_output(output_format: str, output_file: Path | None, **others: Any) -> None:
+    def with_output(output_format: str | None, output_file: Path | None, **others: Any) -> None:
         file = output_file and output_file.absolute()  # a traced program may change folder
-        command(output=Output(output_format, file), **others)
+        command(output=Output(output_format or _format_of(file), file), **others)
 
     return with_output

@@ -138,4 +138,5 @@ def _merged(notes: Notes) -> Trace:
         steps=max(trace.steps for trace in traces.values()),
         ran=[span for trace in traces.values() for span in trace.ran],
         gaps=list(dict.fromkeys(gaps)),
+        is_judged=any(trace.is_judged for trace in traces.values()),
     )

@@ -20,7 +20,7 @@ from gradlint.lint.policy import Policy
 from gradlint.lint.request import Request
 from gradlint.sources.configuration import Configuration
 from gradlint.trace import require_torch
-from gradlint.trace.startup import Stop, after_torch_is_imported
+from gradlint.trace.startup import Stop, after_torch_is_imported, noting_faults
 
 if TYPE_CHECKING:
     from gradlint.trace.tracer import Tracer
@@ -40,7 +40,9 @@ def trace(
     rank, survey = Rank(output, policy), Survey()
     start = Span(os.path.abspath(program.source or program.name))
     tracers: list[Tracer] = []
+    untraced = Trace(start=start)
 
+    @noting_faults(untraced.gaps)
     def begin() -> None:
         from gradlint.trace.tracer import Tracer
 
@@ -62,7 +64,7 @@ def trace(
     for tracer in tracers:
         tracer.stop(error)
     failed = _show_ending(program, error)
-    status = rank.conclude(tracers[0].trace if tracers else Trace(), failed)
+    status = rank.conclude(tracers[0].trace if tracers else untraced, failed)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     return status
 

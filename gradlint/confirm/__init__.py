@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from gradlint.core.catalog import CUT_CODES, rule
@@ -39,7 +38,7 @@ def judge(survey: Survey, trace: Trace) -> list[Finding]:
     for observation in trace.observations:
         if observation.finding and observation not in claimed:
             findings.append(_confirmed(_with_freeze(observation, survey), observation))
-    return in_order(dict.fromkeys([*findings, *_gaps(trace)]))
+    return in_order(dict.fromkeys([*findings, *_unseen(trace, findings)]))
 
 
 def _bears_on(observation: Observation, finding: Finding) -> bool:
@@ -111,6 +110,13 @@ def _with_freeze(observation: Observation, survey: Survey) -> Finding:
     return replace(finding, span=survey.freezes[-1], label=rule("GL301").label, related=(symptom,))
 
 
-def _gaps(trace: Trace) -> Iterator[Finding]:
-    for gap in trace.gaps:
-        yield replace(rule("GL005").finding("gap", trace.start, gap=gap), verdict=Verdict.INCONCLUSIVE)
+def _unseen(trace: Trace, findings: list[Finding]) -> list[Finding]:
+    """Notes, since to a program or to CI an empty report is a clean one."""
+    has_verdict = trace.has_verdict or any(
+        each.verdict is Verdict.CONFIRMED and each.fails for each in findings
+    )
+    message = "gap" if has_verdict else "unjudged"
+    notes = [rule("GL005").finding(message, trace.start, gap=gap) for gap in trace.gaps]
+    if not (notes or has_verdict):
+        notes.append(rule("GL005").finding("no-backward", trace.start))
+    return [replace(note, verdict=Verdict.INCONCLUSIVE) for note in notes]

@@ -97,6 +97,10 @@ def packages() -> frozenset[str]:
     return frozenset(package for library in (*_own, *built_in()) for package in library.packages)
 
 
+def packages_of(fact: Fact) -> list[str]:
+    return next(library.packages for library in (*_own, *built_in()) if fact in library.facts)
+
+
 def is_library(module: str) -> bool:
     """Such a module is known through the facts or by name, even where the project holds its source."""
     package = module.partition(".")[0]
@@ -117,13 +121,33 @@ def for_call(qualified: str) -> Fact | None:
 @cache
 def _patterns(package: str) -> list[tuple[str, str, Fact]]:
     """The plain ends of those that may start with this name."""
-    every_one = ((*_plain_ends(pattern), fact) for fact in every() for pattern in fact.calls)
+    every_one = ((*_plain_ends(pattern), fact) for fact in _newest() for pattern in fact.calls)
     return [each for each in every_one if f"{package}.".startswith(each[0][: len(package) + 1])]
 
 
 @cache
 def for_method(name: str) -> Fact | None:
-    return next((fact for fact in every() if name in fact.methods), None)
+    return next((fact for fact in _newest() if name in fact.methods), None)
+
+
+@cache
+def _newest() -> list[Fact]:
+    return [fact for fact in every() if not fact.versions]
+
+
+@cache
+def _limited() -> list[Fact]:
+    return [fact for fact in every() if fact.versions]
+
+
+@cache
+def by_release(qualified: str, method: str) -> list[Fact]:
+    """The fact about a call, after those that go ahead of it in some releases."""
+    usual = for_call(qualified) or for_method(method)
+    limited = [fact for fact in _limited() if method in fact.methods or fact.covers(qualified)]
+    if not usual:
+        return limited
+    return [*(fact for fact in limited if every().index(fact) < every().index(usual)), usual]
 
 
 @cache

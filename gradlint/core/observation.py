@@ -64,6 +64,7 @@ class LossTerm:
     backward: Span  # where its loss is back-propagated
     reaches: int  # how many parameter tensors get a gradient from it
     cut: Span | None = None  # the line that keeps it from training anything
+    repeats: int = 1  # how many terms of the loss are computed there
 
 
 @dataclass
@@ -75,10 +76,20 @@ class Trace:
     backward_passes: int = 0
     steps: int = 0
     gaps: list[str] = field(default_factory=list)  # what could not be traced
+    is_judged: bool = False  # a backward pass was seen in depth, and the tracer lasted to the end
     start: Span = field(default_factory=lambda: Span(""))  # the place that a gap is reported at
+
+    @property
+    def has_verdict(self) -> bool:
+        """A fault may end a program before its first backward pass."""
+        return self.is_judged or any(each.finding and each.finding.fails for each in self.observations)
 
     @classmethod
     def of_all(cls, traces: list[Trace]) -> Trace:
+        """The replays of several cells. One's verdict must not pass for another's."""
+        blank = [
+            f"no gradient was checked in In[{each.start.cell}]" for each in traces if not each.has_verdict
+        ]
         return cls(
             observations=[each for trace in traces for each in trace.observations],
             parameters=traces[-1].parameters,
@@ -86,6 +97,7 @@ class Trace:
             ran=[each for trace in traces for each in trace.ran],
             backward_passes=sum(trace.backward_passes for trace in traces),
             steps=sum(trace.steps for trace in traces),
-            gaps=[gap for trace in traces for gap in trace.gaps],
+            gaps=[gap for trace in traces for gap in trace.gaps] + blank * (len(blank) < len(traces)),
+            is_judged=any(trace.is_judged for trace in traces),
             start=traces[-1].start,
         )

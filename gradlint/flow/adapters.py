@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from gradlint.core import facts
 from gradlint.core.events import Injection, Site, Target
+from gradlint.core.facts import Fact
 from gradlint.flow import containers, layers, models
 from gradlint.flow.effects import Call, constructor, effect
 from gradlint.flow.joins import unwrapped
@@ -25,12 +26,19 @@ from gradlint.flow.values import NONE, REST, Const, Obj, Ref, Source, Value, dat
 from gradlint.syntax import tree
 
 MOST_MODULES = 2000
-NAMES_EMBEDDINGS = re.compile("emb|wte|shared|lm_head")
+NAMES_INPUTS = re.compile("emb|wte|shared")
+NAMES_EMBEDDINGS = re.compile(f"{NAMES_INPUTS.pattern}|lm_head")
+# Keys among a model's attributes:
+UNWRAPPED = object()  # it has got an adapter by a method of its own
+ONLY_ADAPTERS = object()  # the adapters that it has got leave nothing else trainable
 
 
 @constructor("adapter-config")
 def _config(m: Machine, call: Call) -> None:
     call.receiver.attrs.update(call.args.keywords)
+    for role in call.fact.roles:
+        if given := call.given(role):
+            call.receiver.attrs[_attribute(call.fact, role)] = given
     if call.args.spread:
         call.receiver.attrs[REST] = call.args.spread
 
@@ -39,7 +47,7 @@ def _config(m: Machine, call: Call) -> None:
 def _load_config(m: Machine, call: Call) -> Value:
     """The configuration that is saved with an adapter is that for inference."""
     config = Obj(Source.BUILT, type="peft.LoraConfig", site=call.site)
-    config.attrs.update([("inference_mode", Const(True)), (REST, data()), *call.args.keywords.items()])
+    config.attrs.update([*call.args.keywords.items(), ("inference_mode", Const(True)), (REST, data())])
     return config
 
 
@@ -64,7 +72,31 @@ def inject(m: Machine, model: Value, config: Value | None, site: tree.Node) -> V
             paths = tuple(each.path for each in targets)
             m.record(Injected(site, m.path, heads, known.site if known else None, saves_more, paths), module)
             m.emit(Injection(site, targets))
+            if any(_trains_inputs(m, each) for each in configs):
+                m.record(InputsAttached(site, m.path), module)
+            if known and not (saves_more or _keeps_head(known) or _trains_biases(known)):
+                m.state.set(module.attrs, ONLY_ADAPTERS, NONE)
     return model
+
+
+def _trains_inputs(m: Machine, config: Obj) -> bool:
+    """Whether the configuration trains a prompt or the embeddings, which the first block is given."""
+    if models.effect_of(config.type) != "adapter-config":
+        return facts.has_trait(config.type, "attaches-inputs")
+    named = (each for role in ("targets", "saved") for each in _patterns(m, _setting(config, role)))
+    is_named = any(each and NAMES_INPUTS.search(str(each[0].value)) for each in named)
+    return is_named or _setting(config, "tokens") != NONE
+
+
+def _keeps_head(config: Obj) -> bool:
+    """A task that is not known may."""
+    task = _setting(config, "task")
+    name = task.name.rpartition(".")[2] if isinstance(task, Ref) else getattr(task, "value", "")
+    return name == "" or facts.of_attribute(str(name)) == "keeps-head"
+
+
+def _trains_biases(config: Obj) -> bool:
+    return _setting(config, "biases") not in (NONE, Const("none"))
 
 
 def _adapt(m: Machine, module: Obj, site: tree.Node, is_frozen: bool, cause: Site | None = None) -> None:
@@ -81,15 +113,18 @@ def _adapt(m: Machine, module: Obj, site: tree.Node, is_frozen: bool, cause: Sit
 @effect("load-adapter")
 def _load_adapter(m: Machine, call: Call) -> Value | None:
     model: Value | None = call.given("model")
+    is_frozen = call.flag("trainable", default=False) is False
     if "loads-base" in call.fact.traits:
         model = layers.load_model(m, call)
     elif call.name == "load_adapter":
         model = call.receiver
         if m.marks(call.receiver, Wrapped) or not models.is_pretrained(call.receiver):
             return _choose(m, call)  # beside another adapter, which may be the one that trains
+        m.state.set(call.receiver.attrs, UNWRAPPED, NONE)
+        is_frozen &= not call.is_set("config")  # transformers 4 then heeds that alone
     for module in options(unwrapped(model or NONE)):
         if isinstance(module, Obj):
-            _adapt(m, module, call.site, call.flag("trainable", False) is False and not call.given("config"))
+            _adapt(m, module, call.site, is_frozen)
     return model
 
 
@@ -99,6 +134,7 @@ def _add_adapter(m: Machine, call: Call) -> Value | None:
     first = call.args.positional[0] if call.args.positional else call.given("config") or call.given("name")
     if isinstance(first, Obj) and models.effect_of(first.type) == "adapter-config":
         inject(m, call.receiver, first, call.site)
+        m.state.set(call.receiver.attrs, UNWRAPPED, NONE)
         if "attaches-inputs" in call.fact.traits:
             m.record(InputsAttached(call.site, m.path), call.receiver)
     elif isinstance(first, Const) and call.flag("active", default=False) is False:
@@ -122,28 +158,47 @@ def _freeze_all(m: Machine, call: Call) -> Value:
     modules = call.objects("model") if call.fact.roles else [call.receiver]
     for module in modules:
         module.is_module = True
+        if "removes-adapters" in call.fact.traits and not _trains_only_adapters(m, module):
+            m.mark(module, Trainable(call.site, m.path, None, whole=False, by=By.LIBRARY))
+            continue
         models.set_trainable(m, module, Const(False), call.site, By.LIBRARY)
-        if "attaches-inputs" in call.fact.traits:
+        if "attaches-inputs" in call.fact.traits and call.flag("checkpointing", default=True) is not False:
             m.record(InputsAttached(call.site, m.path), module)
     return call.given("model") or call.receiver
 
 
+def _trains_only_adapters(m: Machine, model: Obj) -> bool:
+    """Merging freezes nothing by itself: what was trainable beside the adapters stays so."""
+    settings = [mark for each in models.below(model) for mark in m.marks(each, Trainable)]
+    freezes = (
+        mark.time
+        for mark in m.marks(model, Trainable)
+        if mark.value is False and (mark.whole or (mark.by is By.INJECTION and ONLY_ADAPTERS in model.attrs))
+    )
+    since = max(freezes, default=None)
+    thaws = (mark for mark in settings if mark.by is By.USER and mark.value is not False)
+    return since is not None and all(mark.time < since for mark in thaws)
+
+
 def _setting(config: Obj, role: str) -> Value:
     fact = facts.for_call(config.type)
-    return config.attrs.get(fact.roles[role][0], NONE) if fact else NONE
+    return config.attrs.get(_attribute(fact, role), NONE) if fact and role in fact.roles else NONE
+
+
+def _attribute(fact: Fact, role: str) -> str:
+    """A configuration keeps an argument under its keyword."""
+    return next((place for place in fact.roles[role] if isinstance(place, str)), role)
 
 
 def _frozen_heads(m: Machine, model: Obj, config: Obj) -> Iterator[tuple[str, Site]]:
     """New layers on top of a pretrained model that the configuration neither adapts nor keeps trainable."""
-    task = _setting(config, "task")
-    name = task.name.rpartition(".")[2] if isinstance(task, Ref) else getattr(task, "value", "")
     kept = _patterns(m, _setting(config, "saved"))
     named = kept + _patterns(m, _setting(config, "targets"))
     if not kept and all(
         each and not (each[1] or NAMES_EMBEDDINGS.search(str(each[0].value))) for each in named
     ):
         yield from (("the embedding of each added token", each.site) for each in _grown(m, model))
-    if name == "" or facts.of_attribute(str(name)) == "keeps-head" or None in named:
+    if _keeps_head(config) or None in named:
         return
     if models.NEW_HEAD in model.attrs and not kept and model.site:
         yield "the classification head", model.site

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradlint.core.events import Backward, Certainty, CutKind, Step
+from gradlint.core.facts import Fact
 from gradlint.flow import conditions, generation, optimizers, paths, tensors
 from gradlint.flow.effects import Call, effect
 from gradlint.flow.machine import Arguments, Machine
@@ -19,7 +20,8 @@ BACKWARD = "back-propagated here"
 def _grad_off(m: Machine, call: Call) -> Value:
     if call.flag("enabled", default=True) is not True:
         return Manager(grad=True)
-    return Manager(grad=Cut(CutKind.NO_GRAD, call.site, is_inference="inference" in call.fact.traits))
+    is_inference = "inference" in call.fact.traits
+    return Manager(grad=Cut(CutKind.NO_GRAD, call.site, is_inference), keeps_inference=not is_inference)
 
 
 @effect("grad-on")
@@ -46,13 +48,13 @@ def _asks_grad_mode(m: Machine, call: Call) -> Value:
 def _backward(m: Machine, call: Call) -> Value:
     loss, receiver = call.given("loss"), call.receiver
     by = "accelerate" if call.fact.effect == "backward-and-step" else "engine"
-    if loss is None or receiver.graph is Graph.LIVE:
+    if loss is None or loss == NONE or receiver.graph is Graph.LIVE:
         loss, by = receiver, "tensor"
     elif "plain" in call.fact.traits:
         by = "tensor"
     elif not (receiver.is_module or receiver.type):  # it may be a tensor, and the argument its gradient
         loss = tensors.through_unknown(m, [receiver, loss], call.site) if receiver.node else loss
-    backward(m, loss, call.site, by=by, retains=retains(call.args))
+    called_backward(m, loss, call.fact, call.args, by)
     if optimizers.SCALES in receiver.attrs:
         m.record(Scaled(call.site, m.path))
     return NONE
@@ -62,7 +64,8 @@ def _backward(m: Machine, call: Call) -> Value:
 def _differentiate(m: Machine, call: Call) -> Value:
     node = tensors.node_of(m, call.value("loss"), call.site)
     if not (m.ambient.off and any(frame.tries for frame in m.frames)):  # the program expects it to raise
-        m.record(GradCall(call.site, m.path, node, "differentiated here", retains(call.args), m.ambient.off))
+        retains = _retains(call.fact, call.args)
+        m.record(GradCall(call.site, m.path, node, "differentiated here", retains, m.ambient.off))
     if call.flag("creates", default=False) is False:
         loss = Tensor(Graph.UNKNOWN, node=node and Node("gradient", (node,)))
         return tensors.severed(m, [loss], call.name, Cut(CutKind.GRADIENT, call.site), call.site)
@@ -73,16 +76,31 @@ def _differentiate(m: Machine, call: Call) -> Value:
     return tensors.through_unknown(m, call.args.values, call.site, Obj(Source.COMPUTED))
 
 
-def retains(args: Arguments) -> bool:
-    flags = (args.keywords.get(name, NONE) for name in ("retain_graph", "create_graph"))
-    return bool(args.spread) or len(args.positional) > 2 or any(f not in (NONE, Const(False)) for f in flags)
+def _retains(fact: Fact, args: Arguments) -> bool:
+    """Whatever wraps `backward` passes torch's keywords on, so a fact need not name them."""
+    flag = args.role(fact, "retains") or args.keywords.get("retain_graph", NONE)
+    if flag == NONE:
+        flag = args.role(fact, "creates") or args.keywords.get("create_graph", NONE)
+    return bool(args.spread) or flag not in (NONE, Const(False))
+
+
+def called_backward(m: Machine, loss: Value, fact: Fact, args: Arguments, by: str = "tensor") -> Value:
+    """One that names its `inputs` leaves the rest of the graph alone, and so may not free it."""
+    is_partial = (args.role(fact, "inputs") or args.keywords.get("inputs", NONE)) != NONE
+    return backward(m, loss, args.site, BACKWARD, by, is_partial or _retains(fact, args), is_partial)
 
 
 def backward(
-    m: Machine, loss: Value, site: tree.Node, says: str = BACKWARD, by: str = "tensor", retains: bool = False
+    m: Machine,
+    loss: Value,
+    site: tree.Node,
+    says: str,
+    by: str,
+    retains: bool = False,
+    is_partial: bool = False,
 ) -> Value:
     tensor = tensors.of(m, loss, site)
     generation.report(m, tensor, Step(site, says), Certainty.ALWAYS)
     m.emit(Backward(site))
-    m.mark(m.world, BackwardPass(site, m.path, tensor.node, says, retains, m.ambient.off, by))
+    m.mark(m.world, BackwardPass(site, m.path, tensor.node, says, retains, m.ambient.off, by, is_partial))
     return NONE

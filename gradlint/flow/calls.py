@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from gradlint.flow import (
     containers,
     expressions,
+    generators,
     in_place,
     library,
+    managers,
     members,
     models,
     optimizers,
@@ -17,18 +20,19 @@ from gradlint.flow import (
     statements,
     stdlib,
     tensors,
+    unwinding,
 )
 from gradlint.flow.joins import join_all, sequence
-from gradlint.flow.machine import Arguments, Frame, Machine
-from gradlint.flow.marks import Action, Constructed, Entered, Wrapped
+from gradlint.flow.machine import RESULT, Arguments, Frame, Machine
+from gradlint.flow.marks import Constructed, Entered, Wrapped
 from gradlint.flow.values import (
+    NEVER,
     NONE,
     REST,
     Ambient,
     Cells,
     Class,
     Const,
-    Cut,
     Either,
     Func,
     Grad,
@@ -38,7 +42,9 @@ from gradlint.flow.values import (
     Obj,
     Param,
     Partial,
+    Pending,
     Probe,
+    Reader,
     Ref,
     Scope,
     Seq,
@@ -47,7 +53,6 @@ from gradlint.flow.values import (
     Tensor,
     Value,
     data,
-    options,
     unknown,
 )
 from gradlint.syntax import tree
@@ -57,6 +62,8 @@ DEEPEST = 30
 
 def call(m: Machine, callee: Value, args: Arguments) -> Value:
     match callee:
+        case Func() if Pending in map(type, callee.managers):
+            return _decorated(m, callee, args)
         case Func():
             return _function(m, callee, args)
         case Class():
@@ -94,6 +101,8 @@ def method(m: Machine, receiver: Value, name: str, args: Arguments) -> Value:
             return m.each_option(receiver, lambda each: method(m, each, name, args))
         case Tensor() | Param() | Grad():
             return tensors.method(m, receiver, name, args)
+        case Seq() if name in ("send", "__next__"):
+            return call(m, Ref("builtins.next"), Arguments(args.site, [receiver]))
         case Seq() | Map():
             return containers.method(m, receiver, name, args)
         case Const(str() as text) if name in ("startswith", "endswith") and args.values:
@@ -102,7 +111,10 @@ def method(m: Machine, receiver: Value, name: str, args: Arguments) -> Value:
         case Const():
             return data()
         case Manager() if name == "__enter__":
-            return enter(m, receiver, args.site)
+            return managers.enter(m, receiver, args.site)
+        case Manager() if name == "__exit__":
+            managers.leave_by_hand(m, receiver, args.site)
+            return NONE
         case Obj(wraps=Obj() as module):
             result = call(m, receiver, args) if name == "forward" else method(m, module, name, args)
             return receiver if result is module else result
@@ -140,48 +152,6 @@ def instance(cls: Class, source: Source) -> Obj:
     return Obj(source, type=cls.type, cls=cls, is_module=has_forward or models.is_module_type(cls.type))
 
 
-def enter(m: Machine, manager: Value, site: tree.Node) -> Value:
-    """Apply a context manager. Where it is one of several, whatever any of them gathers is gathered."""
-    before, results, ambients = m.ambient, [], []
-    for option in options(manager):
-        m.ambient = before
-        if isinstance(option, Manager):
-            m.ambient = _applied(before, option)
-            results.append(option.value)
-        elif isinstance(option, Obj) and (own := members.own(m, option, "__enter__", site)):
-            results.append(call(m, own, Arguments(site)))
-        else:
-            if isinstance(option, Obj) and library.HOLDS in option.attrs:
-                m.ambient = _applied(before, Manager(gathered=(unknown(),)))
-            results.append(option)
-        ambients.append(m.ambient)
-    joined = join_all(ambients)
-    assert isinstance(joined, Ambient)
-    m.ambient = joined
-    return join_all(results)
-
-
-def leave(m: Machine, manager: Value, site: tree.Node) -> None:
-    for option in options(manager):
-        if isinstance(option, Manager):
-            for mark, target in option.at_exit:
-                m.record(replace(mark, path=mark.path | m.path), target)
-        elif isinstance(option, Obj) and (own := members.own(m, option, "__exit__", site)):
-            call(m, own, Arguments(site, [NONE] * 3))
-
-
-def _applied(ambient: Ambient, manager: Manager) -> Ambient:
-    if manager.keeps_inference and ambient.off and ambient.off.is_inference:
-        return ambient
-    return replace(
-        ambient,
-        off=ambient.off if manager.grad is None else manager.grad if isinstance(manager.grad, Cut) else None,
-        read_only=manager.read_only if manager.gathered else ambient.read_only,
-        gathered=ambient.gathered + manager.gathered,
-        partitions=manager.partitions or ambient.partitions,
-    )
-
-
 def _function(m: Machine, function: Func, args: Arguments) -> Value:
     node = function.node
     recurs = [frame.function.node for frame in m.frames if frame.function].count(node)
@@ -190,7 +160,7 @@ def _function(m: Machine, function: Func, args: Arguments) -> Value:
         m.history.is_complete &= bool(recurs)
         return library.opaque(m, args, callee=unknown())
     m.program.called.add(node)
-    if routine.is_proven(m, function, args):
+    if not args.reader and routine.is_proven(m, function, args):
         return routine.call(m, function, args)
     before = m.extent
     result = _follow(m, function, args)
@@ -207,50 +177,63 @@ def _follow(m: Machine, function: Func, args: Arguments) -> Value:
     positional = [function.receiver, *args.positional] if function.receiver else args.positional
     scope = Scope(function.scope, function.scope.module)
     frame = Frame(scope, m.state.checkpoint(), function, positional[0] if positional else None)
-    before = m.ambient
+    before, length = m.ambient, len(m.history)
+    if args.reader and node.is_generator:
+        frame.reader = partial(_outside, m, before, args.reader) if function.managers else args.reader
     with m.entering(frame):
-        _bind(m, node, positional, args)
+        _bind(m, function, positional, args)
         for manager in reversed(function.managers):
-            m.ambient = _applied(m.ambient, manager)
+            assert isinstance(manager, Manager)
+            m.ambient = managers.applied(m.ambient, manager)
         if statements.run(m, node.body):
-            frame.returns.append((m.state.changes(frame.start), NONE))
+            note_return(m, NONE)
+    results = [changes.pop((scope.cells, RESULT)) for changes in frame.returns]
     _leave(m, frame, args.site)
-    if function.managers or node.is_generator:
+    if function.managers:
         m.ambient = before
-    if function.kind == "contextmanager":
-        return _manager(m, before, frame)
     if node.is_generator:
-        return sequence((value for value, _ in frame.yields), exact=False)
-    return join_all(value for _, value in frame.returns)
+        return unknown() if frame.reader else generators.ran_whole(m, frame, length, before)
+    # Elsewhere the run goes on, since a function that only raises may be one that is overridden.
+    return NEVER if not results and unwinding.is_last_in_try(m, args.site) else join_all(results)
+
+
+def note_return(m: Machine, value: Value) -> None:
+    m.frame.returns.append(m.state.changes(m.frame.start) | {(m.frame.scope.cells, RESULT): value})
+
+
+def _outside(m: Machine, ambient: Ambient, reader: Reader, item: Value) -> bool:
+    """torch's decorators hold for a generator's own code, not for its reader's."""
+    with m.under(ambient):
+        return reader(item)
+
+
+def _decorated(m: Machine, function: Func, args: Arguments) -> Value:
+    """Call it inside its outermost manager, which is made anew for each call."""
+    results = []
+
+    def body(_: Value) -> bool:
+        results.append(call(m, replace(function, managers=function.managers[:-1]), args))
+        return True
+
+    managers.within(m, function.managers[-1], body, args.site, m.ambient)
+    return join_all(results)
 
 
 def _leave(m: Machine, frame: Frame, site: tree.Node) -> None:
     """Merge the states at each `return`. As a rule the function's variables are of no more use."""
-    outcomes, own = [changes for changes, _ in frame.returns], frame.scope.cells
+    own = frame.scope.cells
     if frame.scope.is_captured or frame.changed:
-        m.state.merge(frame.start, outcomes)
+        m.state.merge(frame.start, frame.returns)
         m.state.keep(own, frame.start)
         in_place.pass_back(m, frame, site)
     else:
-        outer = [{at: value for at, value in each.items() if at[0] is not own} for each in outcomes]
+        outer = [{at: value for at, value in each.items() if at[0] is not own} for each in frame.returns]
         m.state.merge(frame.start, outer)
 
 
-def _manager(m: Machine, outside: Ambient, frame: Frame) -> Value:
-    """What a generator-based context manager has in force where it yields."""
-    if not frame.yields:
-        return unknown()
-    inside = join_all(ambient for _, ambient in frame.yields)
-    assert isinstance(inside, Ambient)
-    grad = None if inside.off == outside.off else inside.off or True
-    value = join_all(value for value, _ in frame.yields)
-    at_exit = tuple(m.history.withdraw(Action, frame.paused))
-    return Manager(grad, inside.gathered, inside.read_only, inside.partitions, value, at_exit=at_exit)
-
-
-def _bind(m: Machine, node: tree.FunctionDef, positional: list[Value], args: Arguments) -> None:
+def _bind(m: Machine, function: Func, positional: list[Value], args: Arguments) -> None:
     cells, remaining, keywords = m.frame.scope.cells, list(positional), dict(args.keywords)
-    for parameter in node.parameters:
+    for parameter in function.node.parameters:
         name = parameter.name
         if parameter.kind == "*":
             spread = containers.iterate(m, args.spread).values if args.spread else ()
@@ -262,12 +245,13 @@ def _bind(m: Machine, node: tree.FunctionDef, positional: list[Value], args: Arg
         elif name in keywords:
             cells[name] = keywords.pop(name)
         else:
-            cells[name] = _missing(m, parameter, args.spread)
+            cells[name] = _missing(m, parameter, dict(function.defaults).get(name), args.spread)
 
 
-def _missing(m: Machine, parameter: tree.Parameter, spread: Value | None) -> Value:
+def _missing(m: Machine, parameter: tree.Parameter, default: Value | None, spread: Value | None) -> Value:
     """A parameter's default or, where a spread argument could fill it, what that could hold."""
-    default = expressions.evaluate(m, parameter.default) if parameter.default else None
+    if isinstance(parameter.default, tree.Literal):
+        default = expressions.evaluate(m, parameter.default)
     if spread is None and default:
         return default
     is_batch = isinstance(spread, Obj) and spread.graph is Graph.NONE

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from gradlint.core import facts
 from gradlint.core.events import CutKind, Site, Step
-from gradlint.flow import calls, conditions, hooks, tensors
+from gradlint.flow import adapters, calls, conditions, hooks, releases, tensors
 from gradlint.flow.effects import Call, effect
 from gradlint.flow.machine import Arguments, Machine
-from gradlint.flow.marks import Checkpointed, InputsAttached
+from gradlint.flow.marks import Checkpointed, InputsAttached, NotReentrant
 from gradlint.flow.values import NONE, Const, Map, Node, Obj, Source, Tensor, Value
 
 SETTINGS = object()  # on training arguments: checkpointing's own, where it is on
@@ -20,8 +20,11 @@ def _checkpoint(m: Machine, call: Call) -> Value | None:
     if not call.args.positional:
         return None
     block, *inputs = call.args.positional
-    result = calls.call(m, block, Arguments(call.site, inputs, spread=call.args.spread))
-    is_reentrant = call.flag("reentrant", default=True) and not m.ambient.off
+    own = {name for places in call.fact.roles.values() for name in places}
+    passed_on = {name: value for name, value in call.args.keywords.items() if name not in own}
+    result = calls.call(m, block, Arguments(call.site, inputs, passed_on, call.args.spread))
+    is_unset = call.given("reentrant") == NONE
+    is_reentrant = (is_unset or call.flag("reentrant", default=True)) and not m.ambient.off
     if any(conditions.asks_for_a_graph(claim) for claim, _ in m.path):
         return result
     if not (is_reentrant and isinstance(result, (Tensor, Obj)) and result.node and not call.args.spread):
@@ -38,19 +41,28 @@ def _enable(m: Machine, call: Call) -> Value:
     return NONE
 
 
+@effect("disable-checkpointing")
+def _disable(m: Machine, call: Call) -> Value:
+    m.record(NotReentrant(call.site, m.path), call.receiver)
+    return NONE
+
+
 def switch_on(m: Machine, model: Obj, settings: Value, site: Site) -> None:
     pin = _old_release(m)
     chosen = settings.cells.get("use_reentrant") if isinstance(settings, Map) else None
+    feeds_text = pin is None or adapters.UNWRAPPED in model.attrs
     if isinstance(chosen, Const) and chosen.value is True:
-        m.record(Checkpointed(chosen.site or site, m.path, feeds_text=pin is None, why=()), model)
+        m.record(Checkpointed(chosen.site or site, m.path, feeds_text, why=()), model)
     elif settings == NONE and pin is not None:
-        m.record(Checkpointed(site, m.path, feeds_text=False, why=pin), model)
+        m.record(Checkpointed(site, m.path, feeds_text, why=pin), model)
+    else:
+        m.record(NotReentrant(site, m.path), model)
 
 
 def _old_release(m: Machine) -> tuple[Step, ...] | None:
     """If the project runs a release that is reentrant unless told otherwise, what says so."""
     for fact in facts.with_effect("reentrant-by-default"):
-        if (pins := m.program.launches.pins.within(fact.library, fact.versions, m.script)) is not None:
+        if (pins := releases.pins(m, fact)) is not None:
             return tuple(Step(pin, "this release is reentrant by default") for pin in pins)
     return None
 
@@ -58,6 +70,6 @@ def _old_release(m: Machine) -> tuple[Step, ...] | None:
 @effect("attach-inputs")
 def _attach_inputs(m: Machine, call: Call) -> Value:
     m.record(InputsAttached(call.site, m.path), call.receiver)
-    if hook := call.given("hook"):
-        hooks.add(m, call.receiver, hook, call.site, sees_output="pre" not in call.name)
+    if (hook := call.given("hook")) and "pre" not in call.name:
+        hooks.add(m, call.receiver, hook, call.site, call.is_set("keywords"))
     return Obj(Source.BUILT, type=call.name)

@@ -11,15 +11,31 @@ from gradlint.flow.machine import Arguments, Machine
 from gradlint.flow.values import Cond, Const, Either, Func, Obj, Probe, Value
 from gradlint.syntax import tree
 
+SWITCH = "set_grad_enabled"
+
 
 def is_transparent(m: Machine, decorator: Func, site: tree.Node) -> bool:
     """Whether what it makes of a function always passes the same arguments on, and gives the same result."""
     known, key = m.program.transparent, _key(decorator)
     if key not in known:
         known[key] = False
+        names = decorator.scope.module.scope.cells
+        defined = len(names)  # reading a name that is defined only later adds it
         with m.rehearsing():
-            known[key] = _try_out(m, decorator, site)
+            is_idle = not depends_on_time(decorator.node) and _try_out(m, decorator, site)
+            known[key] = is_idle and not _calls_one_of(decorator.node, [*names][defined:])
     return known[key]
+
+
+def _calls_one_of(function: tree.FunctionDef, names: list[Hashable]) -> bool:
+    callees = [each.function for each in tree.descend(function.body) if isinstance(each, tree.Call)]
+    return any(isinstance(each, tree.Name) and each.id in names for each in tree.descend(callees))
+
+
+def depends_on_time(function: tree.FunctionDef) -> bool:
+    """Whether it sets a variable or grad mode, which may be to no effect now and matter at a later call."""
+    inside = tree.descend(function.body)
+    return SWITCH in function.words or any(isinstance(each, tree.Outer) for each in inside)
 
 
 def _key(decorator: Func) -> Hashable:

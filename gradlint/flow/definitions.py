@@ -7,7 +7,7 @@ from dataclasses import replace
 from gradlint.core import facts
 from gradlint.flow import calls, decorators, expressions, statements
 from gradlint.flow.machine import Arguments, Frame, Machine
-from gradlint.flow.values import Class, Func, Manager, Ref, Scope, Value, options
+from gradlint.flow.values import Class, Func, Manager, Pending, Ref, Scope, Value, options
 from gradlint.syntax import tree
 
 KINDS = {
@@ -28,10 +28,17 @@ def _function(m: Machine, node: tree.FunctionDef) -> Value:
     scope, owner = m.frame.scope, m.frame.owner
     scope.capture()
     # A method does not see the names of its class's body.
-    plain = function = Func(node, scope.parent if owner and scope.parent else scope, owner)
+    home = scope.parent if owner and scope.parent else scope
+    defaults = tuple(
+        (each.name, expressions.evaluate(m, each.default))
+        for each in node.parameters
+        if each.default and not isinstance(each.default, tree.Literal)
+    )
+    plain = Func(node, home, owner, defaults=defaults)
+    function: Value = plain
     for source in reversed(node.decorators):
         function = _decorate(m, function, source)
-        if function.node is node:
+        if isinstance(function, Func) and function.node is node:
             plain = function
     if node.name:
         m.functions[node] = plain
@@ -40,18 +47,26 @@ def _function(m: Machine, node: tree.FunctionDef) -> Value:
     return function
 
 
-def _decorate(m: Machine, function: Func, source: tree.Node) -> Func:
+def _decorate(m: Machine, function: Value, source: tree.Node) -> Value:
     """A decorator that cannot be followed is taken to leave the function as it is."""
     if isinstance(source, tree.Attribute) and source.name in ("setter", "deleter"):
         getter = expressions.evaluate(m, source.value)
         return getter if isinstance(getter, Func) else function
-    decorator = expressions.evaluate(m, source)
+    decorator = expressions.deferred(m, source)
+    if (
+        isinstance(decorator, Class)
+        and decorator.defines("__call__")
+        and not (decorator.is_foreign or m.frame.owner)
+    ):
+        return calls.construct(m, decorator, Arguments(source, [function]))
+    if not isinstance(function, Func):
+        return function
     if isinstance(decorator, Ref):
         if decorator.name in KINDS:
             return replace(function, kind=KINDS[decorator.name])
         if (fact := facts.for_call(decorator.name)) and fact.effect in ("grad-off", "grad-on"):
             decorator = calls.call(m, decorator, Arguments(source))
-    if isinstance(decorator, Manager):
+    if isinstance(decorator, (Manager, Pending)):
         return replace(function, managers=(*function.managers, decorator))
     if isinstance(decorator, Func) and not decorators.is_transparent(m, decorator, source):
         wrapped = calls.call(m, decorator, Arguments(source, [function]))

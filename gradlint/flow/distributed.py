@@ -26,7 +26,7 @@ def rank(m: Machine, call: Call) -> Value:
 
 @effect("data-parallel")
 def _data_parallel(m: Machine, call: Call) -> Value | None:
-    finds_unused = call.flag("finds-unused", default=False) is not False or bool(call.given("static"))
+    finds_unused = call.flag("finds-unused", default=False) is not False or call.is_set("static")
     modules = call.objects("model")
     for module in modules:
         module.is_module = True
@@ -42,7 +42,7 @@ def _wrapper(module: Obj, type_name: str = "") -> Obj:
 def _shard(m: Machine, call: Call) -> Value | None:
     strategy = call.given("strategy")
     is_sharded = not (isinstance(strategy, Ref) and strategy.name.endswith("NO_SHARD"))
-    keeps = call.flag("keeps-parameters", default=False) is not False
+    keeps = call.flag("keeps-parameters", default=False) is not False or call.is_set("ignored")
     kind = "fsdp" if is_sharded and "flattens" in call.fact.traits else ""
     for module in call.objects("model"):
         module.is_module = True
@@ -56,7 +56,7 @@ def _shard(m: Machine, call: Call) -> Value | None:
 def _accelerator(m: Machine, call: Call) -> None:
     setups = [setup for plugin in call.objects("plugin") for setup in m.marks(plugin, zero_stage.Setup)]
     zero_stage.turn_on(m, call.receiver, setups or zero_stage.from_launch(m, call.site, "accelerate"))
-    if call.given("accumulation") not in (None, Const(1)):
+    if call.given("accumulation") not in (None, NONE, Const(1)):
         call.receiver.attrs[optimizers.ACCUMULATES] = NONE
     if call.given("precision") == Const("fp16"):
         call.receiver.attrs[optimizers.SCALES] = NONE
@@ -81,7 +81,9 @@ def _prepare(m: Machine, call: Call) -> Value:
         sharding.wrap_in_engine(m, module, m.marks(call.receiver, zero_stage.Setup), call.site)
         return _wrapper(module)
 
-    results = [join_all(map(prepared, options(value))) for value in call.args.positional]
+    given = [call.value("model")] if "model" in call.fact.roles else call.args.positional
+    given = [*given, *([call.value("last")] if call.is_set("last") else [])]
+    results = [join_all(map(prepared, options(value))) for value in given]
     return results[0] if len(results) == 1 else sequence(results, exact=not call.args.spread)
 
 
@@ -94,7 +96,7 @@ def _unwrap(m: Machine, call: Call) -> Value:
 
 @effect("collective")
 def collective(m: Machine, call: Call) -> Value:
-    if not call.given("group"):
+    if not call.is_set("group"):
         m.record(Collective(call.site, m.path, call.name.rpartition(".")[2]))
     return data()
 
@@ -108,6 +110,8 @@ def _gather_tensors(m: Machine, call: Call) -> Value | None:
     into = call.given("into")
     if isinstance(into, Seq):
         m.state.set(into.cells, REST, items([gathered], exact=False))
-    elif into and isinstance(call.site, tree.Call) and call.site.positional:
-        in_place.rebind(m, call.site.positional[0], into, gathered)
+    elif into and isinstance(call.site, tree.Call):
+        by_keyword = [place for name, place in call.site.keywords if name in call.fact.roles["into"]]
+        for place in (by_keyword or call.site.positional)[:1]:
+            in_place.rebind(m, place, into, gathered)
     return data() if into else gathered if gathered.node else call.value("tensor")

@@ -9,7 +9,7 @@ from typing import TypeVar
 from gradlint.core.facts import Fact
 from gradlint.flow.joins import unwrapped
 from gradlint.flow.machine import Arguments, Machine
-from gradlint.flow.values import Const, Obj, Value, options, unknown
+from gradlint.flow.values import NONE, Const, Obj, Value, options, unknown
 from gradlint.syntax import tree
 
 
@@ -31,6 +31,10 @@ class Call:
 
     def value(self, role: str) -> Value:
         return self.given(role) or unknown()
+
+    def is_set(self, role: str) -> bool:
+        """Whether it is given, as anything but None or False."""
+        return self.given(role) not in (None, NONE, Const(False))
 
     def objects(self, role: str) -> list[Obj]:
         return [each for each in options(unwrapped(self.value(role))) if isinstance(each, Obj)]

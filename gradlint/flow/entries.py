@@ -144,6 +144,7 @@ def _unknown(function: Func) -> Arguments:
 
 def _run(m: Machine, function: Func, holder: Obj | None) -> None:
     node = function.node
+    m.history.begin_repeated_call()
     if holder and frameworks.hook(holder, node.name):
         trainers.start_engine(m, holder, node)
         frameworks.run_hook(m, holder, node.name, node)

@@ -13,9 +13,12 @@ from gradlint.flow import (
     conditions,
     containers,
     definitions,
+    generators,
     imports,
     in_place,
+    loops,
     members,
+    models,
     optimizers,
     statements,
     tensors,
@@ -24,6 +27,7 @@ from gradlint.flow.joins import sequence
 from gradlint.flow.machine import Arguments, Frame, Machine
 from gradlint.flow.paths import Path, Wary
 from gradlint.flow.values import (
+    NEVER,
     PLAIN,
     REST,
     Cond,
@@ -33,6 +37,8 @@ from gradlint.flow.values import (
     Map,
     Obj,
     Param,
+    Pending,
+    Reader,
     Ref,
     Scope,
     Seq,
@@ -67,21 +73,43 @@ def look_up(m: Machine, name: str) -> Value:
     return module.scope.cells.setdefault(name, Obj())
 
 
-def _call(m: Machine, node: tree.Call) -> Value:
-    if not isinstance(node.function, tree.Attribute):
-        return calls.call(m, evaluate(m, node.function), _arguments(m, node))
-    name = node.function.name
-    receiver = evaluate(m, node.function.value)
-    result = calls.method(m, receiver, name, _arguments(m, node))
-    if name.endswith("_") and not name.startswith("_") and in_place.is_changeable(receiver):
-        in_place.rebind(m, node.function.value, receiver, result)
-    return result
+def deferred(m: Machine, node: tree.Node) -> Value:
+    """As `evaluate`, but a generator is left `Pending`."""
+    match node:
+        case tree.Name():
+            return look_up(m, node.id)
+        case tree.Call():
+            return _call(m, node, may_wait=True)
+        case tree.Comprehension([tree.Loop(iterable=tree.Node() as first)], is_lazy=True):
+            run = partial(_comprehension, m, node, m.frame, deferred(m, first))
+            return Pending(run, run)
+    return evaluate(m, node)
 
 
-def _arguments(m: Machine, node: tree.Call) -> Arguments:
+def _call(m: Machine, node: tree.Call, may_wait: bool = False) -> Value:
+    if isinstance(node.function, tree.Attribute):
+        name, receiver = node.function.name, evaluate(m, node.function.value)
+        if may_wait and (code := generators.code_of_member(receiver, name)):
+            return generators.of_call(code, partial(calls.method, m, receiver, name), _arguments(m, node))
+        if not (isinstance(receiver, Ref) and f"{receiver.name}.{name}" in generators.WRAPPERS):
+            result = calls.method(m, receiver, name, _arguments(m, node))
+            if name.endswith("_") and not name.startswith("_") and in_place.is_changeable(receiver):
+                in_place.rebind(m, node.function.value, receiver, result)
+            return result
+    callee = evaluate(m, node.function)
+    if may_wait and (code := generators.code_of(callee)):
+        return generators.of_call(code, partial(calls.call, m, callee), _arguments(m, node))
+    if may_wait and isinstance(callee, Ref) and callee.name in generators.WRAPPERS:
+        return generators.wrapped(m, callee, _arguments(m, node, deferred))
+    return calls.call(m, callee, _arguments(m, node))
+
+
+def _arguments(
+    m: Machine, node: tree.Call, read: Callable[[Machine, tree.Node], Value] = evaluate
+) -> Arguments:
     arguments = Arguments(node)
     for item in node.positional:
-        value = evaluate(m, item)
+        value = read(m, item)
         if not isinstance(item, tree.Starred):
             arguments.positional.append(value)
         elif isinstance(value, Seq) and value.items.exact:
@@ -186,12 +214,21 @@ def _mapping(m: Machine, node: tree.Mapping) -> Value:
     return mapping
 
 
-def _comprehension(m: Machine, node: tree.Comprehension) -> Value:
-    outer = m.frame
+def _comprehension(
+    m: Machine,
+    node: tree.Comprehension,
+    outer: Frame,
+    first: Value | None = None,
+    reader: Reader | None = None,
+) -> Value:
+    (loop,) = node.body
+    assert isinstance(loop, tree.Loop)
     scope = Scope(outer.scope, outer.scope.module)
     frame = Frame(scope, m.state.checkpoint(), outer.function, outer.receiver)
+    frame.host, frame.reader = outer.host or outer.scope, reader
+    m.steps += 1
     with m.entering(frame):
-        statements.run(m, node.body)
+        loops.run(m, loop, first)
     m.state.keep(frame.scope.cells, frame.start)
     values = [value for value, _ in frame.yields]
     if node.is_filtered:
@@ -204,6 +241,11 @@ def _comprehension(m: Machine, node: tree.Comprehension) -> Value:
 
 
 def _yield(m: Machine, node: tree.Yield) -> Value:
+    if reader := m.frame.reader:
+        if not isinstance(node.value, tree.Starred):
+            return unknown() if reader(containers.settled(m, evaluate(m, node.value))) else NEVER
+        loops.over(m, deferred(m, node.value.value), reader, node)
+        return unknown()
     value = evaluate(m, node.value)
     values = containers.iterate(m, value).values if isinstance(node.value, tree.Starred) else (value,)
     # A generator's gather is still open while its consumer has the parameter.
@@ -230,15 +272,31 @@ def _opaque(m: Machine, node: tree.Opaque) -> Value:
     return data()
 
 
-def assignment(m: Machine, node: tree.Assign) -> Value:
-    value = evaluate(m, node.value)
+def assignment(m: Machine, node: tree.Assign, is_statement: bool = False) -> Value:
+    may_wait = is_statement and not m.frame.owner and [*map(type, node.targets)] == [tree.Name]
+    value = deferred(m, node.value) if may_wait else evaluate(m, node.value)
     for target in node.targets:
+        if m.frame.host and isinstance(target, tree.Name):
+            m.frame.scope.outer[target.id] = m.frame.host.outer.get(target.id, m.frame.host)
         statements.assign(m, target, value)
+        _note_variable(m, target, value)
     return value
 
 
+def _note_variable(m: Machine, target: tree.Node, value: Value) -> None:
+    """Only so that a finding can call a module what the user does."""
+    if isinstance(target, tree.Sequence) and isinstance(value, Seq):
+        for pair in zip(target.items, value.items.values if value.items.exact else (), strict=False):
+            _note_variable(m, *pair)
+    elif isinstance(target, (tree.Name, tree.Attribute)):
+        variable = len(m.frames), target.id if isinstance(target, tree.Name) else target.name
+        for module in models.modules_in(value, depth=0):
+            if not module.variable or variable[0] < module.variable[0]:
+                module.variable = variable
+
+
 EVALUATORS: dict[type, Callable[[Machine, Any], Value]] = {
-    tree.Name: lambda m, node: look_up(m, node.id),
+    tree.Name: lambda m, node: generators.forced(m, look_up(m, node.id)),
     tree.Literal: lambda m, node: Const(node.value, node),
     tree.Attribute: lambda m, node: members.read(m, evaluate(m, node.value), node.name, node),
     tree.Subscript: lambda m, node: containers.item(
@@ -256,7 +314,7 @@ EVALUATORS: dict[type, Callable[[Machine, Any], Value]] = {
     tree.Choice: _choice,
     tree.Sequence: _sequence,
     tree.Mapping: _mapping,
-    tree.Comprehension: _comprehension,
+    tree.Comprehension: lambda m, node: _comprehension(m, node, m.frame),
     tree.Yield: _yield,
     tree.Text: _text,
     tree.Opaque: _opaque,

@@ -6,7 +6,7 @@ from gradlint.core import facts
 from gradlint.core.events import Certainty, GradUse, Site, Step
 from gradlint.flow import models, paths, sharding
 from gradlint.flow.machine import Machine
-from gradlint.flow.marks import BackwardPass, Escaped, GradRead, Trainable
+from gradlint.flow.marks import Asserted, BackwardPass, Escaped, GradRead, Trainable
 from gradlint.flow.values import NONE, Grad, Node, Obj, Source, Value, options, unknown
 from gradlint.syntax import tree
 
@@ -52,6 +52,11 @@ def use(m: Machine, grad: Grad, site: tree.Node, bears_none: bool = False, only_
             cleared_certainty=cleared,
         )
     )
+
+
+def asserted(m: Machine, site: tree.Node) -> None:
+    if m.history.has_left_zeros:  # nothing else asks, and assertions are everywhere
+        m.record(Asserted(site, m.path))
 
 
 def _is_plainly_trainable(m: Machine, module: Obj) -> bool:

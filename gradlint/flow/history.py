@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from gradlint.core.events import Site
 from gradlint.flow.marks import Escaped
-from gradlint.flow.values import Mark, Namespace, Obj, clock
+from gradlint.flow.values import Ahead, Mark, Namespace, Obj, clock
 
 M = TypeVar("M", bound=Mark)
 
@@ -35,7 +35,10 @@ class History:
         self.start = next(clock)
         self.is_script = False  # the entry is a top level, so nothing out of sight runs around it
         self.is_complete = True  # every call into the project was followed
+        self.ahead = Ahead.NOTHING  # the most, of the generators that were then read item by item
+        self.has_left_zeros = False  # gradients were cleared, and not set to None
         self.rounds: list[Stretch] = []  # inner ones first
+        self.repeated_calls: list[int] = []  # when a framework, or a caller out of sight, began each
         self._marks: list[tuple[Mark, Obj | None]] = []
         self._kinds: set[type] = set()  # of all that were ever added
         self._by_kind: dict[type, list[tuple[Mark, Obj | None]]] = {}
@@ -59,7 +62,7 @@ class History:
     def rewind(self, length: int) -> None:
         del self._marks[length:]
         self._by_kind.clear()
-        self.is_complete = True
+        self.is_complete, self.ahead = True, Ahead.NOTHING
 
     def withdraw(self, kind: type[Mark], since: int) -> list[tuple[Mark, Obj | None]]:
         """Take out the marks of one kind that were added after this length."""
@@ -76,6 +79,9 @@ class History:
         yield
         this.end, loop.end = next(clock), next(clock)
         self.rounds.append(this)
+
+    def begin_repeated_call(self) -> None:
+        self.repeated_calls.append(next(clock))
 
     def every(self, kind: type[M]) -> list[M]:
         return [mark for mark, _ in self._of(kind)]

@@ -9,19 +9,20 @@ from gradlint.flow import calls, models, tensors
 from gradlint.flow.joins import sequence
 from gradlint.flow.machine import Arguments, Machine
 from gradlint.flow.marks import BadHook, Hooked
-from gradlint.flow.values import Func, Graph, Node, Obj, Seq, Tensor, Value, options
+from gradlint.flow.values import Cells, Func, Graph, Map, Node, Obj, Seq, Tensor, Value, options
 from gradlint.syntax import tree
 
 
-def add(m: Machine, module: Obj, hook: Value, site: tree.Node, sees_output: bool) -> None:
+def add(m: Machine, module: Obj, hook: Value, site: tree.Node, takes_keywords: bool) -> None:
     """A part that cannot be told from the others is taken to run whenever its model does."""
-    if sees_output:
-        m.mark(models.lineage(module)[0], Hooked(site, m.path, module, hook))
+    m.mark(models.lineage(module)[0], Hooked(site, m.path, module, hook, takes_keywords))
 
 
 def run_forward(m: Machine, module: Obj, args: Arguments, output: Value) -> None:
     for hooked in m.marks(module, Hooked):
-        calls.call(m, hooked.hook, Arguments(args.site, [hooked.part, sequence(args.positional), output]))
+        keywords = [Map(Cells(args.keywords.items()))] if hooked.takes_keywords else []
+        given = [hooked.part, sequence(args.positional), *keywords, output]
+        calls.call(m, hooked.hook, Arguments(args.site, given))
 
 
 def try_backward(m: Machine, backward: Func, holder: Obj) -> None:

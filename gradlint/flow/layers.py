@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradlint.flow import calls, containers, members, models, sharding, tensors
+from gradlint.flow import calls, containers, members, models, sharding, tensors, vocabulary
 from gradlint.flow.effects import Call, constructor, effect
 from gradlint.flow.joins import sequence
 from gradlint.flow.machine import Arguments, Machine
@@ -20,6 +20,13 @@ def _module(m: Machine, call: Call) -> None:
     models.add_library_children(m, module, call.site)
     if call.flag("optional", default=True) is not True:
         module.attrs[models.TRIMMED] = NONE
+    if call.flag("affine", default="no-affine" not in call.fact.traits) is not True:
+        module.attrs[models.WEIGHTLESS] = NONE
+    if call.is_set("weights"):
+        m.record(Loaded(call.site, m.path), module)
+    if call.flag("frozen", default=False):
+        models.set_trainable(m, module, Const(False), call.site)
+    vocabulary.configure(module, call)
     if not module.cls:  # a subclass's own parameters are whole until its `__init__` ends
         sharding.built(m, module)
 
@@ -50,7 +57,7 @@ def _layer_stack(m: Machine, call: Call) -> None:
 
 @constructor("loss-module")
 def _loss_module(m: Machine, call: Call) -> None:
-    if call.args.keywords.get("reduction") != Const("none"):
+    if tensors.reduces(call):
         call.receiver.attrs[models.REDUCES] = NONE
 
 
@@ -79,6 +86,7 @@ def load_model(m: Machine, call: Call) -> Obj:
         model.attrs[models.NEW_HEAD] = NONE
     if call.flag("optional", default=True) is not True:
         model.attrs[models.TRIMMED] = NONE
+    vocabulary.configure(model, call)
     with m.under(sharding.while_loading(m, call.site)):
         sharding.built(m, model)
     return model
@@ -147,7 +155,8 @@ def _accessor(m: Machine, call: Call) -> Value:
 
 @effect("set-mode")
 def _set_mode(m: Machine, call: Call) -> Value:
-    m.mark(call.receiver, Mode(call.site, m.path, "evaluates" in call.fact.traits))
+    evaluates = "evaluates" in call.fact.traits or call.flag("trains", default=True) is False
+    m.mark(call.receiver, Mode(call.site, m.path, evaluates))
     return call.receiver
 
 
@@ -186,10 +195,3 @@ def _load_weights(m: Machine, call: Call) -> Value:
         m.record(Replaced(call.site, m.path, "assignment"), call.receiver)
     sharding.whole_use(m, call.receiver, "load", call.site)
     return data()
-
-
-@effect("resize")
-def _resize(m: Machine, call: Call) -> Value:
-    call.receiver.is_module = True
-    m.record(Replaced(call.site, m.path, "resize"), call.receiver)
-    return models.some_submodule(call.receiver)

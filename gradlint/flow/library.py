@@ -12,8 +12,11 @@ from gradlint.flow import (
     conditions,
     containers,
     frameworks,
+    gradients,
+    managers,
     models,
     optimizers,
+    releases,
     sharding,
     tensors,
     trainers,
@@ -47,10 +50,11 @@ for subject in ("adapters", "autograd", "checkpointing", "cuts", "distributed", 
 
 def call(m: Machine, name: str, args: Arguments) -> Value:
     owner, _, last = name.rpartition(".")
+    _note_assertion(m, last, args)
     first = args.positional[0] if args.positional else None
     if isinstance(first, Obj) and first.cls and first.type == owner:  # as in `Trainer.train(self)`
         return method(m, first, last, replace(args, positional=args.positional[1:]))
-    if fact := facts.for_call(name):
+    if fact := releases.fact_for(m, name):
         described = Call(fact, name, args, Obj(Source.BUILT, type=name, site=args.site))
         if fact.effect in CONSTRUCTORS:
             CONSTRUCTORS[fact.effect](m, described)
@@ -67,14 +71,15 @@ def call(m: Machine, name: str, args: Arguments) -> Value:
 
 def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
     """A method that the source does not define."""
+    _note_assertion(m, name, args)
     if name == "__init__":
         if (fact := facts.for_call(receiver.type)) and fact.effect in CONSTRUCTORS:
             CONSTRUCTORS[fact.effect](m, Call(fact, receiver.type, args, receiver))
         else:
             models.escape(m, args.values, args.site)
         return NONE
-    if name == "enter_context" and args.positional:
-        return calls.enter(m, args.positional[0], args.site)
+    if stacked := managers.stack_method(m, receiver, name, args):
+        return stacked
     if name == "zero_" and not receiver.node:  # it may be a tensor's gradient
         m.record(Zeroed(args.site, m.path, None))
     if name in ("append", "extend", "insert"):
@@ -85,7 +90,7 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
         return containers.method(m, held, name, args)
     if name in ("forward", "__call__") and receiver.is_module:
         return models.call_layers(m, receiver, args)
-    fact = facts.for_call(f"{frameworks.type_of(receiver)}.{name}") or facts.for_method(name)
+    fact = releases.fact_for(m, f"{frameworks.type_of(receiver)}.{name}", name)
     if fact and fact.effect in CALLS and (result := CALLS[fact.effect](m, Call(fact, name, args, receiver))):
         return result
     if models.effect_of(receiver.type) == "trainer" and name in ("evaluate", "predict"):
@@ -98,6 +103,11 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
         return conditions.about(object()) if name in ("startswith", "endswith") else data()
     models.escape(m, [receiver], args.site)
     return opaque(m, args, receiver, callee=None if receiver.node else receiver.part(name))
+
+
+def _note_assertion(m: Machine, name: str, args: Arguments) -> None:
+    if name.startswith("assert"):  # as torch, NumPy and unittest name theirs
+        gradients.asserted(m, args.site)
 
 
 def _is_tensor_method(receiver: Obj, name: str) -> bool:
@@ -163,7 +173,10 @@ def _same(m: Machine, call: Call) -> Value | None:
 
 
 @effect("record")
-def _record(m: Machine, call: Call) -> Value:
+def _record(m: Machine, call: Call) -> Value | None:
+    """The order of the fields differs from class to class."""
+    if call.args.positional or call.args.spread:
+        return None
     return Map(Cells(call.args.keywords.items()), is_record=True)
 
 

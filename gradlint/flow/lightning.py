@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from gradlint.core import facts
-from gradlint.core.events import CutKind
+from gradlint.core.events import Certainty, CutKind
 from gradlint.flow import (
     autograd,
     calls,
@@ -20,23 +20,47 @@ from gradlint.flow.effects import Call, constructor, effect
 from gradlint.flow.joins import sequence
 from gradlint.flow.machine import Arguments, Machine
 from gradlint.flow.marks import (
+    BackwardPass,
     BadHook,
     By,
     Called,
+    Escaped,
+    GradCall,
     Mode,
     Stepped,
     Trainable,
 )
 from gradlint.flow.values import NONE, REST, Const, Cut, Func, Map, Obj, Seq, Value, data, options, unknown
 
-USES_INFERENCE_MODE = object()
+AUTO = Const("auto")
+INFERENCE_MODE = object()  # on a trainer: how surely it evaluates so
 
 
 @constructor("fitter")
 def _fitter(m: Machine, call: Call) -> None:
     call.receiver.attrs[frameworks.CALLBACKS] = call.given("callbacks") or NONE
-    if call.flag("inference", default=True):
-        call.receiver.attrs[USES_INFERENCE_MODE] = NONE
+    if call.flag("inference", default=True) and (certainty := _keeps_inference_mode(m, call)):
+        call.receiver.attrs[INFERENCE_MODE] = Const(certainty)
+
+
+def _keeps_inference_mode(m: Machine, call: Call) -> Certainty | None:
+    """Lightning takes `no_grad` instead under FSDP, on XLA, and between processes that talk by gloo."""
+    strategy, device, count = (call.given(role) or AUTO for role in ("strategy", "accelerator", "devices"))
+    exceptions = facts.words("avoids-inference-mode")
+    strategies, devices = ({_name(each) for each in options(value)} for value in (strategy, device))
+    is_parallel = strategy != AUTO or count not in (AUTO, Const(1))
+    if strategies <= exceptions or devices <= exceptions or (devices == {"cpu"} and is_parallel):
+        return None
+    is_open = "" in strategies | devices or ("cpu" in devices and is_parallel)
+    is_named = exceptions & (strategies | devices) or "gloo" in m.frame.scope.module.words
+    return Certainty.UNSETTLED if is_open or is_named else Certainty.ALWAYS
+
+
+def _name(choice: Value) -> str:
+    """Of a strategy or accelerator, or of its class; empty if it is not known."""
+    if isinstance(choice, Const):
+        return str(choice.value)
+    return choice.type.rpartition(".")[2] if isinstance(choice, Obj) and facts.is_library(choice.type) else ""
 
 
 @effect("toggle")
@@ -64,8 +88,11 @@ def _evaluate(m: Machine, call: Call) -> Value:
     """Outside `fit`, the hooks run in inference mode, which `enable_grad` does not lift."""
     stage, site = call.name.replace("validate", "validation"), call.site
     says = "Lightning runs this in inference mode; pass `inference_mode=False` to its Trainer"
-    cut = Cut(CutKind.NO_GRAD, site, is_inference=True, says=says)
-    for module in call.objects("model") if USES_INFERENCE_MODE in call.receiver.attrs else ():
+    certainty = getattr(call.receiver.attrs.get(INFERENCE_MODE), "value", None)
+    if not certainty or "no-inference" in call.fact.traits:
+        return data()
+    cut = Cut(CutKind.NO_GRAD, site, True, says, certainty)
+    for module in call.objects("model"):
         callbacks = tensors.flattened([call.receiver.attrs[frameworks.CALLBACKS]])
         hooks: list[tuple[Obj, str, list[Value]]] = [
             (module, f"{stage}_step", []),
@@ -118,13 +145,18 @@ def training_step(m: Machine, module: Obj, method: Func, args: Arguments) -> Non
         with nullcontext() if is_helped else m.history.repeating(site):
             calls.call(m, method, args)
         return
-    calls_before = len(m.history.every(Called))
+    m.history.begin_repeated_call()
+    before = len(m.history)
     result = calls.call(m, method, args)
+    done = m.history.kinds(before)
     lacks_key = isinstance(result, Map) and not {"loss", REST} & result.cells.keys()
-    if (result == NONE or lacks_key) and len(m.history.every(Called)) > calls_before:
-        if not (configure and made == NONE) and not method.node.has(facts.words("backward", "optimizers")):
+    if (result == NONE or lacks_key) and Called in done:
+        trains_itself = done & {BackwardPass, GradCall, Stepped} or not m.history.is_complete
+        trains_itself = trains_itself or method.node.has(facts.words("backward", "optimizers"))
+        if not (configure and made == NONE) and not trains_itself:
             last = m.last_return if lacks_key and m.last_return else method.node.body[-1]
-            m.record(BadHook(last, m.path, "no-loss"))
+            is_sure = lacks_key or Escaped not in done  # code out of sight may train it
+            m.record(BadHook(last, m.path, "no-loss", is_sure=is_sure))
     elif m.last_return:
         says = f"returned from `{method.node.name}`, which Lightning back-propagates"
         autograd.backward(m, frameworks.loss_in(m, result, site), m.last_return, says, by="framework")

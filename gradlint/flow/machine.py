@@ -28,6 +28,7 @@ from gradlint.flow.values import (
     Marks,
     Namespace,
     Obj,
+    Reader,
     Scope,
     Value,
     data,
@@ -39,6 +40,7 @@ M = TypeVar("M", bound=Mark)
 STEPS_PER_ENTRY = 40_000  # statements; past them, calls are no longer followed
 STEPS_PER_REHEARSAL = 500
 MARKS = object()
+RESULT = object()
 NO_MARKS = Marks()
 
 
@@ -48,6 +50,7 @@ class Arguments:
     positional: list[Value] = field(default_factory=list)
     keywords: dict[str, Value] = field(default_factory=dict)
     spread: Value | None = None  # a `*` or `**` argument that could fill any parameter
+    reader: Reader | None = None  # runs at each `yield` of the function that is called
 
     @property
     def values(self) -> list[Value]:
@@ -71,18 +74,27 @@ class OpenLoop:
 
 
 @dataclass(slots=True)
+class OpenTry:
+    start: Checkpoint
+    last: tree.Node  # statement of its block
+    raises: list[Changes] = field(default_factory=list)
+
+
+@dataclass(slots=True)
 class Frame:
     scope: Scope
     start: Checkpoint
     function: Func | None = None
     receiver: Value | None = None
     owner: Class | None = None  # the class whose body is running
-    returns: list[tuple[Changes, Value]] = field(default_factory=list)
+    host: Scope | None = None  # of a comprehension: where `:=` binds
+    reader: Reader | None = None
+    returns: list[Changes] = field(default_factory=list)  # each holds its value, under `RESULT`
     yields: list[tuple[Value, Ambient]] = field(default_factory=list)
     paused: int = 0  # the length of the history at the last `yield`
     loops: list[OpenLoop] = field(default_factory=list)
     changed: dict[str, tuple[Value, Value]] = field(default_factory=dict)  # in place: from what, to what
-    tries: int = 0  # open `try` blocks that have a handler
+    tries: list[OpenTry] = field(default_factory=list)  # those that have a handler
 
 
 class Extent(NamedTuple):

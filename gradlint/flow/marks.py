@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
-from gradlint.core.events import Site, Step
+from gradlint.core.events import Certainty, Site, Step
 from gradlint.flow.values import Cut, Map, Mark, Node, Obj, Param, Value
 
 # Modules
@@ -45,6 +45,7 @@ class Hooked(Mark):
 
     part: Obj
     hook: Value
+    takes_keywords: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +104,7 @@ class Replaced(Mark):
 
     by: str  # "assignment", "resize", "adapter" or "sharding"
     donor: Obj | None = None  # the module whose weight is assigned
+    certainty: Certainty | None = Certainty.SOMETIMES  # None for a resize that keeps every parameter
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +131,7 @@ class BadHook(Mark):
 
     how: str
     words: tuple[tuple[str, str], ...] = ()
+    is_sure: bool = True
 
 
 # Tensors
@@ -145,6 +148,7 @@ class Differentiation(Mark):
 @dataclass(frozen=True, eq=False)
 class BackwardPass(Differentiation):
     by: str = "tensor"  # or "engine", "accelerate" or "framework"
+    is_partial: bool = False  # it goes only as far as some named tensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,6 +199,11 @@ class GradRead(Mark):
     is_named: bool = False  # of one weight, not of any member of `parameters()`
 
 
+@dataclass(frozen=True, eq=False)
+class Asserted(Mark):
+    """The program makes a test, and raises if it fails."""
+
+
 # Optimizers
 
 
@@ -238,6 +247,7 @@ class Stepped(Action):
 class Zeroed(Action):
     subject: Obj | None  # an optimizer or a module; None where single gradients are set by hand
     says: str = "the gradients are cleared here"
+    keeps_tensors: bool = False  # they may be zeros now, and not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -289,8 +299,13 @@ class AdapterChosen(Mark):
 class Checkpointed(Mark):
     """Reentrant checkpointing is switched on."""
 
-    feeds_text: bool  # this release also makes the token embeddings' output require grad
+    feeds_text: bool  # it also makes the token embeddings' output require grad
     why: tuple[Step, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class NotReentrant(Mark):
+    """Checkpointing is switched off, or set to what may be the other kind."""
 
 
 @dataclass(frozen=True, eq=False)

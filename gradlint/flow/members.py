@@ -6,7 +6,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 
 from gradlint.core import facts
-from gradlint.flow import calls, conditions, gradients, imports, in_place, models, paths, tensors
+from gradlint.flow import calls, conditions, generators, gradients, imports, in_place, models, paths, tensors
 from gradlint.flow.joins import join, join_all, unwrapped
 from gradlint.flow.machine import Arguments, Machine
 from gradlint.flow.marks import Futile, GradRead, Loaded, Replaced, Stored, Unwrapped, Zeroed
@@ -50,7 +50,7 @@ def read(m: Machine, holder: Value, name: str, site: tree.Node) -> Value:
         case Ref():
             return Ref(f"{holder.name}.{name}")
         case Namespace():
-            return imports.member(m, holder, name)
+            return generators.forced(m, imports.member(m, holder, name))
         case Tensor() | Param() | Grad():
             return tensors.attribute(m, holder, name, site)
         case Class() | Super():
@@ -85,7 +85,7 @@ def own(m: Machine, holder: Obj | Class | Super, name: str, site: tree.Node) -> 
         return replace(found, receiver=cls)
     if isinstance(receiver, Class):
         return found
-    bound = Func(found.node, found.scope, found.owner, found.kind, found.managers, receiver)
+    bound = Func(found.node, found.scope, found.owner, found.kind, found.managers, receiver, found.defaults)
     return calls.call(m, bound, Arguments(site)) if found.kind == "property" else bound
 
 

@@ -6,7 +6,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from gradlint.core import events, facts
-from gradlint.flow import calls, cuts, hooks, in_place, library, members, optimizers, paths, sharding, tensors
+from gradlint.flow import (
+    calls,
+    cuts,
+    hooks,
+    in_place,
+    library,
+    members,
+    optimizers,
+    paths,
+    releases,
+    sharding,
+    tensors,
+)
 from gradlint.flow.effects import CALLS, Call
 from gradlint.flow.joins import sequence
 from gradlint.flow.machine import MARKS, Arguments, Machine
@@ -20,6 +32,7 @@ CONTENTS = object()  # a container module's list or dict
 REDUCES = object()
 IN_PLACE = object()
 NEW_HEAD = object()  # a pretrained model is loaded with a head for new labels
+WEIGHTLESS = object()  # a norm is made without its scale and shift
 TRIMMED = object()  # a model is made without its optional part
 
 
@@ -208,7 +221,7 @@ def _forward(m: Machine, module: Obj, args: Arguments) -> Value:
             return output
         case "metric-class" if fact:
             return cuts.metric(m, Call(fact, module.type, args, module))
-    if (fact := facts.for_call(f"{module.type}.__call__")) and fact.effect in CALLS:
+    if (fact := releases.fact_for(m, f"{module.type}.__call__")) and fact.effect in CALLS:
         result = CALLS[fact.effect](m, Call(fact, "__call__", args, module))
         return result or library.opaque(m, args)
     if not module.is_module:

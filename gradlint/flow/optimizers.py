@@ -167,7 +167,9 @@ def _zero_grad(m: Machine, call: Call) -> Value:
     receiver = call.receiver
     if isinstance(presumed := receiver.attrs.get(PRESUMED_STEP), Marks) and not m.marks(receiver, Zeroed):
         m.record(presumed.marks[-1])
-    m.mark(receiver, Zeroed(call.site, m.path_given(receiver), receiver))
+    keeps = call.flag("drops", default=True) is not True
+    m.history.has_left_zeros |= keeps
+    m.mark(receiver, Zeroed(call.site, m.path_given(receiver), receiver, keeps_tensors=keeps))
     return NONE
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from gradlint.core import facts
 from gradlint.core.events import Certainty, CutKind, Site, Step, WeightUse
-from gradlint.flow import containers, models, paths, tensors
+from gradlint.flow import containers, models, paths, tensors, vocabulary
 from gradlint.flow.effects import Call, effect
 from gradlint.flow.joins import sequence, unwrapped
 from gradlint.flow.machine import M, Machine
@@ -144,18 +144,17 @@ def _set_master(m: Machine, call: Call) -> Value:
     return NONE
 
 
-def _is_gathered(m: Machine, module: Obj) -> bool:
+def _is_gathered(m: Machine, module: Obj) -> bool | None:
+    """None if it is so only where the checkpoint ties two weights."""
+    answers: list[bool | None] = []
     for gathered in m.ambient.gathered:
         if not isinstance(gathered, Param):
             return True
         owner = gathered.owner
-        if (
-            owner in models.above(module)
-            or module in models.above(owner)
-            or models.may_be_same(owner, module)
-        ):
+        if owner in models.above(module) or module in models.above(owner):
             return True
-    return False
+        answers.append(models.may_be_same(owner, module) and vocabulary.are_tied(owner, module))
+    return any(answers) or (None if None in answers else False)
 
 
 def wariness(m: Machine, arm: tree.Block, other: tree.Block) -> paths.Path:
@@ -240,7 +239,7 @@ def _save(m: Machine, call: Call) -> Value:
     if (
         "own-weights" in call.fact.traits
         and receiver.is_module
-        and not (call.given("state") or call.args.spread)
+        and not (call.is_set("state") or call.args.spread)
     ):
         modules.append(receiver)
     for module in modules:
@@ -285,11 +284,13 @@ def _emptiness(
 ) -> tuple[Certainty, tuple[Step, ...]] | None:
     """How surely the module's weights are empty placeholders here, and why; None if they are not."""
     marks = _partitions(m, module)
-    if _is_gathered(m, module) or is_wary(m, marks[0] if marks else None, passed):
+    is_gathered = _is_gathered(m, module)
+    if is_gathered or is_wary(m, marks[0] if marks else None, passed):
         return None
     for mark in sorted(marks, key=lambda mark: mark.setup.certainty is Certainty.UNSETTLED):
         if mark.setup.zero.stage == 3:
             certainty = paths.weakest(mark.setup.certainty, paths.certainty(mark.path, m.path))
+            certainty = Certainty.UNSETTLED if is_gathered is None else certainty
             return certainty, (Step(mark.site, "partitioned from here on"), *mark.setup.zero.why)
     # The source does not settle it. A model that it builds or loads itself is whole until DeepSpeed has it.
     root = models.above(module)[-1]

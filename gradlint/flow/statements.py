@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from gradlint.flow import (
@@ -13,37 +13,27 @@ from gradlint.flow import (
     definitions,
     expressions,
     generation,
+    gradients,
     imports,
     in_place,
+    loops,
+    managers,
     members,
-    models,
     paths,
     sharding,
-    tensors,
+    unwinding,
     zero_stage,
 )
-from gradlint.flow.history import Stretch
-from gradlint.flow.joins import join_all
-from gradlint.flow.machine import Machine, OpenLoop
+from gradlint.flow.machine import Machine
 from gradlint.flow.marks import Futile
-from gradlint.flow.state import Checkpoint
 from gradlint.flow.values import (
     NEVER,
-    REST,
     Cut,
-    Graph,
-    Items,
     Manager,
-    Param,
-    Seq,
     Tensor,
     Value,
-    clock,
-    unknown,
 )
 from gradlint.syntax import tree
-
-MOST_REPEATS = 12  # of one statement, by the loops around it
 
 
 def run(m: Machine, block: tree.Block) -> bool:
@@ -93,6 +83,8 @@ def _expression(m: Machine, node: tree.Node) -> bool:
 
 def _if(m: Machine, node: tree.If) -> bool:
     test = conditions.test(m, node.test)
+    if any(getattr(last, "kind", "") == "raise" for last in (*node.then[-1:], *node.otherwise[-1:])):
+        gradients.asserted(m, node)
     if isinstance(test, bool):
         return run(m, node.then if test else node.otherwise)
 
@@ -106,82 +98,10 @@ def _if(m: Machine, node: tree.If) -> bool:
     )
 
 
-def _loop(m: Machine, node: tree.Loop) -> bool:
-    """Run the body for each known item; else twice, so that what one round leaves behind is seen."""
-    rounds: list[Value] = [unknown()]
-    exact = False
-    if node.iterable:
-        iterable = expressions.evaluate(m, node.iterable)
-        if isinstance(iterable, Seq) and iterable.lazy and not _leaves_early(node):
-            containers.consume(m, iterable, node.iterable)
-        found = containers.iterate(m, iterable)
-        rounds, exact = list(found.values), found.exact
-        if not exact and all(map(_is_plain_data, tensors.flattened(rounds))):
-            rounds = rounds[:1]  # one batch stands for all
-    if len(rounds) * m.repeats > MOST_REPEATS or m.exhausted:
-        rounds, exact = [join_all(rounds)], False
-    in_order = exact or len(rounds) == 1
-    is_twice = not exact and len(rounds) == 1 and m.repeats < 4 and not m.exhausted
-    rounds *= 1 + is_twice
-
-    start, path, repeats, yielded = m.state.checkpoint(), m.path, m.repeats, len(m.frame.yields)
-    m.repeats *= max(len(rounds), 1)
-    leaving, whole = [], Stretch(node)
-    for number, item in enumerate(rounds):
-        if number and not in_order:
-            m.state.merge(start, [{}, m.state.changes(start)])
-        loop, this, marks = OpenLoop(m.state.checkpoint()), Stretch(node, loop=whole), len(m.history)
-        before = m.state.changes(start)
-        m.frame.loops.append(loop)
-        if node.target:
-            assign(m, node.target, containers.entering_loop(m, item))
-        if run(m, node.body):
-            loop.continues.append(m.state.changes(loop.start))
-        m.frame.loops.pop()
-        this.end, this.repeats = next(clock), bool(loop.continues) and not (exact and len(rounds) == 1)
-        if len(m.history) > marks:
-            m.history.rounds.append(this)
-        leaving += [before | changes for changes in loop.breaks]
-        m.state.merge(loop.start, loop.continues)
-        m.path = path
-        if in_order and not loop.continues:
-            break
-        if is_twice and not (
-            number or m.history.is_eventful(marks) or _carries_over(m, start) or _collects(m, start, yielded)
-        ):
-            break
-    whole.end = next(clock)
-    m.state.merge(start, [m.state.changes(start), *leaving])
-    m.path, m.repeats = path, repeats
-    return True
-
-
-def _carries_over(m: Machine, start: Checkpoint) -> bool:
-    """Whether a round has changed a variable or an attribute that was there before it."""
-    return any(isinstance(key, str) for key in m.state.overwritten(start))
-
-
-def _collects(m: Machine, start: Checkpoint, yielded: int) -> bool:
-    """Whether a round has made and kept what may be a module. One alone would be every item at once."""
-    kept = [value for value, _ in m.frame.yields[yielded:]]
-    for (cells, key), value in m.state.changes(start).items():
-        if key is REST and cells.born < start.time:
-            kept += value.values if isinstance(value, Items) else [value]
-    return any(module.born > start.time for value in kept for module in models.modules_in(value))
-
-
-def _is_plain_data(value: Value) -> bool:
-    return isinstance(value, Tensor) and value.graph is Graph.NONE and not (value.node or value.cuts)
-
-
-@lru_cache(maxsize=10_000)
-def _leaves_early(node: tree.Loop) -> bool:
-    inside = tree.descend(node.body)
-    return any(isinstance(n, tree.Return) or getattr(n, "kind", "") == "break" for n in inside)
-
-
 def _jump(m: Machine, node: tree.Jump) -> bool:
-    if m.frame.loops and node.kind != "raise":
+    if node.kind == "raise":
+        unwinding.note_raise(m)
+    elif m.frame.loops:
         loop = m.frame.loops[-1]
         (loop.breaks if node.kind == "break" else loop.continues).append(m.state.changes(loop.start))
     return False
@@ -191,45 +111,9 @@ def _return(m: Machine, node: tree.Return) -> bool:
     value = expressions.evaluate(m, node.value)
     if function := m.frame.function:
         value = generation.returned(containers.settled(m, value), node, function.node.name)
-    m.frame.returns.append((m.state.changes(m.frame.start), value))
+    calls.note_return(m, value)
     m.last_return = node
     return False
-
-
-def _with(m: Machine, node: tree.With) -> bool:
-    before = m.ambient
-    manager = expressions.evaluate(m, node.manager)
-    entered = calls.enter(m, manager, node)
-    if node.target:
-        assign(m, node.target, entered)
-    returns = len(m.frame.returns)
-    jumps = [(listed, len(listed)) for loop in m.frame.loops[-1:] for listed in (loop.breaks, loop.continues)]
-    reached = run(m, node.body)
-    calls.leave(m, manager, node)
-    m.ambient = before
-    # A `return`, `break` or `continue` inside the block also leaves it.
-    left = [changes for changes, _ in m.frame.returns[returns:]]
-    for changes in left + [changes for listed, earlier in jumps for changes in listed[earlier:]]:
-        changes[m.world.attrs, type(before)] = before
-    return reached
-
-
-def _try(m: Machine, node: tree.Try) -> bool:
-    def attempt() -> bool:
-        if node.handlers:  # trying one parameter at a time is a way of testing for None
-            held = (value for value in m.frame.scope.cells.values() if isinstance(value, Param))
-            m.path |= {(paths.Guard(value.identity, "grad"), True) for value in held}
-        m.frame.tries += bool(node.handlers)
-        reached = run(m, node.body)
-        m.frame.tries -= bool(node.handlers)
-        return reached
-
-    def handle(block: tree.Block) -> bool:
-        m.path |= {(object(), True)}
-        return run(m, block)
-
-    reached = m.state.fork(attempt, *(partial(handle, block) for block in node.handlers))
-    return run(m, node.finally_) and reached
 
 
 def _outer(m: Machine, node: tree.Outer) -> bool:
@@ -252,14 +136,14 @@ def _definition(m: Machine, node: tree.FunctionDef | tree.ClassDef) -> bool:
 
 
 RUNNERS: dict[type, Callable[[Machine, Any], bool]] = {
-    tree.Assign: lambda m, node: expressions.assignment(m, node) is not NEVER,
+    tree.Assign: lambda m, node: expressions.assignment(m, node, is_statement=True) is not NEVER,
     tree.Declare: lambda m, node: True,
     tree.If: _if,
-    tree.Loop: _loop,
+    tree.Loop: lambda m, node: loops.run(m, node),
     tree.Jump: _jump,
     tree.Return: _return,
-    tree.With: _with,
-    tree.Try: _try,
+    tree.With: lambda m, node: managers.run_with(m, node),
+    tree.Try: lambda m, node: unwinding.run_try(m, node),
     tree.Outer: _outer,
     tree.Import: _import,
     tree.FunctionDef: _definition,

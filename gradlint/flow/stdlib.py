@@ -10,6 +10,8 @@ from gradlint.flow import (
     conditions,
     containers,
     distributed,
+    generators,
+    managers,
     members,
     models,
     paths,
@@ -48,6 +50,7 @@ from gradlint.flow.values import (
 from gradlint.syntax import tree
 
 SCALAR_TYPES = frozenset({"builtins.int", "builtins.float", "builtins.str", "builtins.bool"})
+PROGRESS_BARS = ("tqdm.tqdm", "tqdm.auto.tqdm")
 NUMERIC_PACKAGES = (
     "math.",
     "numpy.",
@@ -86,6 +89,8 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             return tensors.operate(m, "add", [*summands, *given[1:]], site)
         case "len", [Param() | Grad() as value]:
             return tensors.operate(m, "size", [value], site)
+        case "range", [Const(1)]:
+            return sequence([data()])
         case "len" | "range" | "type" | "id", _:
             return data()
         case "any" | "all", [tests] if any(map(conditions.asks_for_a_graph, tensors.flattened([tests]))):
@@ -103,6 +108,10 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             return NEVER
         case "contextlib.nullcontext", _:
             return Manager(value=given[0] if given else NONE)
+        case "contextlib.suppress", _:
+            return Manager(suppresses=True)
+        case managers.STACK, []:
+            return Obj(Source.BUILT, type=name)
         case "functools.partial", [function, *bound]:
             return Partial(function, tuple(bound), tuple(args.keywords.items()))
         case "copy.deepcopy" | "copy.copy", [value]:
@@ -178,6 +187,7 @@ def _last(qualified: str) -> str:
 
 def _iteration(m: Machine, name: str, args: Arguments) -> Value | None:
     def each(iterable: Value) -> tuple[Value, ...]:
+        generators.note_reading(m, iterable)
         return containers.iterate(m, iterable).values
 
     match name, args.positional:
@@ -186,7 +196,7 @@ def _iteration(m: Machine, name: str, args: Arguments) -> Value | None:
             return containers.concatenate(m, parts)
         case "itertools.chain", parts if not args.spread:
             return replace(containers.concatenate(m, parts), lazy=args.site)
-        case "iter" | "sorted" | "reversed" | "tqdm.tqdm" | "tqdm.auto.tqdm", [iterable, *_]:
+        case _, [iterable, *_] if name in ("iter", "sorted", "reversed", *PROGRESS_BARS):
             return sequence(each(iterable), exact=False)
         case "dict" | "collections.OrderedDict", sources:
             mapping = Map(containers.entries(m, sources[0]) if sources else Cells())
@@ -202,6 +212,8 @@ def _iteration(m: Machine, name: str, args: Arguments) -> Value | None:
         case "enumerate", [iterable, *_]:
             return sequence((sequence([data(), value]) for value in each(iterable)), exact=False)
         case "zip", iterables if not args.spread:
+            for iterable in iterables:
+                generators.note_reading(m, iterable)
             columns = [containers.iterate(m, iterable) for iterable in iterables]
             if all(column.exact for column in columns):
                 return sequence(map(sequence, zip(*(column.values for column in columns), strict=False)))

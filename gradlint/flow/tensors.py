@@ -156,8 +156,8 @@ def attribute(m: Machine, holder: Tensor | Param | Grad, name: str, site: tree.N
 
 def method(m: Machine, receiver: Tensor | Param | Grad | Obj, name: str, args: Arguments) -> Value:
     site = args.site
-    if name == "backward":
-        return autograd.backward(m, receiver, site, retains=autograd.retains(args))
+    if name == "backward" and (fact := facts.for_method(name)):
+        return autograd.called_backward(m, receiver, fact, args)
     if isinstance(receiver, Param) and facts.of_attribute(name) == "gather-by-hand":
         m.ambient = replace(m.ambient, gathered=(*m.ambient.gathered, receiver))
         return NONE
@@ -174,6 +174,8 @@ def method(m: Machine, receiver: Tensor | Param | Grad | Obj, name: str, args: A
             models.set_trainable(m, receiver, wanted, site)
             return receiver
         return released(m, receiver, site) if wanted == Const(False) else made_leaf(m, receiver, site)
+    if name == "type" and casts_to_integers(args):
+        return operate(m, "long", [receiver], site)
     if facts.of_operation(name) == "convert":  # the other arguments give only a type or shape
         if casts_to_integers(args):
             name = "long"
@@ -200,7 +202,10 @@ def _converts_nothing(parameter: Param, name: str, args: Arguments) -> bool:
 
 @effect("operation")
 def _operation(m: Machine, call: Call) -> Value:
-    return function(m, call.name.rpartition(".")[2], call.args)
+    args = call.args
+    if flag := call.given("in-place"):
+        args = replace(args, keywords=args.keywords | {"inplace": flag})
+    return function(m, call.name.rpartition(".")[2], args)
 
 
 def function(m: Machine, name: str, args: Arguments) -> Value:
@@ -215,7 +220,8 @@ def function(m: Machine, name: str, args: Arguments) -> Value:
     result = operate(m, name, operands, args.site)
     if args.keywords.get("inplace") == Const(True) and operands:
         in_place.write(m, name, operands[0], result, args.site)
-    along_an_axis = "dim" in args.keywords or any(isinstance(each, Const) for each in args.positional[1:2])
+    is_numbered = any(isinstance(each, Const) for each in args.positional[1:2])
+    along_an_axis = is_numbered or "dim" in args.keywords or "axis" in args.keywords
     if kind == "sort" or (kind == "extreme" and along_an_axis):
         return sequence([result, operate(m, "argsort", operands[:1], args.site)])
     is_leaf = args.keywords.get("requires_grad", Const(False)) != Const(False)
@@ -327,7 +333,12 @@ def through_unknown(m: Machine, inputs: Sequence[Value], site: tree.Node, callee
 
 @effect("loss")
 def _loss(m: Machine, call: Call) -> Value:
-    return loss(m, call.fact, call.args, reduced=call.given("reduction") != Const("none"))
+    return loss(m, call.fact, call.args, reduced=reduces(call))
+
+
+def reduces(call: Call) -> bool:
+    """The flag has another position in each loss function, but no other argument is a string."""
+    return Const("none") not in call.args.values and call.given("reduction") != Const(False)
 
 
 def loss(m: Machine, fact: Fact, args: Arguments, reduced: bool) -> Value:

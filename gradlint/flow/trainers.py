@@ -125,6 +125,7 @@ def _train(m: Machine, call: Call) -> Value:
 
 def step_once(m: Machine, trainer: Obj, args: Arguments) -> None:
     own, marks = members.own(m, trainer, "training_step", args.site), len(m.history.every(BackwardPass))
+    m.history.begin_repeated_call()
     result = calls.method(m, trainer, "training_step", args)
     if isinstance(own, Func) and len(m.history.every(BackwardPass)) == marks and m.history.is_complete:
         is_loss = any(each.is_loss or each.scalar for each in tensors.carried([result]))

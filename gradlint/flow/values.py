@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from functools import cached_property
@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path as File
 from typing import TYPE_CHECKING, TypeVar
 
-from gradlint.core.events import CutKind, Site, Step
+from gradlint.core.events import Certainty, CutKind, Site, Step
 from gradlint.flow.paths import ANYWHERE, Path
 from gradlint.syntax import tree
 
@@ -55,6 +55,14 @@ class Graph(IntEnum):
     LIVE = 2
 
 
+class Ahead(IntEnum):
+    """What a generator that was run whole has done earlier than it would in a real run."""
+
+    NOTHING = 0
+    ACTIONS = 1  # such as steps and `zero_grad`
+    ANYTHING = 2
+
+
 class Source(Enum):
     GIVEN = "given"  # an argument or name from outside the code in sight
     COMPUTED = "computed"  # the result of a call that was not followed
@@ -83,6 +91,7 @@ class Cut:
     site: Site
     is_inference: bool = False  # its results cannot even be saved for another backward
     says: str = "gradients are switched off here"
+    certainty: Certainty = Certainty.ALWAYS  # less where a setting out of sight may lift it
 
 
 @dataclass(eq=False, slots=True)
@@ -120,6 +129,7 @@ class Obj(Value):
     parts: dict[str, Obj] = field(default_factory=dict)  # attributes that were read but never seen set
     owners: dict[Obj, Mark] = field(default_factory=dict)  # modules that it was registered in, and where
     node: Node | None = None  # for the result of a call on tensors
+    variable: tuple[int, str] | None = None  # the outermost that it is assigned to, with the calls' depth
     wraps: Obj | None = None  # a data-parallel wrapper is this module in all but its call
 
     @property
@@ -196,10 +206,24 @@ class Items(Value):
 class Seq(Value):
     cells: Cells
     lazy: Site | None = None  # where it was made, if it can be read only once
+    ahead: Ahead = Ahead.NOTHING
 
     @property
     def items(self) -> Items:
         return self.cells[REST]  # type: ignore[return-value]
+
+
+Reader = Callable[[Value], bool]  # takes a generator's item, and says whether the generator goes on
+
+
+@dataclass(eq=False, slots=True)
+class Pending(Value):
+    """A generator that has not been read. Only a variable can hold one."""
+
+    run_whole: Callable[[], Value]
+    run_in_turns: Callable[[Reader], object]
+    code: tree.FunctionDef | None = None
+    cells: Cells = field(default_factory=Cells)  # its items, once it has run
 
 
 @dataclass(eq=False, slots=True)
@@ -249,8 +273,9 @@ class Func(Value):
     scope: Scope
     owner: Class | None = None
     kind: str = ""  # "staticmethod", "classmethod", "property" or "contextmanager"
-    managers: tuple[Manager, ...] = ()  # decorators such as `no_grad`
+    managers: tuple[Manager | Pending, ...] = ()  # decorators such as `no_grad`
     receiver: Value | None = None  # once it is bound
+    defaults: tuple[tuple[str, Value], ...] = ()  # those that are not literals
 
 
 @dataclass(eq=False, slots=True)
@@ -297,6 +322,8 @@ class Manager(Value):
     value: Value = Const(None)
     keeps_inference: bool = False  # it cannot lift inference mode
     at_exit: tuple[tuple[Mark, Obj | None], ...] = ()  # what a generator does after its `yield`
+    ahead: Ahead = Ahead.NOTHING
+    suppresses: bool = False  # an exception ends only its block
 
 
 @immutable

@@ -99,7 +99,7 @@ def _stage(stage: Value, site: tree.Node, why: tuple[Step, ...] = ()) -> Zero:
 @constructor("deepspeed-plugin")
 def _plugin(m: Machine, call: Call) -> None:
     args, config, stage = call.args, call.given("config"), call.given("stage")
-    if config or stage:
+    if call.is_set("config") or stage not in (None, NONE):
         found = from_config(m, config, args.site) if config else []
         found = found or [Setup(args.site, m.path, _stage(stage or data(), args.site), Certainty.ALWAYS)]
     else:
@@ -117,7 +117,8 @@ def _training_arguments(m: Machine, call: Call) -> None:
     ways = ("accelerate", "--deepspeed") if call.args.spread else ("accelerate",)
     turn_on(m, call.receiver, setups or from_launch(m, call.site, *ways))
     if call.flag("checkpointing", default="checkpoints" in call.fact.traits):
-        call.receiver.attrs[checkpointing.SETTINGS] = call.given("checkpointing-settings") or NONE
+        unstated = data() if call.args.spread else NONE
+        call.receiver.attrs[checkpointing.SETTINGS] = call.given("checkpointing-settings") or unstated
 
 
 @effect("parse-arguments")

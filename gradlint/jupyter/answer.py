@@ -13,6 +13,7 @@ from gradlint.report import html, terminal
 
 
 def show(findings: Sequence[Finding], trace: Trace | None, remarks: Sequence[str] = ()) -> None:
+    trace = trace or Trace()  # the linter alone gives a kernel no all-clear
     _display("\n".join([terminal.full(findings, trace), *remarks]), html.render(findings, trace, remarks))
 
 

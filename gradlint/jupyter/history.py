@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import ast
 import dis
+import linecache
 import re
 import sys
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from functools import cached_property
-from types import CodeType
+from traceback import walk_tb
+from types import CodeType, FunctionType, TracebackType
 from typing import Any
 
 from gradlint.core.data import BadFile
 from gradlint.core.finding import KERNEL, Finding
+from gradlint.core.observation import Trace
 from gradlint.core.survey import Survey
 from gradlint.lint import isolated
 from gradlint.lint.policy import Policy
 from gradlint.lint.request import Request
 from gradlint.sources import documents
-from gradlint.trace.frames import Cell
+from gradlint.trace.frames import Cell, mentions
 
 OWN_LINES = re.compile(r"^[ \t]*%(gradcheck|(re|un)?load_ext[ \t]+gradlint)\b.*", re.MULTILINE)
+TRAINING_WORDS = frozenset({"backward", "grad", "zero_grad"})  # torch's names
+LIKENESS = 0.5  # the share of its words that an edit leaves
 REPLAYED = re.compile(r"<replay of In\[(\d+)\]>")
 
 
@@ -34,6 +41,7 @@ class RunCell:
     number: int
     text: str
     id: str | None
+    earlier: tuple[int, ...] = ()  # the numbers of its earlier versions
 
     @cached_property
     def python(self) -> str:
@@ -46,6 +54,8 @@ class RunCell:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 name = f"<replay of In[{self.number}]>"
+                # The tracer reads how a line is written.
+                linecache.cache[name] = len(self.python), None, self.python.splitlines(True), name
                 code: CodeType = compile(self.python, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
                 return code
         except (SyntaxError, ValueError):
@@ -76,12 +86,27 @@ class RunCell:
             if isinstance(node, kinds)
         }
 
-    def replaces(self, older: RunCell) -> bool:
-        """Not every client sends ids, so the same text, or the same variables set anew, counts as an edit."""
-        needs, sets = self.names
+    @cached_property
+    def trains(self) -> bool:
+        return bool(self.code and not TRAINING_WORDS.isdisjoint(self.code.co_names))
+
+    def replaces(self, older: RunCell, is_subject: Callable[[str], bool]) -> bool:
+        """Whether it is an edit of the older cell. Not every client sends the ids that settle this.
+
+        Without them, an edit sets the same variables anew. But all training cells do that, so one must
+        also be like the older one, and keep its subject: the models, and what drives them.
+        """
+        if self.id and older.id:
+            return self.id == older.id
+        (needs, sets), (needed, were_set) = self.names, older.names
         if self.text == older.text:
             return True
-        return bool(sets) and sets == older.names[1] and not needs & sets
+        if not sets or sets != were_set or needs & sets:
+            return False
+        if any(map(is_subject, needs - needed)) and any(map(is_subject, needed - needs)):
+            return False
+        new, old = (re.findall(r"\w+", each.text) for each in (self, older))
+        return not older.trains or SequenceMatcher(None, new, old, autojunk=False).ratio() >= LIKENESS
 
 
 class History:
@@ -91,6 +116,9 @@ class History:
         self._bodies: dict[str, Cell] = {}  # what `%%capture` has run, by its file name
         self._running: int | None = self.latest()[0]
         self.failed = self._last_traceback()  # the latest cell that raised; 0 for none
+        self.failed_in_training = _passes_through_training(getattr(sys, "last_traceback", None))
+        self._verdicts: dict[int, bool] = {}  # whether a cell's latest trace showed a fault
+        self._deleted: set[str] = set()  # ids
 
     @property
     def is_in_a_cell(self) -> bool:
@@ -102,6 +130,10 @@ class History:
             self._running = self.upcoming()
             if cell_id := getattr(info, "cell_id", None):
                 self.ids[self._running] = cell_id
+                # JupyterLab says which cells have been deleted since the last request. One may come back.
+                request = self.shell.get_parent() if hasattr(self.shell, "get_parent") else {}
+                self._deleted |= set(request.get("metadata", {}).get("deletedCells") or ())
+                self._deleted.discard(cell_id)
         elif text.lstrip().startswith("%%") and (body := info.raw_cell.strip()) in text:
             python = self.shell.transform_cell(info.raw_cell)
             name = self.shell.compile.get_code_name(info.raw_cell, python, self.shell.execution_count)
@@ -110,8 +142,20 @@ class History:
     def after_cell(self, result: Any) -> None:
         if result and result.error_in_exec is not None and self._running and has_code(result.info.raw_cell):
             self.failed = self._running
+            self.failed_in_training = _passes_through_training(result.error_in_exec.__traceback__)
         if not result or result.info.store_history:
             self._running = None
+
+    def note(self, trace: Trace) -> None:
+        """The linter may not see what a run has shown, and a later check must not forget it."""
+        found = [each.finding for each in trace.observations if each.finding and each.finding.fails]
+        if trace.start.cell and trace.has_verdict:
+            self._verdicts[trace.start.cell] = bool(found and self.sift(found))
+
+    def was_faulty(self, cell: RunCell) -> bool:
+        """When it, or the latest of its earlier versions, was last traced."""
+        traced = [number for number in (*cell.earlier, cell.number) if number in self._verdicts]
+        return bool(traced) and self._verdicts[traced[-1]]
 
     def upcoming(self) -> int:
         """The number that the next cell will get."""
@@ -138,13 +182,25 @@ class History:
                     del cells[place]
                 continue
             if place is None:
-                place = next((n for n in reversed(range(len(cells))) if cell.replaces(cells[n])), None)
+                latest_first = reversed(range(len(cells)))
+                place = next((n for n in latest_first if cell.replaces(cells[n], self._is_subject)), None)
             if place is not None:
+                cell.earlier = (*cells[place].earlier, cells[place].number)
                 del cells[place]
             if place is None or any(cell.names[0] & later.names[1] for later in cells[place:]):
                 place = len(cells)
             cells.insert(place, cell)
-        return cells
+        return [cell for cell in cells if not self._is_gone(cell)]
+
+    def _is_gone(self, cell: RunCell) -> bool:
+        """A deleted cell's models and functions live on in the kernel, but its training is over."""
+        return cell.id in self._deleted and cell.trains
+
+    def _is_subject(self, name: str) -> bool:
+        value = self.shell.user_ns.get(name)
+        classes = {kind.__name__ for kind in type(value).__mro__ if kind.__module__.startswith("torch.")}
+        is_own_function = type(value) is FunctionType and value.__globals__ is self.shell.user_ns
+        return is_own_function or not classes.isdisjoint(("Module", "Optimizer"))
 
     def lint(self) -> Survey:
         cells = self.current()
@@ -184,6 +240,11 @@ class History:
         if not found or (text := self.texts().get(int(found[1]))) is None:
             return None
         return Cell(int(found[1]), text, 0 if replayed else documents.leading_blank_rows(text))
+
+
+def _passes_through_training(traceback: TracebackType | None) -> bool:
+    """Whether the error came up in code that handles gradients, the user's or a trainer's."""
+    return any(mentions(frame, TRAINING_WORDS) for frame, _ in walk_tb(traceback))
 
 
 def _without_outdated_definitions(cells: list[RunCell]) -> dict[int, str]:

@@ -14,7 +14,7 @@ from gradlint.core.observation import Trace, Weight
 from gradlint.core.survey import Survey
 from gradlint.jupyter.answer import show
 from gradlint.jupyter.history import History, has_code
-from gradlint.trace.startup import after_torch_is_imported, handling
+from gradlint.trace.startup import after_torch_is_imported, handling, noting_faults
 
 if TYPE_CHECKING:
     from gradlint.trace.tracer import Tracer
@@ -28,6 +28,7 @@ class Run:
     survey: Survey | None  # None in a quiet run, which lints afterwards if at all
     tracer: Tracer | None = None  # None until torch is imported
     error: BaseException | None = None
+    gaps: list[str] = field(default_factory=list)  # why the tracer did not start
     waiting: ExitStack = field(default_factory=ExitStack)
     thread: int = field(default_factory=threading.get_ident)
 
@@ -78,7 +79,8 @@ class Live:
             if run.tracer:
                 run.tracer.stop(run.error)
                 self._earlier = run.tracer if self.is_on else None
-        trace = run.tracer.trace if run.tracer else Trace(start=run.start)
+        trace = run.tracer.trace if run.tracer else Trace(gaps=run.gaps, start=run.start)
+        self.history.note(trace)
         if run.survey:
             show(self.history.sift(judge(run.survey, trace)), trace)
         elif any(each.weight in (Weight.FAULT, Weight.SYMPTOM) for each in trace.observations):
@@ -89,7 +91,8 @@ class Live:
 
     def _begin(self, number: int, survey: Survey | None) -> None:
         run = self._run = Run(Span(KERNEL, number), survey)
-        run.waiting.enter_context(after_torch_is_imported(lambda: self._start_tracer(run)))
+        start = noting_faults(run.gaps)(lambda: self._start_tracer(run))
+        run.waiting.enter_context(after_torch_is_imported(start))
 
     def _start_tracer(self, run: Run) -> None:
         from gradlint.trace.tracer import Tracer

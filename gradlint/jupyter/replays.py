@@ -17,10 +17,14 @@ from gradlint.core.survey import Survey
 from gradlint.core.text import counted
 from gradlint.jupyter.answer import show
 from gradlint.jupyter.history import History, RunCell, has_code
+from gradlint.report.words import place
 from gradlint.trace.startup import Stop
 
 MOST_REPLAYS = 3
-OTHER_FORM = "Put `%gradcheck` at the top of the cell, to trace it as it really runs."
+READING_MAGICS = ("env", "pwd", "set_env", "who", "whos")  # the environment is restored
+# These set up the notebook, and have done so when the cell first ran. They are skipped.
+SETUP_MAGICS = ("aimport", "autoreload", "config", "load_ext", "matplotlib", "reload_ext", "tensorboard")
+OTHER_FORM = "Put `%gradcheck` at the top of the cell (or `%%gradcheck`), to trace it as it really runs."
 
 
 class Replays:
@@ -33,7 +37,7 @@ class Replays:
         shown = replace(survey, findings=self.history.sift(survey.findings))
         drivers = [self._chosen(chosen)] if chosen is not None else self._drivers(shown, cells)
         if not drivers:
-            print("gradcheck: linting only, because no cell has trained or failed. `--cell N` replays In[N].")
+            print("gradcheck: linting only, because no cell has trained. `--cell N` replays In[N].")
             show(shown.findings, None)
             return
         names = " and ".join(f"In[{cell.number}]" for cell in drivers)
@@ -41,17 +45,17 @@ class Replays:
         traces, remarks = [], []
         for cell in drivers:
             trace, said = self._replay_cell(cell, survey, steps)
-            traces += [trace] if trace else []
+            traces.append(trace)
             remarks += said
-        trace = Trace.of_all(traces) if traces else None
-        show(self.history.sift(judge(survey, trace)) if trace else shown.findings, trace, remarks)
+        trace = Trace.of_all(traces)
+        show(self.history.sift(judge(survey, trace)), trace, remarks)
 
-    def _replay_cell(self, cell: RunCell, survey: Survey, steps: int) -> tuple[Trace | None, list[str]]:
+    def _replay_cell(self, cell: RunCell, survey: Survey, steps: int) -> tuple[Trace, list[str]]:
         from gradlint.trace.intercept import wrap
-        from gradlint.trace.replay import replay
-        from gradlint.trace.snapshot import CannotReplay
+        from gradlint.trace.replay.halt import CannotReplay
+        from gradlint.trace.replay.run import replay
 
-        name, shell = f"In[{cell.number}]", self.history.shell
+        name, shell, start = f"In[{cell.number}]", self.history.shell, Span(KERNEL, cell.number)
         try:
             if not cell.code or cell.code.co_flags & inspect.CO_COROUTINE:
                 raise CannotReplay("it uses top-level `await`" if cell.code else "it is not valid Python")
@@ -59,20 +63,28 @@ class Replays:
                 for escape in ("system", "getoutput"):
                     wrap(stack, shell, escape, _stop_shell)
                 wrap(stack, shell, "run_cell_magic", _stop_cell_magic)
-                start = Span(KERNEL, cell.number)
+                wrap(stack, shell, "run_line_magic", _line_magic)
                 done = replay(
                     cell.code,
                     shell.user_ns,
-                    shell.user_ns_hidden,
+                    [
+                        name
+                        for name, value in shell.user_ns_hidden.items()
+                        if shell.user_ns.get(name) is value
+                    ],
                     survey.findings,
                     steps,
                     self.history.find,
                     start,
                 )
         except CannotReplay as cause:
-            return None, [f"{name} was not replayed, because {cause}. {OTHER_FORM}"]
-        remarks = [f"The replay of {name} {done.ending.rstrip('.')}. It has been rolled back."]
-        return done.trace, remarks + [f"Not undone: {what}." for what in done.not_undone]
+            return Trace(start=start), [f"{name} was not replayed, because {cause}. {OTHER_FORM}"]
+        self.history.note(done.trace)
+        at = f", at {place(done.stopped_at)}" if done.stopped_at else ""
+        undone = "It could not be rolled back in full" if done.not_undone else "It has been rolled back"
+        remarks = [f"The replay of {name} {done.ending.rstrip('.')}{at}. {undone}."]
+        remarks += [f"Not undone: {what}." for what in done.not_undone]
+        return done.trace, [*remarks, OTHER_FORM] if done.is_held_back and not done.trace.steps else remarks
 
     def _chosen(self, number: int) -> RunCell:
         cell = self.history.cell(number)
@@ -81,11 +93,12 @@ class Replays:
         return cell
 
     def _drivers(self, survey: Survey, cells: list[RunCell]) -> list[RunCell]:
-        """The cell that failed, and those that drive the findings; else the last that trained."""
+        """Those that drive the findings, else the last that trained; and those seen to go wrong."""
         by_number = {cell.number: cell for cell in cells}
         trained = by_number.keys() & survey.training_cells
         last_trained, failed = max(trained, default=0), self.history.failed
-        if failed not in by_number or failed < last_trained:  # it was run again, or the work went on
+        is_outdated = failed not in by_number or failed < last_trained  # it was run again, or work went on
+        if is_outdated or not (failed in trained or self.history.failed_in_training):
             failed = 0
         fallback = failed if failed == max(by_number, default=0) else last_trained
         drivers = set()
@@ -95,13 +108,22 @@ class Replays:
             # An adapter is injected in one cell, but only a backward pass shows that it is dead.
             is_telling = driver in (trained if finding.code == "GL701" else by_number)
             drivers.add(driver if is_telling else fallback)
-        chosen = ({*drivers, failed} if drivers else {fallback, failed}) - {0}
+        faulty = {cell.number for cell in cells if self.history.was_faulty(cell)}
+        chosen = {*(drivers or [fallback]), *faulty, failed} - {0}
         first = sorted(chosen, key=lambda number: (number == failed, number))[-MOST_REPLAYS:]
         return [by_number[number] for number in sorted(first)]
 
 
 def _stop_shell(*_: Any, **__: Any) -> None:
     raise Stop("before a shell command")
+
+
+def _line_magic(run: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    if name in READING_MAGICS:
+        return run(name, *args, **kwargs)
+    if name not in SETUP_MAGICS:
+        raise Stop(f"before `%{name}`")
+    return None
 
 
 def _stop_cell_magic(run: Any, name: str, *args: Any) -> None:

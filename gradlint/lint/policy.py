@@ -15,6 +15,7 @@ from gradlint.core import selection
 from gradlint.core.catalog import rule
 from gradlint.core.finding import KERNEL, Finding, Span, in_order
 from gradlint.core.settings import BASELINE, Settings
+from gradlint.core.survey import Survey
 from gradlint.lint import suppression
 from gradlint.lint.baseline import Baseline, Entry
 from gradlint.lint.request import Request
@@ -166,6 +167,14 @@ class Policy:
             return self.request.overlay.get(path) or reading.read_bytes(path)
         except reading.Unreadable:
             return b""
+
+
+def nothing_checked(request: Request, survey: Survey) -> list[Finding]:
+    """A note if there were no files. No setting hides it, since the report would then be a clean one."""
+    is_whole = all(path == root for path, root in request.roots.items())  # or launch files lead to other code
+    if survey.findings or any(not (is_whole and (is_config(f) or is_shell(f))) for f in survey.files):
+        return []
+    return [rule("GL004").finding("no-files", Span(str(next(iter(request.roots)))))]
 
 
 def _baseline_file(settings: Settings) -> Path | None:

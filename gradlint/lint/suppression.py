@@ -1,4 +1,4 @@
-"""Comments that switch findings off: `# noqa: GL201` and `# gradlint: ignore[GL201]`."""
+"""Comments that switch findings off: `# gradlint: ignore[GL201]`, and also `# noqa: GL201`."""
 
 from __future__ import annotations
 

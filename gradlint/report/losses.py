@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from gradlint.core.finding import Span
@@ -26,8 +26,12 @@ def group(terms: Sequence[LossTerm], most: int) -> tuple[list[Loss], str]:
     for term in distinct:
         if term in kept:
             by_backward[term.backward].append(term)
-    note = f"Left out: {counted(len(rest), 'more term')}, {sum(map(is_dead, rest))} of them dead."
+    note = f"Left out: {counted(total(rest), 'more term')}, {total(filter(is_dead, rest))} of them dead."
     return [Loss(*each) for each in by_backward.items()], note if rest else ""
+
+
+def total(terms: Iterable[LossTerm]) -> int:
+    return sum(term.repeats for term in terms)
 
 
 def is_dead(term: LossTerm) -> bool:
@@ -43,4 +47,5 @@ def outcome(term: LossTerm) -> tuple[Status, str]:
     """The status whose mark a term borrows, and what it says."""
     if is_dead(term):
         return Status.UNREACHED, "cut" if term.cut else "reaches nothing"
-    return Status.LEARNING, f"reaches {counted(term.reaches, 'tensor')}"
+    verb = "reaches" if term.repeats == 1 else f"{term.repeats} terms reach"
+    return Status.LEARNING, f"{verb} {counted(term.reaches, 'tensor')}"

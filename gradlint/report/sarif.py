@@ -29,6 +29,8 @@ Json = dict[str, object]
 def render(findings: Sequence[Finding]) -> str:
     from importlib.metadata import version  # slow to import
 
+    # GitHub reads no `kind`, and would open an alert for a refuted finding.
+    findings = [finding for finding in findings if finding.verdict is not Verdict.REFUTED]
     codes, locator = sorted({finding.code for finding in findings}), Locator()
     rules = [_rule(catalog.rule(code)) for code in codes]
     run = {
@@ -67,12 +69,11 @@ def _rule(rule: catalog.Rule) -> Json:
 
 
 def _result(finding: Finding, rule_index: int, locator: Locator) -> Json:
-    is_refuted = finding.verdict is Verdict.REFUTED
     result: Json = {
         "ruleId": finding.code,
         "ruleIndex": rule_index,
-        "kind": "pass" if is_refuted else "fail",
-        "level": "none" if is_refuted else LEVELS[finding.severity],
+        "kind": "fail",
+        "level": LEVELS[finding.severity],
         "message": {"text": _message(finding)},
         "locations": [_location(finding.span, locator)],
         "relatedLocations": [
@@ -82,7 +83,7 @@ def _result(finding: Finding, rule_index: int, locator: Locator) -> Json:
         "properties": {"severity": finding.severity.value, "verdict": finding.verdict.value}
         | ({"evidence": words.shown(finding.evidence)} if finding.evidence else {}),
     }
-    fix = words.offered_fix(finding)
+    fix = finding.fix
     if fix and fix.edits and all(edit.span.cell is None for edit in fix.edits):
         result["fixes"] = [_fix(fix)]
     return result

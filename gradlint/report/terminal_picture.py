@@ -39,7 +39,7 @@ def state(parameters: Parameters) -> list[str]:
 
 def terms(every: Sequence[LossTerm]) -> list[str]:
     if not any(map(losses.is_dead, every)):
-        alive = f"{counted(len(set(every)), 'term')}, none cut"
+        alive = f"{counted(losses.total(set(every)), 'term')}, none cut"
         return [f"{style('loss:', bold=True)} {_marked([(Status.LEARNING, alive)])}"] if every else []
     shown, note = losses.group(every, MOST_TERMS)
     lines = []

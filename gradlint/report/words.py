@@ -102,16 +102,20 @@ def summary(findings: Sequence[Finding], trace: Trace | None = None) -> str:
     parts = [counted(standing[level], nouns.get(level, level.value)) for level in Severity if standing[level]]
     if refuted := len(findings) - standing.total():
         parts.append(f"{counted(refuted, 'suspicion')} that the run refuted")
-    found = (
-        f"Found {', '.join(parts)}."
-        if parts
-        else "All checks passed!"
-        if trace is None
-        else "No fault found."
-    )
+    found = f"Found {', '.join(parts)}." if parts else ""
     if trace is None:
-        return found
+        return found or "All checks passed!"
     traced = f"{counted(trace.backward_passes, 'backward pass')} and {counted(trace.steps, 'optimizer step')}"
-    if not (parts or trace.backward_passes):
-        found = "No gradient was checked."
-    return f"Traced {traced}. {found}"
+    doubt = (
+        "" if any(each.fails and each.verdict is Verdict.CONFIRMED for each in findings) else _doubt(trace)
+    )
+    return " ".join(
+        filter(None, [f"Traced {traced}.", found, doubt, "" if found or doubt else "No fault found."])
+    )
+
+
+def _doubt(trace: Trace) -> str:
+    """Why seeing no fault is no all-clear. It holds even where the notes that say so are hidden."""
+    if trace.is_judged:
+        return "Not all of the run was checked." if trace.gaps else ""
+    return "There is no verdict on them." if trace.backward_passes else "No gradient was checked."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, TypeVar
 
 import libcst as cst
@@ -18,6 +19,7 @@ OPERATIONS |= {"FloorDivide": "floor_divide", "Modulo": "remainder"}
 COMPARISONS = {"Is": "is", "Equal": "==", "In": "in"}
 NEGATED_COMPARISONS = {"IsNot": "is", "NotEqual": "==", "NotIn": "in"}
 LONGEST_WORD = 200
+SUBJECT = "the subject"  # of a `match`; no variable can have this name
 
 
 class Lowering:
@@ -61,16 +63,21 @@ class Lowering:
                 lowered += self.block(statement)
             elif isinstance(statement, cst.Import | cst.ImportFrom):
                 lowered += self.imports(statement)
+            elif isinstance(statement, cst.Match):
+                lowered += self.match(statement)
             elif isinstance(statement, cst.Expr):
                 is_docstring = isinstance(statement.value, cst.SimpleString)
                 lowered.append(
                     self.made(statement.value, t.Opaque([])) if is_docstring else self.one(statement.value)
                 )
+            elif isinstance(statement, cst.For | cst.While) and statement.orelse:
+                loop = self.one(statement)
+                breaks = sum(getattr(each, "kind", "") == "break" for each in t.descend(loop))
+                may_break = breaks > isinstance(statement, cst.While)  # whose own test is one
+                unbroken = self.made(statement, t.Opaque([]) if may_break else t.Literal(True))
+                lowered += [loop, self.made(statement, t.If(unbroken, self.block(statement.orelse), []))]
             else:
                 lowered.append(self.one(statement))
-                if isinstance(statement, cst.For | cst.While) and statement.orelse:
-                    unbroken = self.made(statement, t.Opaque([]))
-                    lowered.append(self.made(statement, t.If(unbroken, self.block(statement.orelse), [])))
         return lowered
 
     # Expressions
@@ -231,16 +238,56 @@ class Lowering:
     def Assert(self, node: cst.Assert) -> t.Node:
         return t.If(self.one(node.test), [], [self.made(node, t.Jump("raise"))])
 
-    def Match(self, node: cst.Match) -> t.Node:
+    def match(self, node: cst.Match) -> t.Block:
+        keep = self.made(node, t.Assign([self.made(node, t.Name(SUBJECT))], self.one(node.subject)))
         rest: t.Block = []
         for case in reversed(node.cases):
-            test: t.Node = self.made(case, t.Opaque([]))
-            if isinstance(case.pattern, cst.MatchValue) and not case.guard:
-                test = self.made(case, t.Compare("==", self.one(node.subject), self.one(case.pattern.value)))
-            elif isinstance(case.pattern, cst.MatchAs) and not (case.pattern.pattern or case.guard):
-                test = self.made(case, t.Literal(True))
+            test = self.pattern(case.pattern, self.made(case, t.Name(SUBJECT)))
+            if case.guard:
+                test = self.made(case, t.Logical(True, test, self.one(case.guard)))
             rest = [self.made(case, t.If(test, self.block(case.body), rest))]
-        return rest[0]
+        return [keep, *rest]
+
+    def pattern(self, node: cst.CSTNode, subject: t.Node) -> t.Node:
+        """A test that also binds the pattern's names."""
+
+        def joined(is_and: bool, tests: list[t.Node]) -> t.Node:
+            return reduce(lambda left, right: self.made(node, t.Logical(is_and, left, right)), tests)
+
+        def item(key: t.Node) -> t.Node:
+            return self.made(node, t.Subscript(subject, key))
+
+        def at(position: int) -> t.Node:
+            return item(self.made(node, t.Literal(position)))
+
+        parts: list[tuple[cst.CSTNode, t.Node]] = []
+        match node:
+            case cst.MatchValue() | cst.MatchSingleton():
+                operator = "==" if isinstance(node, cst.MatchValue) else "is"
+                return self.made(node, t.Compare(operator, subject, self.one(node.value)))
+            case cst.MatchOr():
+                return joined(False, [self.pattern(each.pattern, subject) for each in node.patterns])
+            case cst.MatchAs() | cst.MatchStar():
+                inner = getattr(node, "pattern", None)
+                tests = [self.pattern(inner, subject) if inner else self.made(node, t.Literal(True))]
+                if node.name:  # a list of one item is true, whatever the item
+                    binding = self.made(node, t.Assign([self.one(node.name)], subject))
+                    tests.append(self.made(node, t.Sequence([binding])))
+                return joined(True, tests)
+            case cst.MatchList() | cst.MatchTuple():
+                shift = 0
+                for position, each in enumerate(node.patterns):
+                    if isinstance(each, cst.MatchStar):
+                        shift = len(node.patterns)
+                        parts.append((each, item(self.made(node, t.Opaque([])))))
+                    else:
+                        parts.append((each.value, at(position - shift)))
+            case cst.MatchMapping():
+                parts = [(each.pattern, item(self.one(each.key))) for each in node.elements]
+            case cst.MatchClass():
+                parts = [(each.value, at(position)) for position, each in enumerate(node.patterns)]
+                parts += [(k.pattern, self.made(k, t.Attribute(subject, k.key.value))) for k in node.kwds]
+        return joined(True, [self.made(node, t.Opaque([])), *(self.pattern(*part) for part in parts)])
 
     def For(self, node: cst.For) -> t.Node:
         return t.Loop(self.one(node.target), self.one(node.iter), self.block(node.body))

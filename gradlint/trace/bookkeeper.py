@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from itertools import takewhile
+from operator import or_
 from typing import Any
 
 import torch
@@ -11,11 +14,11 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from gradlint.trace import tree
-from gradlint.trace.frames import is_inside
+from gradlint.trace import scalers, tree
+from gradlint.trace.frames import is_inside, outwards
 from gradlint.trace.intercept import Call, patch, tensors_in
-from gradlint.trace.ledger import Entry, Pass, grad_of, parameters_of
-from gradlint.trace.meter import Readings
+from gradlint.trace.ledger import Book, Entry, Pass, grad_of, parameters_of
+from gradlint.trace.meter import Readings, are_finite
 from gradlint.trace.run import Run, Step, Watcher
 
 OVERWRITES = ("copy_", "__setitem__")
@@ -26,6 +29,7 @@ class Bookkeeper(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._censuses = 0
+        self._scale: torch.Tensor | None = None  # of the latest loss, until its gradients are unscaled
         self._counted_in: dict[Pass, int] = {}  # the window of the deep tier
 
     def start(self) -> None:
@@ -36,6 +40,8 @@ class Bookkeeper(Watcher):
         run.after(Module, "load_state_dict", self._loaded)
         run.after(Optimizer, "__init__", self._optimizer_made)
         run.before(LRScheduler, "__init__", self._scheduled)
+        run.after(torch.amp.GradScaler, "scale", self._scaled)
+        run.after(torch.amp.GradScaler, "unscale_", self._scale_removed)
 
     def _watch_attributes(self) -> None:
         """`run.before` would be slow for `zero_grad`, which sets an attribute of every parameter."""
@@ -58,6 +64,8 @@ class Bookkeeper(Watcher):
             entry.unfrozen = self.run.frames.origin()
         elif not requires_grad and (parameter.requires_grad or not entry.frozen):
             entry.frozen = self.run.frames.origin()
+        for observe in self.run.on_set_trainable:
+            observe(entry, parameter.requires_grad)
 
     def _set_attribute(self, parameter: Parameter, name: str, value: Any) -> None:
         if name == "requires_grad":
@@ -95,7 +103,9 @@ class Bookkeeper(Watcher):
         for tensor in tensors_in(call.args[:1]):
             tag = next((each.tag for each in call.operands if each.tensor is tensor), None)
             is_leaf = isinstance(tensor, Parameter)
-            if entry := self.ledger.entry(tensor) if is_leaf else tag and tag.alias:
+            entry = self.ledger.entry(tensor) if is_leaf else tag and tag.alias
+            # A step that has a closure, as under Lightning, is followed like any other code.
+            if entry and not (entry.held and _is_inside_a_step()):
                 self._written(entry, call.name in OVERWRITES)
 
     def _optimizer_made(self, _: None, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
@@ -107,6 +117,13 @@ class Bookkeeper(Watcher):
     def _scheduled(self, scheduler: LRScheduler, optimizer: Any = None, *_: Any, **__: Any) -> None:
         if book := isinstance(optimizer, Optimizer) and self.ledger.optimizers.get(optimizer):
             book.scheduled_at = self.run.frames.here()
+
+    def _scaled(self, _: object, scaler: object, *args: Any, **kwargs: Any) -> None:
+        self._scale = scalers.scale_of(scaler)
+        self.run.has_scaler |= self._scale is not None
+
+    def _scale_removed(self, *_: Any, **__: Any) -> None:
+        self._scale = None
 
     def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
         self.run.by_deepspeed |= self.run.is_deep and is_inside("deepspeed")
@@ -132,38 +149,82 @@ class Bookkeeper(Watcher):
         step.book.is_scheduled = any("initial_lr" in group for group in step.optimizer.param_groups)
         for done in step.book.pending if step.book.is_kept else ():
             done.applied.add(step.book)
-        for entry, parameter, gradient in zip(step.entries, step.parameters, step.gradients, strict=True):
+        pairs = zip(step.parameters, step.gradients, strict=True)
+        fed = [gradient is not None and parameter.requires_grad for parameter, gradient in pairs]
+        if self.run.has_replicas:
+            reached = reduce(or_, (done.reached or 0 for done in step.book.pending), 0)
+            step.on_measured.append(
+                partial(self._count_late, step.entries, fed, not step.book.steps, reached)
+            )
+        else:
+            self._count(step.entries, fed, not step.book.steps)
+        step.on_measured.append(partial(note_gradients, step.entries))
+        then = partial(self._hand_out, step.book, step.checks_itself, step.on_measured)
+        self.run.meter.largest([*step.gradients, step.scale, step.overflow], then)
+
+    def _count(self, entries: list[Entry], fed: list[bool], is_first: bool) -> None:
+        for entry, is_fed in zip(entries, fed, strict=True):
             entry.steps += 1
-            if gradient is not None and parameter.requires_grad:
+            if is_fed:
                 entry.pauses += entry.fed > 0 and entry.missed > 1
                 entry.fed, entry.missed = entry.fed + 1, 0
             else:
-                entry.pauses += entry.fed > 0 and not step.book.steps  # a new optimizer, so a new phase
+                entry.pauses += entry.fed > 0 and is_first  # a new optimizer, so a new phase
                 entry.missed += 1
                 self.run.wants_depth |= entry.missed == 2 and entry.has_stopped
-        # A fused optimizer is given scaled gradients, and skips the step itself if they have overflowed.
-        overflow = getattr(step.optimizer, "found_inf", None)
-        step.on_measured.append(partial(note_gradients, step.entries))
-        self.run.meter.largest([*step.gradients, overflow], partial(_hand_out, step.on_measured))
+
+    def _count_late(
+        self, entries: list[Entry], fed: list[bool], is_first: bool, reached: int, readings: Readings
+    ) -> None:
+        """`DataParallel` gives zeros in place of no gradient, so only the values or the graph tell."""
+
+        def is_real(entry: Entry, value: float | None) -> bool:
+            return value != 0 or bool(entry.bit & reached) or (entry.reached and not entry.nonzero)
+
+        rows = zip(entries, fed, readings, strict=True)
+        self._count(entries, [is_fed and is_real(entry, value) for entry, is_fed, value in rows], is_first)
+
+    def _hand_out(
+        self, book: Book, checks_itself: bool, listeners: list[Callable[[Readings], None]], readings: Readings
+    ) -> None:
+        *gradients, scale, overflow = readings
+        if overflow or (checks_itself and not are_finite(gradients)):
+            book.skips += 1
+            self.run.trace.steps = max(each.updates for each in (book, *self.ledger.books))
+            return
+        gradients = _unscaled(gradients, scale)
+        for listener in listeners:
+            listener(gradients)
+
+    def _note_leftovers(self, entries: list[Entry], readings: Readings) -> None:
+        """Gradients that no step has applied. An overflow among them is the scaler's to deal with."""
+        *gradients, scale = readings
+        if not self.run.has_scaler or are_finite(gradients):
+            note_gradients(entries, _unscaled(gradients, scale))
 
     def conclude(self) -> None:
         run = self.run
         if not run.models.listed:
             run.models.census()
-        if not run.trace.steps:
+        if not run.steps:
             alive = [each for root in run.models.roots() for each in tree.parameters(root)]
             entries = list(map(self.ledger.entry, alive))
-            run.meter.largest(list(map(grad_of, alive)), partial(note_gradients, entries))
+            run.meter.largest([*map(grad_of, alive), self._scale], partial(self._note_leftovers, entries))
         run.meter.flush()
         if run.by_deepspeed:
             for entry in run.models.listed:
                 entry.held, entry.steps = True, run.trace.steps
 
 
-def _hand_out(listeners: list[Callable[[Readings], None]], readings: Readings) -> None:
-    *gradients, overflow = readings
-    for listener in listeners:
-        listener([None] * len(gradients) if overflow else gradients)
+def _is_inside_a_step() -> bool:
+    """Whether one of torch's optimizers is doing its own arithmetic, and not running a closure."""
+    modules = (str(frame.f_globals.get("__name__")) for frame in outwards(sys._getframe()))
+    callers = takewhile(lambda name: name.startswith(("gradlint.", "torch.")), modules)
+    return any(name.startswith("torch.optim.") for name in callers)
+
+
+def _unscaled(gradients: Readings, scale: float | None) -> Readings:
+    return [each and each / scale for each in gradients] if scale else gradients
 
 
 def note_gradients(entries: list[Entry], readings: Readings) -> None:

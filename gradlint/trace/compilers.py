@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from gradlint.trace.frames import outwards, package_of
-from gradlint.trace.intercept import Patches, wrap
+from gradlint.trace.frames import nested_code, outwards, package_of
+from gradlint.trace.intercept import wrap
 from gradlint.trace.releases import is_compiled_call, never_compile
+from gradlint.trace.run import Run
 
 DYNAMO = "torch._dynamo.eval_frame"
 is_jit_tracing, _has_transforms = torch._C._is_tracing, torch._C._are_functorch_transforms_active
@@ -27,10 +28,12 @@ def is_transforming() -> bool:
 class Compiled:
     """Tells when compiled code starts and ends. With a mode on the stack, Dynamo would build other graphs."""
 
-    def __init__(self, patches: Patches, on_start: Callable[[], None], on_end: Callable[[], None]) -> None:
-        self._patches, self._on_start, self._on_end = patches, on_start, on_end
+    def __init__(self, run: Run, on_start: Callable[[bool], None], on_end: Callable[[], None]) -> None:
+        """`on_start` is told whether the code is compiled, and not only exported."""
+        self._patches, self._contained = run.cheap, run.contained
+        self._on_start, self._on_end = on_start, on_end
         self._running: dict[int, int] = {}  # by thread, the id of the outermost compiled call's frame
-        self.has_run = self._is_watching = False
+        self._is_watching = False
 
     def watch(self) -> None:
         wrap(self._patches, torch, "compile", self._compile)
@@ -46,20 +49,23 @@ class Compiled:
 
     def _compile(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         compiled = original(*args, **kwargs)
-        self._watch_dynamo()
+        self._contained(self._watch_dynamo)
         return compiled
 
     def _switch(self, original: Callable[[Any], Any], callback: Any) -> Any:
-        """A compiled function calls this once to turn Dynamo on, and once to put it back."""
+        self._contained(self._note_switch, callback)
+        return original(callback)
+
+    def _note_switch(self, callback: Any) -> None:
+        """A compiled function calls that once to turn Dynamo on, and once to put it back."""
         caller = next(frame for frame in outwards(sys._getframe()) if package_of(frame) != "gradlint")
         thread = threading.get_ident()
         if self._running.get(thread) == id(caller):
             del self._running[thread]
             self._on_end()
         elif callback and thread not in self._running and is_compiled_call(caller, sys.modules[DYNAMO]):
-            self._running[thread], self.has_run = id(caller), True
-            self._on_start()
-        return original(callback)
+            self._running[thread] = id(caller)
+            self._on_start(True)
 
     def _export(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         thread = threading.get_ident()
@@ -67,11 +73,11 @@ class Compiled:
             return original(*args, **kwargs)
         try:
             self._running[thread] = 0
-            self._on_start()
+            self._contained(self._on_start, False)
             return original(*args, **kwargs)
         finally:
             del self._running[thread]
-            self._on_end()
+            self._contained(self._on_end)
 
 
 def never_compile_our_frames() -> None:
@@ -101,10 +107,4 @@ def _code_in(namespace: Any, module: str) -> Iterator[CodeType]:
         if isinstance(value, type):
             yield from _code_in(vars(value), module)
         elif isinstance(code := getattr(value, "__code__", None), CodeType):
-            yield from _nested(code)
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        yield from _nested(constant) if isinstance(constant, CodeType) else ()
+            yield from nested_code(code)

@@ -80,6 +80,14 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """It, and that of each function, class and comprehension inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
+
+
 def is_inside(package: str) -> bool:
     """Whether code of this package is running on this thread."""
     return package in sys.modules and any(package_of(each) == package for each in outwards(sys._getframe()))
@@ -192,7 +200,7 @@ class Frames:
         code = frame.f_code
         key = id(code), frame.f_lasti if instruction is None else instruction
         if key not in self._spans:
-            position = _position(code, key[1])
+            position = position_of(code, key[1])
             span = _narrowed(self.line(code, row := row or frame.f_lineno), row, position)
             self._spans[key] = code, self._expressions.setdefault((span, position or key[1]), span)
         return self._spans[key][1]
@@ -211,7 +219,7 @@ class Frames:
         return [self.line(code, row) for row in range(min(rows), max(rows) + 1)]
 
 
-def _position(code: CodeType, instruction: int) -> Position | None:
+def position_of(code: CodeType, instruction: int) -> Position | None:
     positions: Any = getattr(code, "co_positions", list)()  # Python 3.10 has rows only
     found = next(islice(positions, instruction // 2, None), (None,))
     return None if None in found else Position(*found)

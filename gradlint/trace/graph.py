@@ -9,29 +9,59 @@ import torch
 
 Node = Any
 LEAF = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+CUSTOM = torch._C._FunctionBase  # the nodes of an `autograd.Function`
+ORIGINALS = "gradlint: originals"  # a key of a node's metadata
 NEAR = 4  # operations
 
 
 def node_of(tensor: torch.Tensor) -> Node:
     try:
-        return tensor.grad_fn
+        node = tensor.grad_fn
     except RuntimeError:  # a view made under `no_grad`, whose base has changed since
         return None
+    return _behind(node, tensor.output_nr) if isinstance(node, CUSTOM) else node
+
+
+def note_copies(copies: Iterable[tuple[torch.Tensor, object]]) -> None:
+    """`DataParallel` copies all parameters in one operation, which would seem to lead from each to all.
+
+    So a copy's node is taken to be its original's.
+    """
+    leaves: dict[int, Node] = {}
+    for copy, original in copies:
+        if isinstance(node := copy.grad_fn, CUSTOM):
+            if id(original) not in leaves:
+                leaves |= {id(each.variable): each for each, _ in node.next_functions if type(each) is LEAF}
+            if id(original) in leaves:
+                node.metadata.setdefault(ORIGINALS, {})[copy.output_nr] = leaves[id(original)]
+
+
+def _behind(node: Node, output: int) -> Node:
+    originals = node.metadata.get(ORIGINALS)
+    return originals.get(output, node) if originals else node
+
+
+def sources(node: Node) -> list[Node]:
+    """Where each gradient that it passes on goes; None for an input that needs none."""
+    return [_behind(each, n) if isinstance(each, CUSTOM) else each for each, n in node.next_functions]
 
 
 def inputs_of(node: Node) -> list[Node]:
-    return [earlier for earlier, _ in node.next_functions if earlier is not None]
+    return [earlier for earlier in sources(node) if earlier is not None]
 
 
-def walk(roots: Iterable[torch.Tensor]) -> Iterator[Node]:
+def walk(
+    roots: Iterable[torch.Tensor], is_within: Callable[[Node], bool] = lambda node: True
+) -> Iterator[Node]:
     """Every node that a backward pass from these would run."""
     pending = [node for node in map(node_of, roots) if node is not None]
     seen = set(pending)
     while pending:
-        yield (node := pending.pop())
-        fresh = [earlier for earlier in dict.fromkeys(inputs_of(node)) if earlier not in seen]
-        seen.update(fresh)
-        pending += fresh
+        if is_within(node := pending.pop()):
+            yield node
+            fresh = [earlier for earlier in dict.fromkeys(inputs_of(node)) if earlier not in seen]
+            seen.update(fresh)
+            pending += fresh
 
 
 def stems(node: Node) -> frozenset[int]:
@@ -64,8 +94,10 @@ class Reach:
             return self.of(tensor)
         bits, nodes, seen = 0, [root], {root, None}
         for node in nodes:
-            for earlier, _ in node.next_functions:
+            for earlier, output in node.next_functions:
                 if earlier not in seen:
+                    if isinstance(earlier, CUSTOM) and (earlier := _behind(earlier, output)) in seen:
+                        continue
                     seen.add(earlier)
                     if type(earlier) is LEAF:
                         bits |= self._bit_of(earlier.variable)

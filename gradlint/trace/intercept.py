@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from threading import get_ident
 from traceback import walk_tb
 from types import FunctionType, ModuleType
@@ -141,6 +141,15 @@ def tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
     return found
 
 
+def tensors_inside(value: object, depth: int = 4) -> Iterator[torch.Tensor]:
+    """Through nested dictionaries, lists and tuples."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth and isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from tensors_inside(each, depth - 1)
+
+
 def patch(stack: Stack, owner: Any, name: str, value: Any) -> None:
     """Set an attribute for a while. If someone has patched over it meanwhile, theirs is left alone."""
     before = vars(owner).get(name, MISSING)
@@ -156,11 +165,12 @@ def patch(stack: Stack, owner: Any, name: str, value: Any) -> None:
     setattr(owner, name, value)
 
 
-def add_hook(stack: Stack, table: dict[Any, Any], hook: Callable[..., Any]) -> None:
+def add_hook(stack: Stack, table: dict[Any, Any], hook: Callable[..., Any]) -> int:
     """What `register_..._hook` does to one of torch's global tables, but undoable from the start."""
     key = torch.utils.hooks.RemovableHandle(table).id
     stack.callback(lambda: table.pop(key, None))
     table[key] = hook
+    return key
 
 
 def add_module_hook(stack: Stack, hook: Callable[..., Any]) -> None:
@@ -168,12 +178,21 @@ def add_module_hook(stack: Stack, hook: Callable[..., Any]) -> None:
     tables = torch.nn.modules.module
 
     def has_any_hook(original: Callable[[], object]) -> object:
-        others = [each for each in tables._global_forward_pre_hooks.values() if each != hook]
-        return others or tables._global_forward_hooks or tables._global_backward_hooks
+        hooks = (*tables._global_forward_pre_hooks.values(), *tables._global_forward_hooks.values())
+        others = [each for each in hooks if not str(getattr(each, "__module__", "")).startswith("gradlint.")]
+        return others or tables._global_backward_hooks
 
     add_hook(stack, tables._global_forward_pre_hooks, hook)
     if hasattr(tables, "_has_any_global_hook"):
         wrap(stack, tables, "_has_any_global_hook", has_any_hook)
+
+
+def add_module_post_hook(stack: Stack, hook: Callable[..., Any]) -> None:
+    """Run it after every module's call, also one that raises."""
+    tables = torch.nn.modules.module
+    key = add_hook(stack, tables._global_forward_hooks, hook)
+    stack.callback(lambda: tables._global_forward_hooks_always_called.pop(key, None))
+    tables._global_forward_hooks_always_called[key] = True
 
 
 def wrap(stack: Stack, owner: Any, name: str, around: Callable[..., Any]) -> None:

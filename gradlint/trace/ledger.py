@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from gradlint.core.finding import Span
 from gradlint.core.observation import ParameterState, Status
 from gradlint.trace.frames import Origin
+from gradlint.trace.outline import Outline
 from gradlint.trace.weak import WeakTable
 
 MOST_BOOKS = 8  # for one line, since an inner loop may make an optimizer at every step
@@ -45,6 +46,7 @@ class Entry:
     born: Origin | None = None
     bit: int = 0
     name: str = ""
+    outline: Outline | None = None  # in which it has that name
     position: int = 0  # among the parameters of the models
     size: int = 0
     layer: Layer | None = None
@@ -65,6 +67,7 @@ class Entry:
     pauses: int = 0  # how often it got one again after that
     gradient: float | None = None
     nonzero: bool = False  # whether any of its gradients was
+    is_behind_a_gate: bool = False  # its gradient is zero until another weight has left zero
     is_stuck: bool = False  # no step changed it
 
     def fits(self, tensor: torch.Tensor) -> bool:
@@ -103,7 +106,7 @@ class Entry:
         elif self.gradient is not None and not math.isfinite(self.gradient):
             status = Status.NON_FINITE
         elif self.gradient == 0 and not (self.nonzero or self.is_sharded):
-            status = Status.ZERO
+            status = Status.UNKNOWN if self.is_behind_a_gate else Status.ZERO
         elif not (self.held or self.by_hand):
             status = Status.NOT_IN_OPTIMIZER if has_optimizer else Status.UNKNOWN
         elif self.is_stuck:
@@ -136,8 +139,13 @@ class Book:
     is_scheduled: bool = False
     stepped_at: Span | None = None
     steps: int = 0
+    skips: int = 0  # of those, the ones that it is known to have skipped by itself
     last_pass: int = -1  # how many backward passes had run at its latest step
     pending: dict[Pass, int] = field(default_factory=dict)  # passes that await a step, and how often
+
+    @property
+    def updates(self) -> int:
+        return self.steps - self.skips
 
     @property
     def bits(self) -> int:
@@ -159,6 +167,12 @@ def bits_of(entries: Iterable[Entry]) -> int:
 def is_deepspeeds(parameter: object) -> bool:
     """Whether DeepSpeed manages it, and so keeps its gradient elsewhere and optimizes a copy."""
     return hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping")
+
+
+def is_torchs_own(optimizer: Optimizer) -> bool:
+    """Then its step only does plain arithmetic, and clears no gradient."""
+    has_hooks = any(vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post"))
+    return type(optimizer).__module__.startswith("torch.optim.") and not has_hooks
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:

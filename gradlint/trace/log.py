@@ -10,6 +10,7 @@ from gradlint.core.finding import Related, Severity, Span
 from gradlint.core.observation import Observation, Trace, Weight
 from gradlint.core.text import counted, listed
 from gradlint.trace.ledger import Entry
+from gradlint.trace.outline import Outline
 
 BACKWARD = "back-propagated here"
 SWITCHED_OFF = "gradients are switched off here"
@@ -76,13 +77,9 @@ def named(entries: Iterable[Entry]) -> str:
     return counted(len(entries), noun) + (f" ({listed(names)})" if names else "")
 
 
-def part(entries: Iterable[Entry], otherwise: str = "a part of the model") -> str:
-    """The smallest module that holds them all, as a sentence's subject."""
-    paths = [entry.layer.path.split(".") if entry.layer else [""] for entry in entries]
-    shared = []
-    for names in zip(*paths, strict=False):
-        if len(set(names)) > 1:
-            break
-        shared.append(names[0])
-    name = ".".join(shared)
-    return otherwise if not name else f"layer `{name}`" if name[0].isdigit() else f"`{name}`"
+def part(entries: Iterable[Entry]) -> str:
+    """Just these, as a sentence's subject in the singular."""
+    known = sorted((entry for entry in entries if entry.name), key=lambda entry: entry.position)
+    outline = next((entry.outline for entry in known if entry.outline), Outline())
+    held, loose = [e.name for e in known if e.outline], [e.name for e in known if not e.outline]
+    return outline.subject(held, loose) if known else "a part of the model"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -45,6 +46,10 @@ def spread(tensor: torch.Tensor | None) -> torch.Tensor | None:
 def sample(tensor: torch.Tensor | None) -> torch.Tensor | None:
     """A copy of these."""
     return None if (values := spread(tensor)) is None else values.clone()
+
+
+def are_finite(readings: Readings) -> bool:
+    return all(map(math.isfinite, filter(None, readings)))
 
 
 def _is_capturing() -> bool:

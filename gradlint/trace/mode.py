@@ -54,11 +54,15 @@ _count_modes = torch._C._len_torch_function_stack
 
 
 class Mode(Observer):
-    def __init__(self, run: Run, watchers: Sequence[Watcher]) -> None:
+    def __init__(self, run: Run) -> None:
         super().__init__()
         self.run = run
         self.is_updating = False  # inside an optimizer's arithmetic, where only a cleared gradient matters
         self._operations: dict[Any, tuple[str, Kind]] = {}
+        self._on_call: list[Callable[[Call], None]] = []
+        self._on_write: list[Callable[[Call], None]] = []
+
+    def show_calls_to(self, watchers: Sequence[Watcher]) -> None:
         self._on_call = [each.on_call for each in watchers if type(each).on_call is not Watcher.on_call]
         self._on_write = [each.on_write for each in watchers if type(each).on_write is not Watcher.on_write]
 
@@ -75,6 +79,8 @@ class Mode(Observer):
         # `torch.jit.trace` records the line of each call, and requires two runs to agree.
         if is_dynamo_compiling() or is_jit_tracing() or not (self.active and self.run.is_deep):
             return func(*args, **kwargs)
+        if "generator" in kwargs:
+            self.run.draws += 1
         if self.is_updating and func is not Tensor.zero_:
             return func(*args, **kwargs)
         try:
@@ -84,7 +90,12 @@ class Mode(Observer):
         if kind is UNFOLLOWED or (kind is SIZE and not (self.run.suspected or "deepspeed" in sys.modules)):
             return func(*args, **kwargs)
         caller = sys._getframe(1)
-        if kind is OTHER or not self._is_routine(kind, args, kwargs, caller):
+        try:
+            is_routine = kind is not OTHER and self._is_routine(kind, args, kwargs, caller)
+        except Exception as error:
+            is_routine = False
+            self.run.give_up(error)
+        if not is_routine:
             return self._follow(name, func, args, kwargs, caller)
         try:
             result = func(*args, **kwargs)
@@ -92,14 +103,16 @@ class Mode(Observer):
             self.run.safely(self._afterwards, name, args, kwargs, None, True)
             raise
         has_graph = type(result) is Tensor and result.requires_grad
-        if (kind is PLAIN and not has_graph) or (kind is SUM and not (has_graph and _is_wide(result))):
+        is_residual = kind is SUM and has_graph and self.run.contained(_is_wide, result)
+        if (kind is PLAIN and not has_graph) or (kind is SUM and not is_residual):
             self.run.safely(self._afterwards, name, args, kwargs, result, False)
         return result
 
     def _is_routine(self, kind: Kind, args: Any, kwargs: dict[str, Any], caller: FrameType) -> bool:
         """Whether no watcher cares for a call, unless it loses the graph or raises. Most calls are such.
 
-        This runs outside `safely`, so it reads no tensor that has code of its own, or that a mode would see.
+        `safely` would cost too much here, so this reads no tensor that has code of its own, or that a mode
+        would see.
         """
         run = self.run
         if _count_modes():
@@ -121,10 +134,9 @@ class Mode(Observer):
         return operation
 
     def _follow(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType) -> Any:
-        if is_transforming():
-            return func(*args, **kwargs)
         safely = self.run.safely
-        before = safely(self._before, name, args, kwargs, caller)
+        if (before := safely(self._before, name, args, kwargs, caller)) is None:
+            return func(*args, **kwargs)
         try:
             result = func(*args, **kwargs)
         except Exception:
@@ -141,7 +153,9 @@ class Mode(Observer):
 
     def _before(
         self, name: str, args: Any, kwargs: dict[str, Any], caller: FrameType | None
-    ) -> tuple[list[Operand], Span | None, bool]:
+    ) -> tuple[list[Operand], Span | None, bool] | None:
+        if is_transforming():
+            return None
         writes, operand = is_inplace(name, kwargs), self.run.provenance.operand
         operands = [operand(tensor, writes) for tensor in tensors_in((*args, *kwargs.values()))]
         return operands, self.run.timeline.mark(caller), writes
@@ -158,20 +172,21 @@ class Mode(Observer):
 
     def unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run a function of torch's whose many calls would tell nothing new."""
-        if not self.lift():
+        run = self.run
+        if not (run.is_deep and run.contained(self.lift)):
             return function(*args, **kwargs)
         try:
-            self.run.safely(self.run.timeline.mark, sys._getframe())
+            run.safely(run.timeline.mark, sys._getframe())
             return function(*args, **kwargs)
         finally:
-            self.put_back()
+            run.contained(self.put_back)
 
     def _variable(self, make: Callable[..., Any], kind: type, /, *args: Any, **kwargs: Any) -> Any:
         """`Variable(t)` detaches, out of any mode's sight."""
         return self._unseen("detach", partial(make, kind), *args, **kwargs)
 
     def _unseen(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.run.is_deep and intercept.is_on_this_thread(self):
+        if self.run.is_deep and self.run.contained(intercept.is_on_this_thread, self):
             return self._follow(name, func, args, kwargs, sys._getframe())
         return func(*args, **kwargs)
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import gc
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import dropwhile, islice, zip_longest
 from typing import TypeVar
 
 import torch
@@ -15,9 +17,11 @@ from torch.nn import Module, Parameter
 from gradlint.core import facts
 from gradlint.core.finding import Span
 from gradlint.trace import tree
-from gradlint.trace.frames import Frames, is_library_class
+from gradlint.trace.frames import MODULE_CALL, Frames, is_library_class, outwards
 from gradlint.trace.ledger import Entry, Layer, Ledger, grad_of
+from gradlint.trace.outline import Outline
 from gradlint.trace.weak import WeakTable
+from gradlint.trace.written import Place, callee
 
 Named = list[tuple[str, Parameter]]
 Kind = TypeVar("Kind")
@@ -28,6 +32,7 @@ MOST_SEARCHES = 4
 @dataclass
 class Calls:
     latest: Span
+    first: Place | None  # if the user's code made it
     recorded: Span | None = None  # the latest with gradients on
 
 
@@ -44,13 +49,18 @@ class Models:
 
     def note_call(self, module: Module, at: Span) -> None:
         if (calls := self.calls.get(module)) is None:
-            calls = self.calls[module] = Calls(at)
+            calls = self.calls[module] = Calls(at, self._direct_call())
             self.kinds.add(type(module))
         calls.latest = at
         if torch.is_grad_enabled():
             calls.recorded = at
         self._recent.pop(key := id(module), None)
         self._recent[key] = None
+
+    def _direct_call(self) -> Place | None:
+        outer = dropwhile(lambda frame: frame.f_code.co_name != MODULE_CALL, outwards(sys._getframe()))
+        caller = next(islice(outer, 2, None), None)  # past `__call__`
+        return Place.of(caller) if caller and self.frames.is_user(caller) else None
 
     def end_pass(self) -> None:
         self._recent.clear()
@@ -91,13 +101,21 @@ class Models:
     def census(self) -> None:
         """Give each parameter's entry its name and its layer."""
         found: dict[Entry, None] = {}
-        caller = self.frames.caller()
-        for label, root in _labelled(self._whole_models(), caller.f_globals if caller else {}):
+        outline, roots, pairs = Outline(), self._whole_models(), self._globals()
+        variables = {id(value): name for name, value in reversed(pairs)}
+        names = [variables.get(id(root)) or self._called_as(root) for root in roots]
+        if len(roots) == 1:
+            outline.variables[""] = names[0]
+        for label, root in _labelled(roots, names):
             for module, layer in self._layers(root, label):
+                if layer.path.rpartition(".")[2].isdigit() and id(module) in variables:
+                    outline.variables[layer.path] = variables[id(module)]
                 for name, parameter in module._parameters.items():
                     if parameter is not None and (entry := self.ledger.enlist(parameter)) not in found:
                         found[entry], entry.position = None, len(found)
                         entry.name, entry.layer = f"{layer.path}.{name}".lstrip("."), layer
+                        entry.outline = outline
+                        outline.add(entry.name)
                         entry.trainable = parameter.requires_grad
                         entry.is_sharded = any(hasattr(parameter, mark) for mark in SHARD_MARKS)
                         # FSDP2's graph leads to gathered copies, so only the gradient tells.
@@ -105,6 +123,19 @@ class Models:
                         if not nn.parameter.is_lazy(parameter):
                             entry.size = getattr(parameter, "ds_numel", None) or parameter.numel()
         self.listed = list(found) or self.listed
+        for name, value in pairs:
+            if type(value) is Parameter:  # one that no model holds, such as a temperature
+                entry = self.ledger.entry(value)
+                entry.name = entry.name or name
+
+    def _globals(self) -> list[tuple[str, object]]:
+        """Of the user's running code. To read its locals would keep them alive, and change `locals()`."""
+        scopes = {id(f.f_globals): f.f_globals for f in outwards(sys._getframe()) if self.frames.is_user(f)}
+        return [pair for scope in scopes.values() for pair in list(scope.items()) if pair[0][:1] != "_"]
+
+    def _called_as(self, module: Module) -> str:
+        calls = self.calls.get(module)
+        return callee(calls.first) if calls and calls.first else ""
 
     def _whole_models(self) -> list[Module]:
         """A LightningModule is never called. Where there are signs of such a holder, it is sought."""
@@ -165,18 +196,17 @@ class Models:
         return self._bypassed[kind]
 
 
-def _labelled(roots: list[Module], variables: dict[str, object]) -> Iterator[tuple[str, Module]]:
-    """With several models, each name starts with its model's global variable, or else its class."""
-    names = {id(value): name for name, value in reversed(list(variables.items())) if name[:1] != "_"}
+def _labelled(roots: list[Module], names: list[str]) -> Iterator[tuple[str, Module]]:
+    """With several models, each name starts with what the user calls its model, or else its class."""
     seen: Counter[str] = Counter()
-    for root in roots:
-        seen[name := names.get(id(root), type(root).__name__)] += 1
+    for root, given in zip_longest(roots, names):
+        seen[name := given or type(root).__name__] += 1
         yield ("" if len(roots) == 1 else name if seen[name] == 1 else f"{name}#{seen[name]}"), root
 
 
 def named_parameters(roots: list[Module]) -> Named:
     found: dict[int, tuple[str, Parameter]] = {}
-    for label, root in _labelled(roots, {}):
+    for label, root in _labelled(roots, []):
         for name, parameter in tree.named_parameters(root, label):
             found.setdefault(id(parameter), (name, parameter))
     return list(found.values())

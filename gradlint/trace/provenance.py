@@ -104,6 +104,8 @@ class Provenance:
 
     def _derived(self, call: Call, effect: str, operands: list[Operand], output: torch.Tensor) -> Tag:
         tag = _joined(operands)
+        for cut in (cut for each in operands for cut in each.tag.nearest if each.tensor.numel() > 1):
+            cut.work += 1
         if not output.is_floating_point() and tag.floats:
             tag = tag._replace(floats=frozenset(c for c in tag.floats if c.kind is not CutKind.GENERATE))
         alive = [operand for operand in operands if operand.alive]
@@ -117,7 +119,7 @@ class Provenance:
             is_hollow = tag.hollow or (bool(tag.nearest) and output.numel() == 1)
             return tag._replace(hollow=True) if is_hollow else Tag(used=tag.used, floats=tag.floats)
         live = Tag(used=tag.used, floats=tag.floats)
-        if any(isinstance(each.tensor, Parameter) and each.tensor.dim() > 1 for each in alive):
+        if tag.used and any(_is_weight(each.tensor) for each in alive):
             for cut in tag.used:
                 cut.feeds = True
         if not torch.is_grad_enabled():  # a custom Function's forward: its output gets a graph afterwards
@@ -199,6 +201,7 @@ class Provenance:
             return None
         if (cut := self.cuts.get(key := (kind, id(span), switch))) is None:
             cut = self.cuts[key] = Cut(kind, span, by_user, switch)
+        cut.work += 1
         return cut
 
     def _start(self, region: Cut, operands: list[Operand], outputs: list[torch.Tensor]) -> None:
@@ -225,6 +228,11 @@ class Provenance:
             self.tags.discard(tensor)
         else:
             self.tags[tensor] = tag
+
+
+def _is_weight(tensor: torch.Tensor) -> bool:
+    """A replica's has a leaf for its node."""
+    return tensor.dim() > 1 and (isinstance(tensor, Parameter) or type(graph.node_of(tensor)) is graph.LEAF)
 
 
 def _joined(operands: list[Operand]) -> Tag:

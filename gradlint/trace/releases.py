@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
+from collections.abc import Callable, Iterator
 from functools import cache
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, _DatasetKind
 
 eval_frame: Any = torch._C._dynamo.eval_frame
 COLLECTIVES = (
@@ -45,3 +48,34 @@ def set_version(tensor: torch.Tensor, version: int) -> None:
         set_counter((tensor,), (version,))
     except TypeError:  # torch 2.6
         set_counter(tensor, version)
+
+
+def default_device() -> torch.device | None:
+    """None if none is set. In torch 2.6, `get_default_device` fails once one has been unset."""
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return context.device if context else None
+
+
+def script_attributes(module: torch.ScriptModule) -> list[tuple[str, Any]]:
+    """The values that a TorchScript module holds, apart from its submodules."""
+    attributes = torch._C._jit_debug_module_iterators(module)["named_attributes"]  # type: ignore[attr-defined]
+    return [(name, value) for name, value in attributes if not isinstance(value, torch.ScriptModule)]
+
+
+def iterate_here(loader: DataLoader[Any]) -> Iterator[Any]:
+    """Its batches, loaded by this thread instead of by its workers."""
+    alone = copy.copy(loader)
+    vars(alone).update(num_workers=0, timeout=0, persistent_workers=False, _iterator=None)
+    return alone._get_iterator()
+
+
+def batches_from_the_start(iterator: Any, replace: Callable[[Any], Any]) -> Iterator[Any]:
+    """What a DataLoader's iterator would give in a new pass. `replace` may swap the parts that it uses."""
+    parts = iterator._dataset, iterator._auto_collation, iterator._collate_fn, iterator._drop_last
+    kind, sampler, parts = iterator._dataset_kind, replace(iterator._index_sampler), replace(parts)
+
+    def batches() -> Iterator[Any]:
+        fetcher = _DatasetKind.create_fetcher(kind, *parts)
+        yield from map(fetcher.fetch, sampler)
+
+    return batches()

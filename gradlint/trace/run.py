@@ -20,6 +20,7 @@ from gradlint.trace.log import Log
 from gradlint.trace.meter import Meter, Readings
 from gradlint.trace.models import Models, every
 from gradlint.trace.provenance import Provenance
+from gradlint.trace.startup import own_fault
 from gradlint.trace.switches import Switches
 from gradlint.trace.tags import Loss
 from gradlint.trace.timeline import Timeline
@@ -33,7 +34,11 @@ class Step(NamedTuple):
     parameters: list[torch.Tensor]
     entries: list[Entry]
     gradients: list[torch.Tensor | None]
-    on_measured: list[Callable[[Readings], None]]  # these get each gradient's largest value, when it is known
+    # These get each gradient's largest value when it is known, unless the step was skipped.
+    on_measured: list[Callable[[Readings], None]]
+    scale: torch.Tensor | None  # a fused optimizer is given gradients that are still multiplied by this
+    overflow: torch.Tensor | None  # and skips the step by itself if this is not zero
+    checks_itself: bool  # in the older way it is given the scaler, and looks for an overflow too
 
 
 class Run:
@@ -50,14 +55,21 @@ class Run:
         self.provenance = Provenance(self.frames, self.timeline, self.ledger, self.switches)
         self.cheap, self.deep = Patches(), Patches()
         self.losses: dict[Pass, Loss] = defaultdict(Loss)
+        self.on_set_trainable: list[Callable[[Entry, bool], None]] = []  # also told what it was before
         self.last_pass: Pass | None = None
         self.is_observing = self.is_deep = self.wants_depth = False
+        self.thread = 0  # that the trace started on
         self.window = 0  # how often the deep tier has begun
+        self.steps = 0  # unlike the trace's count, with those that a fused optimizer skipped
+        self.has_scaler = False  # a loss has been scaled
+        self.is_skipping = False  # a scaler, at the latest step that has been read
+        self.hopeless_skips = 0  # how many steps it has skipped in a row, once it is clear that it will go on
+        self.draws = 0  # from generators other than the default ones, in the deep tier
         self.in_backward = 0  # how many passes are open; reentrant checkpoints nest them
         self.by_deepspeed = False  # whose optimizers hold copies, and which clears `.grad` itself
         self.follows_weights = False  # through every call, since a partitioned one may be about
         self.is_cut_short = False  # by gradlint, an interrupt or an error
-        self.is_compiled = False
+        self.is_compiled = self.has_replicas = False
 
     def find_optimizers(self) -> None:
         """Add the older ones that have not stepped in this run."""
@@ -82,9 +94,20 @@ class Run:
             with torch._C.DisableTorchFunction():
                 return observe(*args, **kwargs)
         except Exception as error:
-            self.is_observing = self.is_deep = False
-            self.log.gap(f"the tracer stopped observing, because of a bug in gradlint: {error!r}")
+            self.give_up(error)
             return None
+
+    def contained(self, work: Callable[..., Any], /, *args: Any) -> Any:
+        """The same for work that needs no hiding, and that is still done after a fault."""
+        try:
+            return work(*args)
+        except Exception as error:
+            self.give_up(error)
+            return None
+
+    def give_up(self, error: Exception) -> None:
+        self.is_observing = self.is_deep = False
+        self.log.gap(own_fault(error))
 
     def probe(self, node: Any, then: Callable[[Readings, Readings], None]) -> None:
         """Measure the gradients that a node of the graph receives and passes on."""
@@ -145,6 +168,9 @@ class Watcher:
     def on_step(self, step: Step) -> None: ...
 
     def after_update(self, optimizer: Optimizer) -> None: ...
+
+    def after_scaler(self, scaler: object, optimizer: Any) -> None:
+        """A `GradScaler` has taken a step or skipped it. The optimizer may be a wrapper."""
 
     def on_error(self, error: BaseException, at: Span) -> None:
         """The program raised. `at` is the user's innermost line in the traceback."""

@@ -18,6 +18,19 @@ class Stop(BaseException):
     """Ends a traced program early. Not an Exception, so that the program's own handlers let it by."""
 
 
+def own_fault(error: Exception) -> str:
+    return f"the tracer stopped observing, because of a bug in gradlint: {error!r}"
+
+
+@contextmanager
+def noting_faults(gaps: list[str]) -> Iterator[None]:
+    """For starting a trace, which may happen inside the program's `import torch`."""
+    try:
+        yield
+    except Exception as error:
+        gaps.append(own_fault(error))
+
+
 def insisting(stop: Stop, frames: Iterable[FrameType]) -> Callable[[], None]:
     """A bare `except:` has swallowed a Stop. Raise it again on the frames' next line: that `except`.
 

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import gc
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import Parameter, is_lazy
 from torch.optim import Optimizer
 
 from gradlint.core.observation import ParameterState, Status
 from gradlint.trace import tree
 from gradlint.trace.ledger import is_deepspeeds
-from gradlint.trace.meter import Meter, Readings
+from gradlint.trace.meter import Meter, Readings, spread
+from gradlint.trace.zero_starts import Weight, behind_gates
+
+Rates = dict[int, float]  # the learning rate, by a parameter's id
+LONGEST_STEP = 11  # in learning rates; RMSprop's first step takes 10
 
 
 class NotAModule(TypeError):
@@ -29,6 +34,7 @@ def states(model: object) -> list[ParameterState]:
     largest = _largest(gradients)
     optimizers = _optimized()
     nonzero = {key for key, value in largest.items() if value}
+    waiting = _behind_gates(named, largest, optimizers) if 0 in largest.values() else set()
 
     def status(parameter: Tensor) -> Status:
         key = id(parameter)
@@ -45,11 +51,11 @@ def states(model: object) -> list[ParameterState]:
         if key in nonzero:
             return Status.LEARNING
         if key not in gradients:
-            is_passed_over = any(not held.isdisjoint(gradients) for held in peers or [set(gradients)])
+            is_passed_over = any(not gradients.keys().isdisjoint(held) for held in peers or [largest])
             return Status.UNREACHED if is_passed_over and _size(parameter) else Status.UNKNOWN
         is_whole = key in largest and not hasattr(parameter, "_local_tensor")
-        is_fresh = any(not held.isdisjoint(nonzero) for held in peers or [nonzero])
-        return Status.ZERO if is_whole and is_fresh else Status.UNKNOWN
+        is_fresh = any(not nonzero.isdisjoint(held) for held in peers) if peers else bool(nonzero)
+        return Status.ZERO if is_whole and is_fresh and key not in waiting else Status.UNKNOWN
 
     return [
         ParameterState(name, p.requires_grad, id(p) in gradients, status(p), _size(p), largest.get(id(p)))
@@ -61,12 +67,39 @@ def _size(parameter: Tensor) -> int:
     return 0 if is_lazy(parameter) else getattr(parameter, "ds_numel", parameter.numel())
 
 
-def _optimized() -> list[set[int]]:
-    """For each live optimizer, the ids of its parameters. A wrapper has none of its own."""
+def _behind_gates(
+    named: dict[str, Parameter], largest: dict[int, float], optimizers: list[Rates]
+) -> set[int]:
+    rates = {key: rate for held in optimizers for key, rate in held.items()}
+    weights = {}
+    for name, parameter in named.items():
+        if (key := id(parameter)) in largest:
+            can_move = key in rates or not rates
+            was_zero = can_move and _was_zero(parameter, rates.get(key, 0) * max(largest[key], 1))
+            weights[name] = Weight(parameter.dim(), largest[key], was_zero)
+    return {id(named[name]) for name in behind_gates(weights)}
+
+
+def _was_zero(parameter: Tensor, step: float) -> bool:
+    """Whether it is zero, or has been moved from there by one step against its present gradient."""
+    values, gradient = spread(parameter), spread(parameter.grad)
+    if values is None or gradient is None:
+        return False
+    is_against = torch.equal(values.sign(), -gradient.sign() * (values != 0))
+    return is_against and values.abs().max().item() <= LONGEST_STEP * step
+
+
+def _optimized() -> list[Rates]:
+    """For each live optimizer, its parameters. A wrapper has none of its own."""
     gc.collect()
     found = (vars(each) for each in gc.get_objects() if issubclass(type(each), Optimizer))
-    held = ({id(p) for group in each.get("param_groups", ()) for p in group["params"]} for each in found)
+    held = ({id(p): _rate(g) for g in each.get("param_groups", ()) for p in g["params"]} for each in found)
     return list(filter(None, held))
+
+
+def _rate(group: dict[str, Any]) -> float:
+    """A schedule may have lowered it since the step."""
+    return max(float(group.get(key) or 0) for key in ("lr", "initial_lr"))
 
 
 def _largest(gradients: dict[int, Tensor]) -> dict[int, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 
 import torch
@@ -18,6 +19,7 @@ MOST_TERMS = 64
 class Sums:
     def __init__(self, reach: graph.Reach, timeline: Timeline) -> None:
         self.reach, self.timeline = reach, timeline
+        self.runs: Counter[Span | None] = Counter()
 
     def add(self, effect: str, operands: list[Operand], numbers: list[Tag], output: torch.Tensor) -> Tag:
         """The terms of a sum, difference or stack that has a graph. `numbers` stand for its floats."""
@@ -26,6 +28,7 @@ class Sums:
         dead = [tag for tag in dead if tag.nearest]
         is_scalar = all(operand.tensor.numel() == 1 for operand in operands)
         here = self.timeline.latest
+        self.runs[here] += 1
         if here is None or not (is_scalar or dead or any(operand.tag.terms for operand in alive)):
             return Tag()
         terms = [term for operand in alive for term in operand.tag.terms or [self.whole(operand, here)]]

@@ -28,6 +28,7 @@ class Cut:
     escaped: bool = False  # its values went to Python or NumPy, where the trail ends
     feeds: bool = False  # a trainable layer took its values as input; a teacher's go only to the loss
     is_constant: bool = False  # a scalar from it was added to something that has a graph
+    work: int = 0  # how often it ran, or more than a scalar of its values was computed on
 
 
 Cuts = frozenset[Cut]
@@ -49,12 +50,15 @@ class Loss:
     """What the deep tier saw of the losses of one line's backward passes."""
 
     terms: tuple[Term, ...] = ()
+    live: dict[Span, tuple[int, int]] = field(default_factory=dict)  # how many terms, and their leaves
     cuts: set[Cut] = field(default_factory=set)  # all that flow into it
     floats: set[Cut] = field(default_factory=set)
     witnesses: dict[Span, set[float]] = field(default_factory=lambda: defaultdict(set))  # by term
     forced_at: Span | None = None  # `requires_grad` was set on it, or on a value just before it
     step: int = 0  # of its latest pass
     blamed: dict[Term, Span] = field(default_factory=dict)  # the cuts of its dead terms
+    last_seen: dict[Term, tuple[int, int]] = field(default_factory=dict)  # its sum's runs, and its cuts' work
+    constants: set[Term] = field(default_factory=set)  # dead terms that were made once, and added again
 
 
 class Tag(NamedTuple):

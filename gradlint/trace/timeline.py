@@ -1,7 +1,7 @@
 """Which of the user's lines ran, and which made each node of the graph.
 
 Autograd numbers its nodes in the order in which a thread makes them, so a list of the numbers at which
-the user's line changed places every node.
+the user's line changed places every node. Another thread counts by itself, so its nodes carry their lines.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from gradlint.core.finding import Span
 from gradlint.trace.frames import MODULE_CALL, PLUMBING, Frames, package_of
 
 MOST_MARKS = 100_000
+PINNED = "gradlint: made at"  # a key of a node's metadata
 now = torch._C._autograd._get_sequence_nr
 
 
@@ -30,6 +31,8 @@ class Timeline:
         self._numbers: list[int] = []
         self._spans: list[Span] = []
         self._end: int | None = None  # later nodes were made beyond the deep tier
+        self._trunk: tuple[Span | None, int, list[int], list[Span]] | None = None
+        self._has_pins, self._passes = False, 0
 
     def mark(self, frame: FrameType | None) -> Span | None:
         """Note the user's line behind a call. It is returned if the call is that line's own."""
@@ -71,17 +74,39 @@ class Timeline:
 
     def end_pass(self) -> int:
         """How many nodes were made for it."""
+        self._passes += 1
         earlier, self.last_backward, self.latest = self.last_backward, now(), None
         return self.last_backward - earlier
 
     def made_at(self, node: Any) -> Span | None:
+        if pin := self._pin_of(node):
+            return pin[0]
         is_known = node is not None and (self._end is None or node._sequence_nr() < self._end)
         place = bisect_right(self._numbers, node._sequence_nr()) if is_known else 0
         return self._spans[place - 1] if place else None
 
     def is_old(self, node: Any) -> bool:
         """Whether it was made before the latest backward pass. A leaf's node has the highest number."""
+        if pin := self._pin_of(node):
+            return pin[1] < self._passes
         return node is not None and node._sequence_nr() < self.last_backward
+
+    def branch(self) -> None:
+        """Go on with the calling thread's numbers, while the traced thread waits for it."""
+        self._trunk = self.latest, self.last_backward, self._numbers, self._spans
+        self._numbers, self._spans = ([now()], [self.latest]) if self.latest else ([], [])
+        self.last_backward = 0
+
+    def rejoin(self) -> None:
+        if self._trunk:
+            self.settle()
+            (self.latest, self.last_backward, self._numbers, self._spans), self._trunk = self._trunk, None
+
+    def pin(self, node: Any, span: Span | None) -> None:
+        node.metadata[PINNED], self._has_pins = (span, self._passes), True
+
+    def _pin_of(self, node: Any) -> tuple[Span | None, int] | None:
+        return node.metadata.get(PINNED) if self._has_pins and node is not None else None
 
     def ran_since_backward(self, span: Span) -> bool:
         return span in self._spans[max(bisect_right(self._numbers, self.last_backward - 1), 0) :]

@@ -3,6 +3,9 @@
 The cheap tier sees steps, backward passes and changes to parameters for the whole run. The deep tier, a
 function mode and a module hook, carries provenance through the first steps, and returns for a few more now
 and then, or when the cheap tier sees a change.
+
+What torch calls here only passes the call on. All other work goes through `Run.safely`, or through
+`Run.contained` if it must go on after a fault, as stopping and cleaning up must.
 """
 
 from __future__ import annotations
@@ -12,8 +15,10 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from itertools import tee
+from types import FrameType
+from typing import Any
 
 import torch
 from torch.autograd import grad_mode
@@ -24,27 +29,21 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from gradlint.core.finding import Finding, Span
 from gradlint.core.text import counted
-from gradlint.trace import intercept, symptoms
+from gradlint.trace import intercept, scalers, symptoms
 from gradlint.trace.bookkeeper import Bookkeeper
 from gradlint.trace.compilers import Compiled, never_compile_our_frames
 from gradlint.trace.frames import CellFinder, outwards
-from gradlint.trace.ledger import bits_of, grad_of, parameters_of
+from gradlint.trace.ledger import bits_of, grad_of, is_torchs_own, parameters_of
 from gradlint.trace.losses import LossKeeper, terms_of
 from gradlint.trace.mode import Mode
-from gradlint.trace.run import Run, Step
-from gradlint.trace.schedule import DEEP_PASSES, Schedule
+from gradlint.trace.replicas import Replicas
+from gradlint.trace.run import Run, Step, Watcher
+from gradlint.trace.schedule import DEEP_PASSES
 from gradlint.trace.startup import Stop, insisting
+from gradlint.trace.tiers import Tiers
 
 STEPS_PER_WAIT = 16  # for the cheap tier's readings
 _running: set[Tracer] = set()
-
-
-class Aside(NamedTuple):
-    """What to go back to when compiled code ends."""
-
-    thread: int
-    was_deep: bool
-    had_mode: bool
 
 
 class Tracer:
@@ -60,16 +59,16 @@ class Tracer:
         """`earlier` traced the code just before, and knows which lines made the models and optimizers."""
         self.run = run = Run(suspected, find_cell, start)
         self.frames, self.trace = run.frames, run.trace
-        if earlier:
-            run.ledger.inherit(earlier.run.ledger)
-        self._watchers = [watcher(run) for watcher in (Bookkeeper, LossKeeper, *symptoms.WATCHERS)]
-        self._mode = Mode(run, self._watchers)
-        self._schedule = Schedule(run)
-        self._compiled = Compiled(run.cheap, self._step_aside, self._step_back)
-        self._aside: Aside | None = None
+        self._watchers: list[Watcher] = []
+        self._mode = Mode(run)
+        self._replicas = Replicas(run, self._mode)
+        self._tiers = Tiers(run, self._mode, self._replicas, self._before_forward)
+        self._compiled = Compiled(run, self._tiers.step_aside, self._tiers.step_back)
         self._stop_after, self._most_idle_passes = stop_after, most_idle_passes
         self._reached = self._idle_passes = self._updates = self._counted_at = 0
-        self._has_halted = False
+        self._has_halted = self._in_scaler = False
+        if earlier:
+            run.contained(run.ledger.inherit, earlier.run.ledger)
 
     def __enter__(self) -> Tracer:
         self.start()
@@ -79,108 +78,60 @@ class Tracer:
         self.stop(error)
 
     def start(self) -> None:
-        self._thread, self._was_recording = threading.get_ident(), torch.is_grad_enabled()
+        run = self.run
+        run.thread, self._was_recording = threading.get_ident(), torch.is_grad_enabled()
         try:
-            self._install()
+            run.is_observing = not self.trace.gaps
+            _running.add(self)
+            run.contained(self._hook_steps)
+            run.safely(self._hook_the_rest)
         except BaseException:
             self.remove()
             raise
 
     def stop(self, error: BaseException | None = None) -> None:
         """Take everything out of torch, and conclude. `error` is what the program raised, if anything."""
+        run = self.run
         try:
             if error is not None and not isinstance(error, Exception):
-                intercept.finish_dispatch(error)
+                run.contained(intercept.finish_dispatch, error)
             self.remove()
         finally:
-            self.remove()  # in case an interrupt cut the first short
+            self.remove()  # in case an interrupt or a fault cut the first short
         if isinstance(error, KeyboardInterrupt):  # one inside `no_grad`'s own code leaves it on
             torch._C._set_grad_enabled(self._was_recording)
-        self.run.is_cut_short = error is not None and not isinstance(error, SystemExit)
-        self.run.safely(self._conclude, error)
-        self.run.is_observing = False
-        self.run.provenance.tags.clear()
-        self.run.ledger.let_all_go()
+        run.is_cut_short = error is not None and not isinstance(error, SystemExit)
+        run.safely(self._conclude, error)
+        run.is_observing = False
+        run.contained(run.provenance.tags.clear)
+        run.contained(run.ledger.let_all_go)
 
     def remove(self) -> None:
         """Take everything out of torch. It does no harm to do so twice."""
-        self._leave_deep_tier()
-        self.run.cheap.close()
+        self.run.contained(self._tiers.leave_deep)
+        self.run.contained(self.run.cheap.close)
         _running.discard(self)
 
-    def _install(self) -> None:
-        run = self.run
+    def _hook_steps(self) -> None:
+        """All that it takes to stop a program in time."""
+        patches = self.run.cheap
+        intercept.add_hook(patches, _global_optimizer_pre_hooks, self._before_step)
+        intercept.add_hook(patches, _global_optimizer_post_hooks, self._after_step)
+        intercept.wrap(patches, torch.autograd, "backward", self._backward)
+        intercept.wrap(patches, torch.amp.GradScaler, "step", self._scaled_step)
         never_compile_our_frames()
-        run.is_observing = True
-        _running.add(self)
-        intercept.add_hook(run.cheap, _global_optimizer_pre_hooks, self._before_step)
-        intercept.add_hook(run.cheap, _global_optimizer_post_hooks, self._after_step)
-        intercept.wrap(run.cheap, torch.autograd, "backward", self._backward)
+
+    def _hook_the_rest(self) -> None:
+        run = self.run
         intercept.wrap(run.cheap, Optimizer, "zero_grad", self._mode.unwatched)
         intercept.wrap(run.cheap, weakref, "getweakrefs", self._references_of_others)
         self._compiled.watch()
         run.before(grad_mode.set_grad_enabled, "__init__", self._switching)
         run.before(grad_mode.inference_mode, "__enter__", self._entering_inference)
-        for watcher in self._watchers:
-            watcher.start()
-        self._enter_deep_tier()
-
-    # The tiers
-
-    def _enter_deep_tier(self) -> None:
-        run = self.run
-        self._schedule.extend()
-        if not run.is_deep:
-            run.window += 1
-            run.timeline.resume()
-            self._hook_deeply()
-            self._mode.push_on()
-
-    def _leave_deep_tier(self) -> None:
-        if self.run.is_deep:
-            self.run.timeline.pause()
-        self.run.is_deep = False
-        self._mode.take_off()
-        self.run.deep.close()
-
-    def _hook_deeply(self) -> None:
-        intercept.add_module_hook(self.run.deep, self._before_forward)
-        self._mode.patch()
-        self.run.is_deep = True
-
-    def _step_aside(self) -> None:
-        """For as long as compiled code runs. During a backward pass the mode is off the stack already."""
-        run = self.run
-        run.is_compiled = self._compiled.has_run
-        if self._aside is None and (threading.get_ident() == self._thread or run.in_backward):
-            self._aside = Aside(threading.get_ident(), run.is_deep, intercept.is_on_this_thread(self._mode))
-            if self._aside.had_mode:
-                self._mode.take_off()
-            run.is_deep = False
-            run.deep.close()
-
-    def _step_back(self) -> None:
-        if (aside := self._aside) and aside.thread == threading.get_ident():
-            self._aside = None
-            if aside.had_mode and self._schedule.is_over():  # its steps may have been in the compiled code
-                self.run.timeline.pause()
-            elif aside.was_deep:
-                self._hook_deeply()
-                if aside.had_mode:
-                    self._mode.push_on()
-
-    def _choose_tier(self) -> None:
-        run = self.run
-        if threading.get_ident() != self._thread or run.in_backward or self._aside:
-            return
-        is_due = self._schedule.is_due() and run.is_observing
-        if is_due and not intercept.has_other_modes():  # one that is left would take ours off instead
-            self._enter_deep_tier()
-        elif self._mode.active and (not run.is_observing or self._schedule.is_over()):
-            self._leave_deep_tier()
-            run.provenance.tags.clear()
-
-    # What torch tells us
+        self._watchers = [watcher(run) for watcher in (Bookkeeper, LossKeeper, *symptoms.WATCHERS)]
+        self._mode.show_calls_to(self._watchers)
+        self._tell("start")
+        self._tiers.enter_deep()
 
     def _tell(self, event: str, *args: Any) -> None:
         for watcher in self._watchers:
@@ -188,40 +139,55 @@ class Tracer:
 
     def _references_of_others(self, find: Callable[[Any], list[Any]], target: Any) -> list[Any]:
         """`swap_tensors` asks, and refuses a tensor that has any. So ours are dropped first."""
-        self.run.provenance.tags.discard(target)
-        self.run.ledger.let_go(target)
+        self.run.contained(self.run.provenance.tags.discard, target)
+        self.run.contained(self.run.ledger.let_go, target)
         return find(target)
+
+    # Forward passes
 
     def _switching(self, context: object, mode: bool) -> None:
         self.run.provenance.grad_mode_changed()
-        if not mode and torch.is_grad_enabled() and not self._mode.is_updating:
+        if not mode and torch.is_grad_enabled() and not (self._mode.is_updating or self._replicas.is_aside()):
             self.run.switches.note(is_inference=False, in_depth=self.run.is_deep)
 
     def _entering_inference(self, context: Any) -> None:
-        if context.mode and not torch.is_inference_mode_enabled():
+        if context.mode and not (torch.is_inference_mode_enabled() or self._replicas.is_aside()):
             self.run.switches.note(is_inference=True, in_depth=self.run.is_deep)
 
     def _before_forward(self, module: Module, args: object) -> None:
-        run = self.run
-        if is_compiling() or not run.is_deep:
-            return
-        self._mode.is_updating = False
+        if not is_compiling() and self.run.is_deep:
+            self.run.contained(self._note_call, module, sys._getframe(1))
+
+    def _note_call(self, module: Module, runs_hooks: FrameType) -> None:
+        run, replicas = self.run, self._replicas
+        self._mode.is_updating, original = False, replicas.original(module)
         if torch._C._current_graph_task_id() == -1:  # or else a checkpoint is being computed again
-            if threading.get_ident() == self._thread:
+            if original is not None:
+                replicas.begin(module)
+            if threading.get_ident() == run.thread or (original is not None and not replicas.is_aside()):
                 self._mode.put_back()  # a step may have raised
-                if call := run.timeline.unmarked_call(sys._getframe(1)):
-                    run.safely(run.timeline.mark, call)
+                if call := run.timeline.unmarked_call(runs_hooks):
+                    run.timeline.mark(call)
+            elif original is not None:
+                return replicas.note_call_aside(original)
             elif module.training and module._parameters.keys() and torch.is_grad_enabled():
                 run.log.gap("a forward pass ran on another thread")
-        run.models.note_call(module, run.timeline.latest or self.trace.start)
+        run.models.note_call(
+            module if original is None else original, run.timeline.latest or self.trace.start
+        )
         if self._idle_passes >= DEEP_PASSES and self._counted_at != self._idle_passes:
             self._counted_at = self._idle_passes
-            self._choose_tier()  # the mode cannot leave during `backward()`, which runs inside it
+            self._tiers.choose()  # the mode cannot leave during `backward()`, which runs inside it
 
-    def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+    # Backward passes
+
+    def _backward(self, backward: Callable[..., None], /, tensors: Any, *args: Any, **kwargs: Any) -> None:
         """Reentrant checkpoints nest passes, on the device's thread under CUDA; the outermost counts."""
-        run, roots = self.run, intercept.tensors_in([tensors])
-        run.safely(self._before_backward, roots)
+        run = self.run
+        inputs = kwargs.get("inputs")
+        if isinstance(inputs, Iterator):  # such as `model.parameters()`, which torch must still get whole
+            inputs, kwargs["inputs"] = tee(inputs)
+        roots = run.safely(self._before_backward, tensors, inputs)
         run.in_backward += 1
         error = None
         try:
@@ -237,18 +203,23 @@ class Tracer:
                 run.safely(self._after_backward, roots, error)
             error = None  # it holds this frame, and so the loss
         if not run.in_backward and self._idle_passes >= (self._most_idle_passes or math.inf):
-            self._halt(f"after {counted(self._idle_passes, 'backward pass')} with no optimizer step")
+            run.contained(self._halt, self._idle_passes, "backward pass", " with no optimizer step")
 
-    def _before_backward(self, roots: list[torch.Tensor]) -> None:
+    def _before_backward(self, tensors: Any, inputs: Any) -> list[torch.Tensor]:
+        roots = intercept.tensors_in([tensors])
         if not self.run.in_backward:
             self._reached = 0
             self._tell("before_backward", roots)
         for root in roots if self.run.is_deep else ():
             self._reached |= self.run.provenance.reach.of_loss(root)
+        given = intercept.tensors_inside(list(inputs) if isinstance(inputs, Iterator) else inputs)
+        if named := {self.run.ledger.bit(each) for each in given if each.is_leaf}:
+            self._reached &= sum(named)  # no other leaf gets a gradient
+        return roots
 
     def _after_backward(self, roots: list[torch.Tensor], error: Exception | None) -> None:
         run = self.run
-        if threading.get_ident() != self._thread:
+        if threading.get_ident() != run.thread:
             run.log.gap("a backward pass ran on another thread")
             roots = []
         # The graph may lead to a parameter that has been frozen since, and autograd then passes it by.
@@ -257,57 +228,95 @@ class Tracer:
         for entry in reached:
             entry.reached = True
         self._tell("after_backward", roots, run.last_pass, error)
-        self._schedule.note_size(run.timeline.end_pass())
+        self._tiers.schedule.note_size(run.timeline.end_pass())
         run.models.end_pass()
         run.provenance.escapes.latest.clear()
 
+    # Steps
+
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if is_compiling():
-            return
+        if not is_compiling():
+            self.run.contained(self._begin_step, optimizer, args, kwargs)
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not is_compiling():
+            self.run.contained(self._finish_step, optimizer, args, kwargs)
+            self.run.contained(self._between_steps)
+
+    def _scaled_step(
+        self, step: Callable[..., Any], scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A step that is skipped reaches no hook, unless the optimizer is fused."""
+        was_in_scaler = self._in_scaler
+        try:
+            self._in_scaler = True
+            result = step(scaler, optimizer, *args, **kwargs)
+        finally:
+            self._in_scaler = was_in_scaler
+        self.run.safely(self._tell, "after_scaler", scaler, optimizer)
+        try:
+            self.run.contained(self._between_steps)
+        except Stop:  # `update` will not run, and a program that swallows this must get to its next step
+            self.run.contained(scalers.forget_step, scaler)
+            raise
+        return result
+
+    def _begin_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._mode.is_updating = not _has_closure(args, kwargs)
         self.run.safely(self._tell, "before_update", optimizer)
         if self._mode.is_updating:
-            self._note_step(optimizer)
-            if _is_torchs_own(optimizer) and not self.run.in_backward:
+            self.run.safely(self._note_step, optimizer, kwargs, False)
+            if is_torchs_own(optimizer) and not self.run.in_backward:
                 self._mode.lift()
 
-    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if is_compiling():
-            return
-        if not self.run.in_backward:
+    def _finish_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        run = self.run
+        if not run.in_backward:
             self._mode.put_back()
         if _has_closure(args, kwargs):
-            self._note_step(optimizer)
-        self._mode.is_updating, self._idle_passes = False, 0
-        self.run.safely(self._after_update, optimizer)
-        self._choose_tier()
-        if self._stop_after and self.trace.steps >= self._stop_after:
-            self._halt(f"after {counted(self.trace.steps, 'optimizer step')}")
+            run.safely(self._note_step, optimizer, kwargs, True)
+        self._mode.is_updating = False
+        run.safely(self._tell, "after_update", optimizer)
 
-    def _note_step(self, optimizer: Optimizer) -> None:
+    def _note_step(self, optimizer: Optimizer, kwargs: Any, is_done: bool) -> None:
         """Subclasses and ZeRO call `step` several times for one update, with no backward pass between."""
-        book, passes = self.run.ledger.book(optimizer), self.trace.backward_passes
-        if book.last_pass != passes or not passes:
-            self.run.safely(self._tell_step, optimizer)
-            book.steps, book.last_pass = book.steps + 1, passes
-            book.pending.clear()
-            self.trace.steps = max(self.trace.steps, book.steps)
-
-    def _tell_step(self, optimizer: Optimizer) -> None:
-        ledger, parameters = self.run.ledger, parameters_of(optimizer)
+        ledger, passes = self.run.ledger, self.trace.backward_passes
         book = ledger.book(optimizer)
-        book.stepped_at = self.run.here()
+        if book.last_pass == passes and passes:
+            return
+        book.stepped_at, parameters = self.run.here(), parameters_of(optimizer)
         ledger.take_stock(optimizer, book)
-        step = Step(optimizer, book, parameters, book.entries, list(map(grad_of, parameters)), [])
-        self._tell("on_step", step)
+        gradients, scaler = list(map(grad_of, parameters)), kwargs.get("grad_scaler")
+        scale = scalers.scale_on(scaler, optimizer) if scaler else getattr(optimizer, "grad_scale", None)
+        scale = None if is_done else scale  # the step takes it off in place
+        scaling = scale, getattr(optimizer, "found_inf", None), scalers.scale_of(scaler) is not None
+        self._tell("on_step", Step(optimizer, book, parameters, book.entries, gradients, [], *scaling))
+        book.steps, book.last_pass = book.steps + 1, passes
+        book.pending.clear()
+        self.run.steps, self.trace.steps = (
+            max(self.run.steps, book.steps),
+            max(self.trace.steps, book.updates),
+        )
+        self._idle_passes = 0
 
-    def _after_update(self, optimizer: Optimizer) -> None:
-        self._tell("after_update", optimizer)
-        self._updates += 1
-        if self.run.is_deep or not self._updates % STEPS_PER_WAIT:
-            self.run.meter.flush()
+    def _between_steps(self) -> None:
+        """A fused step counts until its reading shows that it was skipped, so the last one waits for that."""
+        run, trace, last = self.run, self.trace, self._stop_after or math.inf
+        if self._in_scaler:
+            return
+        if not run.is_observing and (self._idle_passes or not trace.backward_passes):
+            trace.steps += 1  # no book is kept after a fault, and stopping depends on this
+        self._updates, self._idle_passes = self._updates + 1, 0
+        if run.is_deep or run.is_skipping or trace.steps >= last or not self._updates % STEPS_PER_WAIT:
+            run.safely(run.meter.flush)
+        run.contained(self._tiers.choose)
+        if trace.steps >= last:
+            self._halt(trace.steps, "optimizer step")
+        if self._stop_after and run.hopeless_skips:
+            self._halt(run.hopeless_skips, "skipped step", " in a row")
 
-    def _halt(self, when: str) -> None:
+    def _halt(self, count: int, noun: str, more: str = "") -> None:
+        when = f"after {counted(count, noun)}{more}"
         if self._has_halted:
             users = filter(self.frames.is_user, outwards(sys._getframe()))
             self.run.cheap.callback(insisting(Stop(when), users))
@@ -322,7 +331,7 @@ class Tracer:
             self._tell("on_error", error, self.frames.span(entry.tb_frame, entry.tb_lasti, entry.tb_lineno))
         self._tell("conclude")
         has_trained = trace.backward_passes > 0
-        trace.parameters = [entry.state(has_trained, trace.steps > 0) for entry in run.models.listed]
+        trace.parameters = [entry.state(has_trained, run.steps > 0) for entry in run.models.listed]
         trace.terms = terms_of(run)
         trace.ran = [span for span, _ in run.timeline.ran.values()]
         if run.is_compiled:
@@ -332,12 +341,6 @@ class Tracer:
 def _has_closure(args: Any, kwargs: Any) -> bool:
     """Lightning and L-BFGS run the forward and backward passes inside the step."""
     return any(map(callable, (*args[1:], *kwargs.values())))
-
-
-def _is_torchs_own(optimizer: Optimizer) -> bool:
-    """Then its step only does arithmetic, and clears no gradient."""
-    has_hooks = any(vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post"))
-    return type(optimizer).__module__.startswith("torch.optim.") and not has_hooks
 
 
 def _go_inert() -> None:

@@ -14,7 +14,7 @@ def library_of(path):
 
 
 def needs_second_environment(fact):
-    return fact.library in ("adapters", "torchvision") or bool(fact.versions)
+    return fact.library in ("adapters", "torchvision") or fact.id in ("reentrant-by-default", "old-encode")
 
 
 def files_for(fact):

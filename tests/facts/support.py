@@ -4,10 +4,11 @@ import inspect
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cache
-from importlib import import_module
+from importlib import import_module, metadata
 
 import pytest
 import torch
+from packaging.specifiers import SpecifierSet
 from tokenizers import Tokenizer, models
 from torch import nn
 from transformers import (
@@ -80,7 +81,9 @@ def called(fact):
         names = public_names(fact.library)
         members = (f"{name}.{member}" for name in names if name.rpartition(".")[2][0].isupper())
         for name in (*names, *(members if member.isidentifier() else ()), pattern.replace("*", "")):
-            if fnmatchcase(name, pattern) and getattr(facts.for_call(name), "id", None) == fact.id:
+            if fnmatchcase(name, pattern) and (
+                fact.versions or getattr(facts.for_call(name), "id", None) == fact.id
+            ):
                 with suppress(AttributeError, ImportError):  # no such method, or a missing optional package
                     found[name] = resolve(name)
     return {name: each for name, each in found.items() if callable(each) and not _is_stand_in(each, name)}
@@ -99,6 +102,17 @@ def member_names(fact):
 def keyword(fact, role):
     """The first keyword of a role."""
     return next(place for place in fact.roles[role] if isinstance(place, str))
+
+
+def by_position(function, fact, role, value, others):
+    """Arguments that end with the role's, at its position; those before it are these others, or defaults."""
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    return [*(others.get(each.name, each.default) for each in parameters[: fact.roles[role][0]]), value]
+
+
+def is_installed(fact):
+    """Whether the release at hand is one for which the fact holds."""
+    return SpecifierSet(fact.versions).contains(metadata.version(fact.library), prereleases=True)
 
 
 def needed(function, values):

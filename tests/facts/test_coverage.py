@@ -1,6 +1,7 @@
 """Every fact has its test, and every name in it exists. The other files test what the names do."""
 
 import ast
+from dataclasses import replace
 
 import accelerate
 import deepspeed
@@ -12,14 +13,17 @@ import torch
 import transformers as hf
 import trl
 from facts.layout import files_for, needs_second_environment
-from facts.names import check_methods, check_patterns, check_roles, label, parameter_names
+from facts.names import check_methods, check_patterns, check_roles, label, parameter_names, role_slips
 from facts.support import bert_config, llama, mlp, on_one_rank, settings, tokenizer, whisper, zero_config
 
 from gradlint.core import facts
 
+TESTED_BY_NAME = ("part", "token-embeddings", "token-head", "avoids-inference-mode")  # in their own tests
 
-def each_fact_with(field):
-    chosen = [fact for fact in facts.every() if getattr(fact, field) and not needs_second_environment(fact)]
+
+def each_fact_with(*fields):
+    here = [fact for fact in facts.every() if not needs_second_environment(fact)]
+    chosen = [fact for fact in here if any(getattr(fact, field) for field in fields)]
     return pytest.mark.parametrize("fact", chosen, ids=label)
 
 
@@ -62,7 +66,7 @@ def test_methods_exist(fact):
     check_methods(fact, owners(fact.library))
 
 
-@each_fact_with("roles")
+@each_fact_with("calls", "methods")
 def test_roles_agree_with_signatures(fact):
     check_roles(fact, owners(fact.library))
 
@@ -107,7 +111,21 @@ def test_attributes_exist():
         "deepspeed": [partitioned, deepspeed.initialize(model=mlp(), config=zero_config(0))[0]],
     }
     for fact in facts.every():
-        if fact.effect == "part" or fact.id == "rank-variables":  # their own tests look for each name
+        if fact.effect in TESTED_BY_NAME or fact.id == "rank-variables":
             continue
         for name in fact.attributes:
             assert any(hasattr(each, name) for each in specimens[fact.library]), (fact.id, name)
+
+
+@pytest.mark.parametrize(
+    ("roles", "slip"),
+    [
+        ({"recurse": ["recurse"]}, "lacks the position 0"),
+        ({"recurse": [0, 1, "recurs"]}, "nothing takes `recurs`"),
+        ({"recurse": [0, "remove_duplicate"]}, "where `recurse` stands"),
+        ({}, "`recurse` plays a role in a fact like this one"),
+    ],
+)
+def test_a_slip_in_the_roles_is_found(roles, slip):
+    fact = replace(facts.for_method("parameters"), roles=roles)
+    assert slip in "\n".join(role_slips(fact, owners("torch")))

@@ -1,4 +1,5 @@
 import importlib
+from types import SimpleNamespace
 
 import lightning
 import pytest
@@ -6,6 +7,7 @@ import torch
 from facts.support import (
     called,
     half_trained,
+    is_installed,
     is_module_class,
     keyword,
     live,
@@ -109,6 +111,55 @@ def test_evaluation_loops(fact, package, settings, tmp_path):
     assert modes == [not settings] * 2 * len(fact.calls)
 
 
+def test_old_evaluation_loops(fact, package):
+    """Inference mode came with release 1.7."""
+    modes = []
+    model = module(package, test_step=lambda *_: modes.append(torch.is_inference_mode_enabled()))
+    package.Trainer(**QUIET).test(model, BATCHES)
+    assert modes == [not is_installed(fact)]
+
+
+def test_avoids_inference_mode(fact, package):
+    """None of these runs on a CPU, so Lightning's own wrapper of its loops is asked about each."""
+    base = "lightning.pytorch" if package is lightning else package.__name__
+    strategies, accelerators, loops = (
+        importlib.import_module(f"{base}.{name}")
+        for name in ("strategies", "accelerators", "loops.utilities")
+    )
+    registered = {
+        "fsdp": strategies.StrategyRegistry["fsdp"]["strategy"],
+        "fsdp_cpu_offload": strategies.StrategyRegistry["fsdp_cpu_offload"]["strategy"],
+        "tpu": accelerators.AcceleratorRegistry["tpu"]["accelerator"],
+        "xla": strategies.StrategyRegistry["xla"]["strategy"],
+    }
+    ask = loops._no_grad_context(lambda _: torch.is_inference_mode_enabled())
+    for name in (*fact.attributes, "DDPStrategy"):
+        cls = registered.get(name) or getattr(strategies, name, None) or getattr(accelerators, name)
+        cls = accelerators.XLAAccelerator if cls is strategies.XLAStrategy else cls  # it takes no other
+        loop, chosen = package.Trainer(**QUIET).test_loop, object.__new__(cls)
+        loop.trainer = SimpleNamespace(strategy=chosen, accelerator=chosen)
+        assert ask(loop) == (name not in fact.attributes), name
+
+
+@on_two_ranks
+def test_avoids_inference_mode__between_cpu_processes():
+    modes = []
+    model = module(lightning, test_step=lambda *_: modes.append(torch.is_inference_mode_enabled()))
+    lightning.Trainer(**QUIET, devices=2, strategy="ddp").test(model, BATCHES)
+    assert modes == [False]
+
+
+def test_training_step__may_train_by_itself(package, trainer):
+    def training_step(self, batch):
+        self.layer.bias.sum().backward()
+        self.optimizers().optimizer.step()
+
+    model = module(package, training_step=training_step)
+    nn.init.zeros_(model.layer.bias)
+    trainer.fit(model, BATCHES)
+    assert model.layer.bias.item() == pytest.approx(-0.1)
+
+
 def test_save_checkpoint(fact, package, trainer, tmp_path):
     model = module(package)
     trainer.fit(model, BATCHES)
@@ -162,6 +213,7 @@ def test_bookkeeping(fact, package, trainer):
             "log": ("loss", loss),
             "log_dict": ({"other": loss},),
             "save_hyperparameters": ({"a": 1},),
+            "print": (loss,),
         }
         done.extend(getattr(self, name)(*arguments[name]) for name in member_names(fact))
         assert training_state(self) == before
@@ -304,3 +356,30 @@ def test_fabric_setup(fact):
         optimizer.step()
         assert getattr(wrapper, "module", wrapper) is layer, name
         assert layer.bias.item() == pytest.approx(before - 1, abs=1e-6), name
+
+
+def test_fabric_setup__returns_a_scheduler_last(fact):
+    layer = nn.Linear(4, 1)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer := torch.optim.SGD(layer.parameters()), 1)
+    assert fabric().setup(layer, optimizer, **{keyword(fact, "last"): schedule})[2] is schedule
+
+
+def test_fabric_setup_module(fact):
+    test_fabric_setup(fact)
+
+
+def test_fabric_backward__passes_its_arguments_on(fact):
+    loss = live().square().sum()
+    fabric().backward(loss, *[None] * (fact.roles["retains"][0] - 1), True)
+    loss.backward()
+
+
+def test_manual_backward__passes_its_arguments_on(fact, package, trainer):
+    def training_step(self, batch):
+        loss = self.layer(batch).square().sum()
+        self.manual_backward(loss, *[None] * (fact.roles["retains"][0] - 1), True)
+        self.manual_backward(loss)
+
+    model = module(package, training_step=training_step, automatic_optimization=False)
+    trainer.fit(model, BATCHES)
+    assert with_gradient(model)

@@ -269,6 +269,52 @@ def test_merge(fact):
         assert not adapted(model) and not trainable(model)
 
 
+@pytest.mark.parametrize(
+    ("settings", "left"),
+    [
+        ({}, set()),
+        ({"task_type": "SEQ_CLS"}, {"weight", "bias"}),
+        ({"bias": "all"}, {"bias"}),
+        ({"modules_to_save": ["classifier"]}, {"weight", "bias"}),
+        ({"trainable_token_indices": [1]}, set()),
+    ],
+)
+def test_merge__leaves_what_trained_beside_the_adapters(settings, left):
+    wrapper = peft.get_peft_model(
+        hf.BertForSequenceClassification(bert_config()), peft.LoraConfig(**settings)
+    )
+    wrapper.bert.embeddings.requires_grad_(True)
+    merged = wrapper.merge_and_unload()
+    assert trainable(merged.classifier) == left and trainable(merged.bert.embeddings.LayerNorm)
+
+
+def test_prompt_configs(fact):
+    """The prompt is a part of the first block's input, which so requires grad."""
+    for name, cls in called(fact).items():
+        sizes = {"encoder_hidden_size": 8} if "Encoder" in name else {}
+        wrapper = peft.get_peft_model(llama(), cls(task_type="CAUSAL_LM", num_virtual_tokens=2, **sizes))
+        assert first_input_requires_grad(wrapper), name
+
+
+def test_lora_config__can_train_the_inputs(fact):
+    for role, value in {"saved": ["embed_tokens"], "targets": ["embed_tokens"], "tokens": [3]}.items():
+        assert first_input_requires_grad(
+            peft.get_peft_model(llama(), peft.LoraConfig(**{keyword(fact, role): value}))
+        )
+    assert not first_input_requires_grad(
+        peft.get_peft_model(llama(), peft.LoraConfig(modules_to_save=["lm_head"]))
+    )
+
+
+def first_input_requires_grad(wrapper):
+    return wrapper(input_ids=IDS, output_hidden_states=True).hidden_states[0].requires_grad
+
+
+def test_load_adapter__is_frozen_whatever_its_configuration(tmp_path):
+    save_adapter(peft.PeftModelForCausalLM, tmp_path)
+    assert not trainable(peft.PeftModel.from_pretrained(llama(), tmp_path / "adapter", config=lora()))
+
+
 def test_bookkeeping(fact):
     wrapper = peft.get_peft_model(mlp(), config())
     wrapper(torch.ones(4)).backward()

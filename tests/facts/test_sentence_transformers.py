@@ -1,7 +1,7 @@
 import pytest
 import torch
 import transformers as hf
-from facts.support import bert_config, called, live, reaches, resolve, tokenizer
+from facts.support import bert_config, called, is_installed, live, reaches, resolve, tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -39,6 +39,13 @@ def test_encode(fact, saved):
         result = encode(load(name, saved).train(), texts(name), convert_to_tensor=True)
         assert not result.requires_grad, name
         assert result.is_inference() == ("inference" in fact.traits), name
+
+
+def test_old_predict(fact, saved):
+    """Inference mode came with release 4."""
+    for name, predict in called(fact).items():
+        result = predict(load(name, saved), texts(name), convert_to_tensor=True)
+        assert not result.requires_grad and result.is_inference() != is_installed(fact), name
 
 
 def test_preprocess(fact, saved):

@@ -42,13 +42,34 @@ def test_grad_set(fact):
         assert torch.is_grad_enabled()
 
 
+def check_backward(fact, backward, shift):
+    """`shift` is 1 for a method, whose receiver has no position."""
+    x = live()
+    backward(x.sum())
+    assert x.grad is not None
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        backward(x.sum().detach())
+    for role in ("retains", "creates"):
+        loss, gap = x.square().sum(), [None] * (fact.roles[role][0] + shift - 1)
+        backward(loss, *gap, True)
+        backward(loss, *gap, False)
+        with pytest.raises(RuntimeError, match="a second time"):
+            backward(loss)
+    first, second = live(), live()
+    shared = first.square().sum()
+    backward(shared * second.sum(), **{keyword(fact, "inputs"): [second]})
+    assert first.grad is None and second.grad is not None
+    backward(shared)  # it was not freed
+
+
 def test_backward(fact):
-    for backward in (*called(fact).values(), *(getattr(torch.Tensor, name) for name in fact.methods)):
-        x = live()
-        backward(x.sum())
-        assert x.grad is not None
-        with pytest.raises(RuntimeError, match="does not require grad"):
-            backward(x.sum().detach())
+    for name in fact.methods:
+        check_backward(fact, getattr(torch.Tensor, name), 1)
+
+
+def test_backward_function(fact):
+    for backward in called(fact).values():
+        check_backward(fact, backward, 0)
 
 
 def test_first_argument_of_a_tensors_backward_is_not_a_loss():
@@ -68,11 +89,23 @@ def test_inference_mode(fact):
             assert result.is_inference() == ("inference" in fact.traits)
             with pytest.raises(RuntimeError, match="Inference tensors cannot be saved"):
                 layer(result)
+        with manager(), torch.no_grad(), torch.enable_grad():
+            assert not layer(x).requires_grad
         with torch.no_grad():
             plain = x * 2
             with manager(**{keyword(fact, "enabled"): False}):
                 assert torch.is_grad_enabled()
         assert reaches(layer(plain), layer.weight)
+
+
+def test_inference_mode__under_autocast():
+    """A layer saves the converted copy, if one is needed."""
+    with torch.inference_mode():
+        single, half = torch.ones(4), torch.ones(4, dtype=torch.bfloat16)
+    with torch.autocast("cpu"):
+        assert nn.Linear(4, 4)(single).requires_grad
+        with pytest.raises(RuntimeError, match="Inference tensors cannot be saved"):
+            nn.Linear(4, 4)(half)
 
 
 def test_grad_mode_query(fact):
@@ -125,3 +158,5 @@ def test_checkpoint(fact):
             assert checkpoint(layer, torch.ones(4), **keywords).requires_grad == (False in keywords.values())
             checkpoint(layer, live(), **keywords).sum().backward()
             assert layer.weight.grad is not None
+        assert not checkpoint(layer, torch.ones(4), **{reentrant: None}).requires_grad
+        assert checkpoint(lambda x, times: x * times, torch.ones(()), times=3, **{reentrant: False}) == 3

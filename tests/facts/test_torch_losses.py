@@ -35,6 +35,7 @@ def test_loss_modules(fact):
     assert reaches(nn.MSELoss()(x, x.detach()), x)
     assert not nn.MSELoss()(x.detach(), x.detach()).requires_grad
     assert nn.MSELoss(reduction="none")(x, x).shape == x.shape
+    assert nn.MSELoss(reduce=False)(x, x).shape == nn.MSELoss(None, None, "none")(x, x).shape == x.shape
     losses = {name: loss_module(cls) for name, cls in called(fact).items()}
     assert not [name for name, loss in losses.items() if list(loss.parameters())]
     assert not [name for name, loss in losses.items() if loss.reduction == "none"]

@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 import pytest
 import torch
 from facts.support import (
+    by_position,
     called,
     distinct,
     half_trained,
@@ -39,12 +40,11 @@ def dimensions(name):
 
 
 def check_in_place(fact, cls):
-    if (flag := keyword(fact, "in-place")) in inspect.signature(cls).parameters:
+    for flag in (False, True):
         x = live(2, 4, *[4] * dimensions(cls.__name__)) * 1
-        cls()(x)
-        assert x._version == 0, cls
-        cls(**{flag: True})(x)
-        assert x._version > 0, cls
+        module = cls(*by_position(cls, fact, "in-place", flag, {"threshold": 1.0, "value": 0.0}))
+        assert not list(module.parameters()) and module(x).requires_grad, cls
+        assert (x._version > 0) == flag, cls
 
 
 def test_parameter(fact):
@@ -115,6 +115,10 @@ def test_parameters(fact):
         assert not list(getattr(model, name)(recurse=False))
 
 
+def test_named_parameters(fact):
+    test_parameters(fact)
+
+
 def test_submodules(fact):
     model = mlp()
     for name in fact.methods:
@@ -139,6 +143,7 @@ def test_training_mode(fact):
     test_chained_methods(fact)
     for name in fact.methods:
         assert all(each.training for each in getattr(mlp().eval(), name)().modules())
+        assert not any(each.training for each in getattr(mlp(), name)(False).modules())
 
 
 def test_set_trainable(fact):
@@ -184,15 +189,35 @@ def test_containers(fact):
 
 def test_stateless_modules(fact):
     sizes = {"kernel_size": 2, "output_size": 2, "norm_type": 2, "padding": 1, "value": 0.0}
+    sizes |= {"downscale_factor": 2, "groups": 2, "size": 2}
     sizes |= {"dim": 1, "unflattened_size": (2, 2), "upscale_factor": 2}
     for name, cls in distinct(fact).items():
         size = {"output_size": 2} if "Fractional" in name else {"size": 2} if "Upsampl" in name else {}
         module, x = cls(**needed(cls, sizes), **size), live(2, 4, *[4] * dimensions(name))
+        x = live(2, 4, 1) if cls is nn.Fold else x
         arity = len(inspect.signature(module.forward).parameters)
         assert not list(module.parameters()), name
         assert reaches(module(*[x] * arity), x), name
         assert not module(*[x.detach()] * arity).requires_grad, name
+        assert x._version == 0, name
+
+
+def test_in_place_modules(fact):
+    for cls in called(fact).values():
         check_in_place(fact, cls)
+
+
+def test_in_place_modules_with_a_setting(fact):
+    test_in_place_modules(fact)
+
+
+def test_in_place_modules_with_two_settings(fact):
+    test_in_place_modules(fact)
+
+
+def test_relu(fact):
+    test_in_place_modules(fact)
+    test_modules_that_save_their_output(fact)
 
 
 def test_modules_that_save_their_output(fact):
@@ -202,7 +227,6 @@ def test_modules_that_save_their_output(fact):
         assert reaches(module(x), x), name
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             reaches(module(x).add_(1), x)
-        check_in_place(fact, cls)
 
 
 def test_layers(fact):
@@ -226,7 +250,31 @@ def test_other_layers(fact):
         assert with_gradient(layer) == trainable(layer) != set(), name
 
 
+def test_embeddings(fact):
+    test_other_layers(fact)
+    for name, cls in called(fact).items():
+        assert (cls(4, 4, **{keyword(fact, "weights"): torch.ones(4, 4)}).weight == 1).all(), name
+    assert not trainable(nn.Embedding(4, 4, **{keyword(fact, "frozen"): True}))
+
+
+def check_affine(fact):
+    sizes = dict.fromkeys(("num_features", "num_groups", "num_channels", "normalized_shape"), 4)
+    for name, cls in called(fact).items():
+        assert bool(trainable(cls(**needed(cls, sizes)))) == ("no-affine" not in fact.traits), name
+        for flag in (False, True):
+            assert bool(trainable(cls(*by_position(cls, fact, "affine", flag, sizes)))) == flag, name
+
+
+def test_layer_norms(fact):
+    test_norms(fact)
+
+
+def test_instance_norms(fact):
+    check_affine(fact)
+
+
 def test_norms(fact):
+    check_affine(fact)
     for name, cls in called(fact).items():
         layer = cls(4, **needed(cls, {"num_channels": 4}))
         layer(torch.randn([4] * (int(name[-2]) + 2 if name.endswith("d") else 2))).sum().backward()
@@ -269,6 +317,12 @@ def test_forward_hooks(fact):
         assert layer(torch.ones(4)).requires_grad and not trainable(layer), name
         handle.remove()
         assert not layer(torch.ones(4)).requires_grad, name
+
+
+def test_forward_hooks__with_keywords(fact):
+    layer, seen = nn.Linear(4, 4), []
+    layer.register_forward_hook(lambda *given: seen.extend(given), **{keyword(fact, "keywords"): True})
+    assert layer(input=torch.ones(4)) is seen[3] and list(seen[2]) == ["input"]
 
 
 def test_apply(fact):

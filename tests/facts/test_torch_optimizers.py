@@ -118,6 +118,14 @@ def test_zero_grad(fact):
         assert not with_gradient(model)
 
 
+def test_zero_grad__can_leave_zeros(fact):
+    for name in fact.methods:
+        for holder in (lambda model: model, lambda model: SGD(model.parameters())):
+            model = half_trained()
+            getattr(holder(model), name)(False)
+            assert model[1].bias.grad == 0
+
+
 def test_clip(fact):
     """It changes the gradients that there are now, and uses up an iterator."""
     for name, clip in called(fact).items():
@@ -147,6 +155,10 @@ def test_scaler(fact):
         assert issubclass(cls, torch.amp.GradScaler), name
         assert scaler(cls).get_scale() == (4 if is_on else 1), name
         assert scaled_backward(scaler(cls, **{keyword(fact, "enabled"): False}))[0].grad == 1, name
+
+
+def test_scalers_of_one_device(fact):
+    test_scaler(fact)
 
 
 def test_scale_loss(fact):

@@ -2,7 +2,7 @@ import inspect
 
 import pytest
 import torch
-from facts.support import called, is_module_class, keyword, live, reaches
+from facts.support import by_position, called, is_module_class, keyword, live, reaches
 from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -253,3 +253,21 @@ def test_random_fills(fact):
             getattr(weight, name)(*arguments)
         getattr(weight.data, name)(*arguments)
         assert weight.abs().max() < 50, name
+
+
+def test_in_place_functions(fact):
+    for name, function in called(fact).items():
+        for flag in (False, True):
+            x = live(*[2] * (3 if name.endswith("1d") else 4)) * 1
+            given = by_position(
+                function, fact, "in-place", flag, {"input": x, "threshold": 1.0, "value": 0.0}
+            )
+            assert function(*given).requires_grad and (x._version > 0) == flag, name
+
+
+def test_in_place_functions_with_a_setting(fact):
+    test_in_place_functions(fact)
+
+
+def test_in_place_functions_with_two_settings(fact):
+    test_in_place_functions(fact)

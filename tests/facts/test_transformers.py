@@ -10,6 +10,7 @@ from facts.support import (
     called,
     check_schedule,
     half_trained,
+    is_installed,
     is_module_class,
     is_partitioned,
     keyword,
@@ -201,6 +202,83 @@ def test_resize__replaces_nothing_if_the_head_is_tied(fact):
         before = list(model.parameters())
         getattr(model, name)(10, mean_resizing=False)
         assert list(map(id, model.parameters())) == list(map(id, before))
+
+
+def replaced_by_resizing(model):
+    before = list(model.parameters())
+    model.resize_token_embeddings(10)
+    return {name for name, each in model.named_parameters() if not any(each is old for old in before)}
+
+
+def test_resize__replaces_nothing_without_a_size(fact):
+    model = llama()
+    head = model.lm_head.weight
+    for name in fact.methods:
+        getattr(model, name)()
+    assert model.lm_head.weight is head
+
+
+def test_old_resize(fact):
+    """Before release 4.43 the embeddings got a new parameter too."""
+    model = hf.LlamaForCausalLM(bert_config(hf.LlamaConfig, tie_word_embeddings=True))
+    assert bool(replaced_by_resizing(model)) == is_installed(fact)
+
+
+def test_models_that_predict_no_tokens(fact):
+    assert not [name for name, cls in called(fact).items() if not is_model_class(cls)]
+    for auto in (hf.AutoModel, hf.AutoModelForSequenceClassification, hf.AutoModelForTokenClassification):
+        assert not replaced_by_resizing(auto.from_config(llama().config)), auto
+    assert not replaced_by_resizing(hf.BertModel(bert_config(tie_word_embeddings=False)))
+
+
+def test_tied_configurations(fact):
+    flag = keyword(fact, "tied")
+    for name, cls in called(fact).items():
+        assert getattr(cls(), flag) == ("ties" in fact.traits), name
+        assert [getattr(cls(**{flag: each}), flag) for each in (False, True)] == [False, True], name
+
+
+def test_untied_configurations(fact):
+    test_tied_configurations(fact)
+
+
+def test_saved_configurations(fact, tmp_path):
+    llama().config.save_pretrained(tmp_path)
+    for load in called(fact).values():
+        for flag in (False, True):
+            model = hf.AutoModelForCausalLM.from_config(load(tmp_path, **{keyword(fact, "tied"): flag}))
+            assert bool(replaced_by_resizing(model)) != flag
+
+
+def named_parts(model, fact):
+    holders = (model, model.base_model)
+    found = {
+        name: getattr(each, name) for name in fact.attributes for each in holders[::-1] if hasattr(each, name)
+    }
+    return {name: part if isinstance(part, nn.Module) else part() for name, part in found.items()}
+
+
+def check_end(fact, accessor):
+    models = llama(), hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=2))
+    assert {name for model in models for name in named_parts(model, fact)} == set(fact.attributes)
+    for model in models:
+        assert set(named_parts(model, fact).values()) == {getattr(model, accessor)()}
+
+
+def test_token_embeddings(fact):
+    check_end(fact, "get_input_embeddings")
+
+
+def test_token_head(fact):
+    check_end(fact, "get_output_embeddings")
+
+
+def test_disable_checkpointing(fact):
+    for name in fact.methods:
+        model = llama()
+        model.activation_checkpointing_enable(REENTRANT)
+        getattr(model, name)()
+        assert not recomputes(model), name
 
 
 def test_enable_checkpointing(fact):

@@ -11,6 +11,10 @@ pytestmark = on_one_rank
 
 def test_trainers(fact):
     assert all(issubclass(cls, hf.Trainer) for cls in called(fact).values())
+
+
+def test_trainers_of_one_model(fact):
+    test_trainers(fact)
     model, trained = llama(), []
 
     class Callback(hf.TrainerCallback):
@@ -19,7 +23,7 @@ def test_trainers(fact):
 
     trl.SFTTrainer(
         model,
-        args=settings(trl.SFTConfig),
+        settings(trl.SFTConfig),
         train_dataset=Dataset.from_dict({"input_ids": IDS.tolist()}),
         processing_class=tokenizer(),
         callbacks=[Callback()],

@@ -25,10 +25,12 @@ class Kernel:
         self.manager, self.client = start_new_kernel(cwd=folder, startup_timeout=120)
         self.client.execute_interactive("", silent=True, timeout=120)  # drops late replies to the start
 
-    def __call__(self, code, id=None, **options):
+    def __call__(self, code, id=None, deleted=(), **options):
         """All that the cell shows, as text. It is interrupted once it prints "interrupt me"."""
         content = {"code": code, "silent": False, "store_history": True, "stop_on_error": False, **options}
-        request = self.client.session.msg("execute_request", content, metadata={"cellId": id})
+        request = self.client.session.msg(
+            "execute_request", content, metadata={"cellId": id, "deletedCells": deleted}
+        )
         self.client.shell_channel.send(request)
         parts = []
         while (told := self.client.get_iopub_msg(timeout=120)["content"]).get("execution_state") != "idle":
@@ -127,3 +129,62 @@ def test_cells_count_as_they_last_ran(run):
     assert "No fault found" in said
     edited = run.name
     assert run("%gradcheck").startswith(f"gradcheck: replaying {edited} for")
+
+
+TWO_MODELS = """enc, head, other = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+opt, opt2 = torch.optim.SGD([*enc.parameters(), *head.parameters()]), torch.optim.SGD(other.parameters())"""
+EPOCHS = "for epoch in range(3):\n    loss = {}.sum()\n    {opt}.zero_grad(), loss.backward(), {opt}.step()"
+CUT = EPOCHS.format("head(enc(x).detach())", opt="opt")
+
+
+@pytest.mark.parametrize("ids", [("a", "b"), (None, "b"), (None, None)])
+def test_another_cell_with_the_same_variables_is_no_edit(ids, run):
+    run(TWO_MODELS)
+    run(CUT, id=ids[0])
+    run(EPOCHS.format("other(x)", opt="opt2"), id=ids[1])
+    assert "GL101 warning, confirmed" in run("%gradcheck")
+    run(CUT.replace(".detach()", ""), id=ids[0])
+    assert "No fault found" in run("%gradcheck")
+
+
+def test_a_fault_that_only_a_run_showed_is_not_forgotten(run):
+    run(TWO_MODELS)
+    run(CUT.replace("enc(x).detach()", "getattr(enc(x), 'de' + 'tach')()"), id="a")
+    assert "GL101 warning, confirmed" in run("%gradcheck")
+    run(EPOCHS.format("other(x)", opt="opt2"), id="b")
+    assert "GL101 warning, confirmed" in run("%gradcheck")
+
+
+def test_a_mended_copy_counts_once_the_faulty_cell_is_deleted(run):
+    run(TWO_MODELS)
+    run(f"%gradcheck\n{CUT}", id="a")
+    run(CUT.replace(".detach()", ""), id="b")
+    assert "GL101 warning, confirmed" in run("%gradcheck")
+    assert "No fault found" in run("%gradcheck", id="c", deleted=["a"])
+
+
+def test_a_failure_outside_training_is_not_replayed(run):
+    run("model(x)\nopen('missing.csv')")
+    assert "linting only" in run("%gradcheck")
+    run(HEALTHY)
+    trained = run.name
+    run("open('missing.csv')")
+    assert run("%gradcheck").startswith(f"gradcheck: replaying {trained} for")
+
+
+def test_magics_in_a_replayed_cell(run):
+    run(f"%load_ext autoreload\n%env WHO=me\n{HEALTHY}")
+    assert "ran to its end" in run("%gradcheck")
+    run(f"%cd .\n{HEALTHY}")
+    said = run("%gradcheck")
+    assert "stopped before `%cd`" in said
+    assert "Put `%gradcheck` at the top of the cell" in said
+
+
+def test_a_freeze_that_is_written_as_a_phase_passes_in_a_replay(run):
+    run(
+        "model.requires_grad_(True)\nfor step in range(8):\n    if step >= 2:\n"
+        "        model[0].requires_grad_(False)\n"
+        "    optimizer.zero_grad(), model(x).backward(), optimizer.step()"
+    )
+    assert "No fault found" in run("%gradcheck --steps 7")

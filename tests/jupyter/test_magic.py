@@ -69,7 +69,7 @@ def state():
         "%gradcheck",
         "print(state() == before)",
     )
-    assert "was stopped before writing a checkpoint" in answer.shown
+    assert "was stopped before writing a checkpoint, at In[2]:1:1" in answer.shown
     assert after.shown.strip() == "True"
     assert not list(tmp_path.glob("out/*/*"))
 
@@ -125,7 +125,7 @@ def test_what_is_not_replayed(kernel, tmp_path):
     assert "linting only" in cells[1].shown
     assert "stopped before a shell command" in cells[3].shown
     assert (tmp_path / "shell.log").read_text() == "ran\n"
-    assert "top-level `await`. Put `%gradcheck` at the top of the cell" in cells[5].shown
+    assert "top-level `await`. Put `%gradcheck` at the top of the cell (or `%%gradcheck`)" in cells[5].shown
     assert "the model is sharded" in cells[7].shown
     assert "In[99] is not a cell" in cells[8].shown
 

@@ -35,6 +35,7 @@ def renamed(text, random):
     passed = {node.arg for node in nodes(tree, ast.keyword)} | {"model"}  # as Trainer passes it to a callback
     kept = fields | imported(tree) | (passed & {node.arg for node in nodes(tree, ast.arg)})
     kept |= {name for node in nodes(tree, ast.Global, ast.Nonlocal) for name in node.names}
+    kept |= {node.name for node in nodes(tree, ast.MatchAs)}
     lures = ["loss", "optimizer", "teacher", "scaler", "target", "frozen", "rank"]
     new = {name: f"{random.choice(lures)}_{n}" for n, name in enumerate(sorted(variables(tree) - kept))}
     for node in nodes(tree, ast.Name):

@@ -245,6 +245,14 @@ def test_a_mistake_in_own_facts_is_named(old, new, message, tmp_path):
     assert message in done.stderr
 
 
+def test_own_facts_can_hold_for_some_releases(tmp_path):
+    limited = FACTS.replace('"metric"', '"inference-call"\nversions = "<2"')
+    write(tmp_path, {"t.py": EMBEDS, "acme.toml": limited})
+    assert codes(tmp_path, "--facts", "acme.toml") == []
+    write(tmp_path, {"requirements.txt": "acme==1.5"})
+    assert codes(tmp_path, "--facts", "acme.toml") == ["GL203"]
+
+
 def test_the_built_in_facts_pass_as_a_teams_own():
     from gradlint.core import data, own_facts
 

@@ -1,12 +1,15 @@
 """Comments that switch findings off."""
 
+import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lint.samples import FROZEN, SETUP, USE, codes, found, report
-from support import CASES, notebook, write
+from support import CASES, ROOT, notebook, write
 
 from gradlint.lint import suppression
 from gradlint.sources.documents import Chunk
@@ -151,3 +154,31 @@ def test_any_text_gives_comments_that_are_really_there(text, is_python):
     for comment in suppression.read(Chunk("a.py", None, text, text if is_python else "")):
         assert comment.span.line == text.split("\n")[comment.span.row - 1]
         assert comment.span.excerpt.startswith("#")
+
+
+def after_ruffs_fixes(folder, text):
+    write(folder, {"a.py": text})
+    ruff = [sys.executable, "-m", "ruff"]
+    for task in (["check", "--select=RUF", "--fix", "--unsafe-fixes", "--exit-zero"], ["format"]):
+        subprocess.run([*ruff, *task, "--isolated", "--no-cache", "a.py"], cwd=folder, check=True)
+    return codes(folder)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/settings.md", "rules/GL007-invalid-suppression.toml"])
+def test_the_comment_that_a_page_leads_with_outlives_ruff(page, tmp_path):
+    comment = re.search(r"`(# (?:noqa|gradlint).*?)`", (ROOT / page).read_text())[1].replace("GL201", "GL401")
+    assert after_ruffs_fixes(tmp_path, commented(USE.strip(), comment)) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (SETUP + "# gradlint: ignore[GL401]\n" + USE, []),
+        ("# gradlint: file-ignore[GL401]\n" + FROZEN, []),
+        (commented(USE.strip(), "# gradlint: ignore[GL401] " + "so long that the line is split " * 3), []),
+        (commented(USE.strip(), "# gradlint: ignore[GL401]  # noqa: GL401"), []),
+        (commented(USE.strip(), "# noqa: GL401"), ["GL401"]),
+    ],
+)
+def test_which_comments_ruff_leaves(text, expected, tmp_path):
+    assert after_ruffs_fixes(tmp_path, text) == expected

@@ -43,8 +43,12 @@ def test_only_what_fails_the_run_is_an_error_or_a_warning():
     assert [level for level, _, _ in parsed] == ["error", "warning", "notice", "notice", "notice"]
     assert "refuted" in parsed[-1][2] and "help:" not in parsed[-1][2]
     results = sarif_run(*findings)["results"]
-    assert [result["level"] for result in results] == ["error", "warning", "note", "note", "none"]
-    assert results[-1]["kind"] == "pass" and "fixes" not in results[-1]
+    assert [result["level"] for result in results] == ["error", "warning", "note", "note"]
+
+
+def test_a_refuted_finding_opens_no_alert():
+    assert sarif_run(REFUTED) == sarif_run()
+    assert sarif_run(REFUTED, finding(code="GL401")) == sarif_run(finding(code="GL401"))
 
 
 def test_a_command_for_several_lines_has_no_columns():

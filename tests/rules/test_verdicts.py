@@ -1,7 +1,7 @@
 """Every rule's flagged examples are confirmed by a run, and its accepted ones raise no alarm in one."""
 
 import runpy
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,6 +21,29 @@ FAULTS = [code for code in rules() if code > "GL1"]
 ON_ONE_RANK = ["GL402", "GL801", "GL807"]
 ON_TWO_RANKS = ["GL105", "GL405", "GL802", "GL804", "GL805", "GL806", "GL808"]
 IN_ONE_PROCESS = [code for code in FAULTS if code not in (*ON_ONE_RANK, *ON_TWO_RANKS, "GL803")]
+
+# What the faults themselves make torch and Python say. Any other error fails the test.
+ERRORS = (
+    "does not require grad and does not have a grad_fn",
+    "Trying to backward through the graph a second time",
+    "modified by an inplace operation",
+    "'NoneType' object",
+    "optimizer got an empty parameter list",
+    "Direct calls to tensor.backward() are not supported",
+    "returned an incorrect number of gradients",
+    "Inference tensors cannot be saved for backward",
+    "a leaf Variable that requires grad is being used in an in-place operation",
+    "Expected to have finished reduction in the prior iteration",
+)
+
+
+@contextmanager
+def expecting(messages):
+    try:
+        yield
+    except Exception as error:
+        if not any(message in str(error) for message in messages):
+            raise
 
 
 def examples(codes):
@@ -44,7 +67,7 @@ def check(code, kind, number):
     torch.manual_seed(rank)
     with ExitStack() as stack:
         stack.enter_context(patch.object(dist, "init_process_group"))  # where there is a group, it is made
-        stack.enter_context(suppress(*[Exception] * is_faulty))
+        stack.enter_context(expecting(ERRORS if is_faulty else ()))
         tracer = stack.enter_context(Tracer(survey.findings))
         runpy.run_path(str(path), run_name="__main__")
     assert not tracer.trace.gaps

@@ -21,6 +21,11 @@ def batches(count=4):
     return [(torch.randn(8, 4), torch.randint(2, (8,))) for _ in range(count)]
 def sgd(*modules, lr=0.1):
     return torch.optim.SGD([p for module in modules for p in module.parameters()], lr=lr)
+def train(optimizer, steps=4):
+    for x, y in batches(steps):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
 def fit(loss, *modules, steps=4):
     optimizer = sgd(*modules or [model])
     for x, y in batches(steps):

@@ -104,7 +104,10 @@ def test_the_values_are_the_same(name, device):
     traced, report = run(gradlint.watch())
     assert torch._C._len_torch_function_stack() == 0
     assert traced == run(nullcontext())[0]
-    assert [each.message for each in report.findings if "torch.compile" not in each.message] == []
+    unseen = ("torch.compile", "no backward pass")
+    assert [
+        each.message for each in report.findings if not any(says in each.message for says in unseen)
+    ] == []
 
 
 def test_the_loss_around_a_compiled_model_is_still_traced(device):

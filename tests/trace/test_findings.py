@@ -124,7 +124,7 @@ def test_an_unrelated_none_is_not_blamed_on_a_guarded_read():
     with pytest.raises(AttributeError), gradlint.watch() as report:
         assert [p for p in model.parameters() if p.grad is not None] == []
         {}.get("scheduler").step()
-    assert report.findings == []
+    assert summary(report) == [("GL005", "note")]
 
 
 def test_differentiating_by_a_detached_scalar(device):

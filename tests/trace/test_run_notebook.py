@@ -78,7 +78,7 @@ def test_a_report_follows_any_ending(ending, status, says, tmp_path):
     write(tmp_path, {"a.ipynb": notebook("import asyncio, os", ending, "print('went on')")})
     done = gradlint("run", "--no-lint", "a.ipynb", cwd=tmp_path)
     assert (done.returncode, says in done.stderr) == (status, True)
-    assert done.stdout.startswith("Traced 0 backward passes")
+    assert "Traced 0 backward passes" in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
-from gradlint.trace import tree
+from gradlint.trace import scalers, tree
 from gradlint.trace.frames import mentions
 from gradlint.trace.ledger import Entry, Pass, grad_of, parameters_of
 from gradlint.trace.run import Run, Step, Watcher
@@ -79,8 +79,7 @@ class Clipping(Watcher):
 
     def _unscaling(self, scaler: Any, optimizer: Optimizer | None = None, *_: Any, **__: Any) -> None:
         book = self.ledger.optimizers.get(optimizer) if optimizer else None
-        state = getattr(scaler, "_per_optimizer_states", {}).get(id(optimizer))
-        is_scaled = scaler.is_enabled() and (state is None or state["stage"].name == "READY")
+        is_scaled = scalers.scale_on(scaler, optimizer) is not None
         for at, entries in list(self._open.items()):
             if book is None or not entries.isdisjoint(book.entries):
                 self._fates[at]["scaled" if is_scaled else "applied"] += 1

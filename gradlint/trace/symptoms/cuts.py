@@ -21,6 +21,15 @@ STOP_GRADIENTS = (CutKind.DETACH, CutKind.NO_GRAD, CutKind.INFERENCE_CALL)  # ho
 
 
 class Cuts(Watcher):
+    _eval_was_chosen = False  # and not just left on by loading a model
+
+    def start(self) -> None:
+        self.run.before(torch.nn.Module, "train", self._setting_mode)
+
+    def _setting_mode(self, module: object, mode: bool = True) -> None:
+        if not (mode or self._eval_was_chosen) and (origin := self.run.frames.origin()):
+            self._eval_was_chosen = "from_pretrained" not in origin.calls
+
     def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
         if len(roots) != 1:
             return
@@ -87,6 +96,8 @@ class Cuts(Watcher):
         is_evaluated = all(entry.layer and not entry.layer.is_training for entry in behind)
         is_evaluated &= any(e.layer and e.layer.is_training for e in self.ledger.among(done.reached or 0))
         is_evaluated &= cut.kind is not CutKind.INFERENCE_CALL  # which may set that mode itself
+        if cut.kind is CutKind.DETACH and not self._eval_was_chosen:
+            is_evaluated &= all(entry.layer and entry.layer.is_own for entry in behind)
         is_teacher = cut.kind in STOP_GRADIENTS and (is_evaluated or not cut.feeds)
         if not done.reached:
             self._report_whole(cut, evidence, done)
@@ -117,7 +128,7 @@ class Cuts(Watcher):
                 e.has_gradient for e in self.ledger.among(cut.upstream & applied & ~(done.reached or 0))
             )
             is_fault = is_proven and _is_users(cut, done) and cut.upstream & applied and not is_phase
-            if is_fault and term not in loss.blamed:
+            if is_fault and term not in loss.blamed and term not in loss.constants:
                 loss.blamed[term] = cut.span
                 self._report(cut, "term", evidence, done, [(term.span, "added to the loss here")])
             elif cut.upstream & applied or cut.kind is CutKind.GENERATE:

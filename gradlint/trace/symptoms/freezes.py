@@ -1,4 +1,4 @@
-"""Freezes that leave nothing to train, that undo what the user asked for, or that come late."""
+"""Freezes that leave nothing to train, or that undo what the user asked for."""
 
 from __future__ import annotations
 
@@ -88,27 +88,11 @@ class Freezes(Watcher):
                 by_line[entry.frozen.span].append(entry)
         for span, entries in by_line.items() if self.run.trace.backward_passes else ():
             idle = [entry for entry in entries if not entry.has_gradient]
-            self._late(span, [entry for entry in entries if entry.has_stopped])
             self._by_adapters(span, [e for e in idle if e.frozen and e.frozen.by_adapters])
             if idle:
                 evidence = f"{named(idle)} were frozen here, and never got a gradient"
                 self.log.note("GL704", Weight.SYMPTOM, evidence, span)
         self._head()
-
-    def _late(self, span: Span, stopped: list[Entry]) -> None:
-        """They trained, and their optimizer went on stepping without them."""
-        stopped = [e for e in stopped if not e.by_hand and e.frozen and e.frozen.by_user]
-        if stopped:
-            first = stopped[0]
-            evidence = (
-                f"{named(stopped)} trained until step {first.steps - first.missed}, and were frozen for the "
-                f"{counted(first.missed, 'step')} after it"
-            )
-            book = next((book for book in self.ledger.books if first in book.entries), None)
-            held = book.span if book else None
-            self.log.explained.update(stopped)
-            way = [(held, "the optimizer still holds them")]
-            self.log.fault("GL309", "frozen", span, evidence, None, way, what=part(stopped))
 
     def _by_adapters(self, span: Span, idle: list[Entry]) -> None:
         if not idle:

@@ -66,7 +66,7 @@ class GradReads(Watcher):
             value = inner.__get__(parameter)
             if is_dynamo_compiling() or (frame := sys._getframe(1)).f_code.co_filename in foreign:
                 return value
-            if not is_compiling() and run.frames.is_user(frame):
+            if not is_compiling() and run.contained(run.frames.is_user, frame):
                 run.safely(self._read, parameter, value is None, frame)
             return value
 

@@ -1,96 +1,167 @@
-"""The first gradient that is not finite. In the first steps, hooks on the graph find the operation."""
+"""Gradients that are not finite: the first that a step applies, or those that a scaler keeps skipping."""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from gradlint.core import facts
 from gradlint.core.finding import Span
-from gradlint.trace import graph
+from gradlint.core.text import counted
+from gradlint.trace import scalers
 from gradlint.trace.intercept import Call
 from gradlint.trace.ledger import Entry, grad_of, parameters_of
 from gradlint.trace.log import BACKWARD, named
-from gradlint.trace.meter import Readings
+from gradlint.trace.meter import Readings, are_finite
+from gradlint.trace.probes import Search
 from gradlint.trace.run import Run, Step, Watcher
 
-SAFE = ("add", "subtract", "stack", "convert", "detach")  # effects that make no NaN of finite values
 PROBED_STEPS = 3
-MOST_PROBES = 1000  # in one step
-MOST_SKIPS = 24  # by then a scaler has halved its scale to far below one
+HUGE_SCALE = 2.0**64  # a smaller one overflows only float16
+# Steps that a scaler skips in a row:
+FEW_SKIPS = 3  # more than a bad batch or a raised scale explains
+MANY_SKIPS = 8  # more than it takes to adjust a scale that has worked
+MOST_SKIPS = 24  # by then the usual scale is far below one
+
+
+@dataclass
+class Streak:
+    """A scaler's steps with one optimizer, and the latest of them that it skipped."""
+
+    entries: list[Entry] = field(default_factory=list)
+    scaler: int = 0  # its id
+    steps: int = 0
+    skips: int = 0
+    scale: float = math.inf  # at the latest skip
+    is_seeking: bool = True  # that scale was above one and falling, so a lower one may do
+    has_worked: bool = False  # this scaler has let a step through
+    backward: Span = field(default_factory=lambda: Span(""))
+    search: Search = field(default_factory=Search)
+    spoilt: dict[Entry, float] = field(default_factory=dict)
+
+    def add(self, scaler: int, scale: float, is_skipped: bool, search: Search) -> None:
+        self.steps += 1
+        self.has_worked = not is_skipped or (self.has_worked and scaler == self.scaler)
+        self.scaler = scaler
+        if not is_skipped:
+            self.skips, self.scale, self.search, self.spoilt = 0, math.inf, Search(), {}
+            return
+        self.skips, self.is_seeking, self.scale = self.skips + 1, 1 < scale < self.scale, scale
+        if search.probes and (search.is_no_overflow or not self.is_sure):  # a lower scale hides less
+            self.search = search
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether no scale would have saved the step."""
+        return self.search.is_no_overflow and self.scale < HUGE_SCALE
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self.skips >= MOST_SKIPS and (self.is_sure or not self.is_seeking)
+
+    @property
+    def ends_badly(self) -> bool:
+        """If the run ends here."""
+        if self.skips >= MANY_SKIPS and (self.has_worked or not self.is_seeking):
+            return True
+        return self.is_sure and self.skips >= min(FEW_SKIPS, self.steps)
 
 
 class NonFinite(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._first_nan: Span | None = None  # of this step: the first operation whose result had a NaN
-        self._first_infinite: Span | None = None  # and the first whose gradient was not finite
-        self._probes = self._skips = 0
+        self._search, self._has_stepped = Search(), False
+        # By the first parameter, since a scaler may be given a wrapper, or a new optimizer for each epoch.
+        self._streaks: dict[Entry, Streak] = defaultdict(Streak)
+        self._hopeless: Streak | None = None  # a copy, since the run may still recover
         self._is_reported = False
 
-    def start(self) -> None:
-        self.run.before(torch.amp.GradScaler, "step", self._attempting)
+    def _is_searching(self) -> bool:
+        """One search serves every optimizer that steps before the next pass."""
+        if self._has_stepped:
+            self._search, self._has_stepped = Search(), False
+        is_due = self.run.trace.steps < PROBED_STEPS or self.run.is_skipping
+        return is_due and self.run.is_deep and not self._is_reported
 
     def on_call(self, call: Call) -> None:
-        if not (
-            call.at and call.outputs and self.run.trace.steps < PROBED_STEPS and self._probes < MOST_PROBES
-        ):
-            return
-        node = graph.node_of(call.outputs[0])
-        if node is not None and facts.of_operation(call.name) not in SAFE and not _only_views(call):
-            self._probes += 1
-            self.run.meter.largest(call.outputs[:1], partial(self._result_read, call.at))
-            self.run.probe(node, partial(self._flow_read, call.at))
+        if call.at and call.outputs and call.outputs[0].requires_grad and self._is_searching():
+            self._search.probe_call(self.run, call)
 
-    def _result_read(self, at: Span, readings: Readings) -> None:
-        if readings[0] is not None and math.isnan(readings[0]):
-            self._first_nan = self._first_nan or at
-
-    def _flow_read(self, at: Span, received: Readings, passed_on: Readings) -> None:
-        if all(map(_is_finite, received)) and not all(map(_is_finite, passed_on)):
-            self._first_infinite = self._first_infinite or at
-
-    def _attempting(self, scaler: object, optimizer: Any, *_: Any, **__: Any) -> None:
-        """A scaler skips steps while it seeks its scale. If it finds none, the scale is not the cause."""
-        self._skips += 1
-        if self._skips == MOST_SKIPS:
-            parameters = parameters_of(optimizer)
-            then = partial(self._judge, list(map(self.ledger.entry, parameters)), *self._now())
-            self.run.meter.largest(list(map(grad_of, parameters)), then)
+    def before_backward(self, roots: list[torch.Tensor]) -> None:
+        if self._is_searching() and self.run.has_scaler:
+            self._search.probe_losses(self.run, roots)
 
     def on_step(self, step: Step) -> None:
-        self._probes = self._skips = 0
-        step.on_measured.append(partial(self._judge, step.entries, *self._now()))
+        self._has_stepped, number, at = True, self.run.steps + 1, self.run.backward_at
+        step.on_measured.append(partial(self._applied, step.entries, number, at, self._search))
 
-    def _now(self) -> tuple[int, Span]:
-        return self.run.trace.steps + 1, self.run.backward_at
+    def _applied(self, entries: list[Entry], step: int, at: Span, search: Search, readings: Readings) -> None:
+        if not (self._is_reported or are_finite(readings)):
+            evidence = f"at step {step}, {_described(_spoilt(entries, readings))}"
+            self._report(entries, step, search.cause, at, evidence)
 
-    def _judge(self, entries: list[Entry], step: int, backward: Span, readings: Readings) -> None:
-        cause, self._first_nan, self._first_infinite = self._first_nan or self._first_infinite, None, None
-        if self._is_reported or all(map(math.isfinite, filter(None, readings))):
+    def after_scaler(self, scaler: object, optimizer: Any) -> None:
+        run, self._has_stepped = self.run, True
+        if not (overflows := scalers.overflows(scaler, optimizer)):
             return
-        self._is_reported = True
-        spoilt = {
-            entry: value for entry, value in zip(entries, readings, strict=True) if not _is_finite(value)
-        }
-        value = "NaN" if any(math.isnan(each or 0) for each in spoilt.values()) else "infinite"
-        evidence = f"at step {step}, the gradient of {named(spoilt)} was {value}"
+        parameters = parameters_of(optimizer)
+        streak = self._streaks[self.ledger.entry(parameters[0])]
+        if not streak.entries or (streak.skips and run.is_skipping):
+            streak.entries = list(map(self.ledger.entry, parameters))
+            run.meter.largest(list(map(grad_of, parameters)), partial(_note_spoilt, streak, streak.entries))
+        then = partial(self._scaled, streak, id(scaler), run.backward_at, self._search)
+        run.meter.largest([scalers.scale_of(scaler), *overflows], then)
+
+    def _scaled(self, streak: Streak, scaler: int, at: Span, search: Search, readings: Readings) -> None:
+        run, (scale, *overflows) = self.run, readings
+        streak.add(scaler, scale or 0.0, any(overflows), search)
+        streak.backward = at
+        run.wants_depth |= streak.skips in (FEW_SKIPS, MOST_SKIPS - 1) and not run.is_deep
+        if streak.is_hopeless:
+            run.hopeless_skips, self._hopeless = streak.skips, replace(streak)
+        run.is_skipping = not run.hopeless_skips and any(each.skips for each in self._streaks.values())
+
+    def conclude(self) -> None:
+        if self._hopeless:
+            self._report_skips(self._hopeless)
+        for streak in self._streaks.values():
+            if streak.ends_badly:
+                self._report_skips(streak)
+            elif streak.skips == streak.steps and not self._is_reported:
+                steps = counted(streak.steps, "step")
+                self.log.gap(f"a scaler was still seeking its scale after {steps}, and had applied none")
+
+    def _report_skips(self, streak: Streak) -> None:
+        first = streak.steps - streak.skips + 1
+        evidence = (
+            f"the scaler skipped {counted(streak.skips, 'step')} in a row from step {first}, "
+            f"the last at a scale of {streak.scale:g}"
+        )
+        evidence += f"; {_described(streak.spoilt)}" if streak.spoilt else ""
+        self._report(streak.entries, first, streak.search.cause, streak.backward, evidence)
+        for entry, value in streak.spoilt.items():
+            entry.gradient, entry.reached = value, True
+
+    def _report(self, entries: list[Entry], step: int, cause: Span | None, at: Span, evidence: str) -> None:
         self.log.explained.update(entries)
-        message = "operation" if cause else "backward"
-        self.log.fault("GL111", message, cause or backward, evidence, None, [(backward, BACKWARD)], step=step)
+        if not self._is_reported:
+            self._is_reported, message = True, "operation" if cause else "backward"
+            self.log.fault("GL111", message, cause or at, evidence, None, [(at, BACKWARD)], step=step)
 
 
-def _only_views(call: Call) -> bool:
-    """Whether it shows its input's own values in another shape."""
-    output = call.outputs[0]
-    if not call.operands or (base := output._base) is None:
-        return False
-    source = call.operands[0].tensor
-    return output is not source and (base is source or base is source._base)
+def _note_spoilt(streak: Streak, entries: list[Entry], readings: Readings) -> None:
+    streak.spoilt = _spoilt(entries, readings)
 
 
-def _is_finite(reading: float | None) -> bool:
-    return reading is None or math.isfinite(reading)
+def _spoilt(entries: list[Entry], readings: Readings) -> dict[Entry, float]:
+    pairs = zip(entries, readings, strict=True)
+    return {entry: value for entry, value in pairs if value and not math.isfinite(value)}
+
+
+def _described(spoilt: dict[Entry, float]) -> str:
+    value = "NaN" if any(map(math.isnan, spoilt.values())) else "infinite"
+    return f"the gradient of {named(spoilt)} was {value}"

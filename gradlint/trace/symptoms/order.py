@@ -52,12 +52,13 @@ class Order(Watcher):
     def start(self) -> None:
         self.run.after(Optimizer, "zero_grad", self._cleared)
         self.run.after(Module, "zero_grad", self._cleared)
-        self.run.before(torch.amp.GradScaler, "step", self._attempting)
 
-    def _attempting(self, scaler: object, optimizer: Optimizer, *_: Any, **__: Any) -> None:
-        self._has_stepped = True
-        if book := self.ledger.optimizers.get(optimizer):
-            self._records[book].is_attempted = True
+    def after_scaler(self, scaler: object, optimizer: Any) -> None:
+        """It may have been given a wrapper of the optimizer."""
+        self._has_stepped, first = True, [self.ledger.entry(p) for p in parameters_of(optimizer)[:1]]
+        for book in self.ledger.books:
+            if book.entries[:1] == first:
+                self._records[book].is_attempted = True
 
     def _cleared(self, _: None, owner: Optimizer | Module, *args: Any, **kwargs: Any) -> None:
         own = self.ledger.book(owner) if isinstance(owner, Optimizer) else None

@@ -29,7 +29,7 @@ class Unreached(Watcher):
                 groups[self._dropped_at(entry, learning)].append(entry)
         for span, entries in groups.items():
             outcome = f"got no gradient in {counted(entries[0].steps, 'step')}"
-            what = part(entries) if span else part(entries, "the model")
+            what = part(entries)
             if span:
                 evidence = f"{named(entries)} ran, and {outcome}"
                 self.log.fault("GL308", "dropped", span, evidence, Severity.WARNING, what=what)

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch.optim import Optimizer
 
 from gradlint.core.finding import Span
 from gradlint.core.text import counted
-from gradlint.trace.ledger import Book, Entry, grad_of, parameters_of
+from gradlint.trace import rounding
+from gradlint.trace.ledger import Book, Entry, Pass, grad_of, is_torchs_own, parameters_of
 from gradlint.trace.log import named
 from gradlint.trace.meter import Readings, sample, spread
 from gradlint.trace.run import Run, Step, Watcher
@@ -31,17 +32,19 @@ class Record:
     rate: float = 0.0
     shares: list[float] = field(default_factory=list)  # of the sampled values that each measured step changed
     dtype: str = ""
+    loses_nothing: bool = False  # it rounds at random, or keeps what rounding takes
 
     @property
     def is_settled(self) -> bool:
         """One step that changes enough values rules out rounding for good."""
-        return len(self.shares) >= MOST_MEASURES or max(self.shares, default=0) >= FEW
+        return self.loses_nothing or len(self.shares) >= MOST_MEASURES or max(self.shares, default=0) >= FEW
 
 
 class Batch(NamedTuple):
     parameters: tuple[torch.Tensor, ...]
     before: torch.Tensor
     wanted: torch.Tensor  # which of these values have a gradient
+    sizes: list[int]  # of each parameter's share in those two
 
 
 def moves(optimizer: Optimizer) -> bool:
@@ -49,9 +52,16 @@ def moves(optimizer: Optimizer) -> bool:
 
 
 def _rate(optimizer: Optimizer) -> float:
-    """The highest learning rate. A tensor is not read, since that would wait for its device."""
+    """The highest learning rate."""
     rates = (group.get("lr") for group in optimizer.param_groups if group["params"])
-    return max((abs(rate) if isinstance(rate, float | int) else 1.0 for rate in rates), default=1.0)
+    return max((abs(float(rate)) if _is_readable(rate) else 1.0 for rate in rates), default=1.0)
+
+
+def _is_readable(rate: object) -> TypeGuard[float]:
+    """A look at a tensor on another device would wait for it."""
+    if type(rate) is torch.Tensor:
+        return rate.is_cpu and rate.numel() == 1 and not rate.requires_grad
+    return isinstance(rate, float | int)
 
 
 class Updates(Watcher):
@@ -61,71 +71,94 @@ class Updates(Watcher):
         # During a step: parameters with some of their old values, and the same joined for each device.
         self._samples: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._batches: list[Batch] = []
+        self._overflow: torch.Tensor | None = None
+        self._draws: list[object] | None = None  # noted only for a step whose updates seem to be lost
 
     def before_update(self, optimizer: Optimizer) -> None:
-        book, self._samples, self._batches = self.ledger.book(optimizer), [], []
+        book, self._samples, self._batches, self._draws = self.ledger.book(optimizer), [], [], None
         is_due = self.run.is_deep and book.is_kept and moves(optimizer)
-        if is_due and not self._records[book].is_settled:
+        if is_due and not (record := self._records[book]).is_settled:
             trainable = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
             chosen = trainable[:: len(trainable) // MOST_SAMPLED | 1]
             self._samples = [(each, values) for each in chosen if (values := sample(each)) is not None]
+            if record.shares and not is_torchs_own(optimizer):
+                self._draws = self._draws_now()
+
+    def _draws_now(self) -> list[object]:
+        return [
+            self.run.draws,
+            *rounding.random_state(dict.fromkeys(each.device for _, each in self._samples)),
+        ]
+
+    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
+        self._draws = self._draws and self._draws_now()  # those of a closure are the model's
 
     def on_step(self, step: Step) -> None:
         if not step.book.is_kept:
             return
-        record, rate = self._records[step.book], _rate(step.optimizer)
-        record.idle_steps = 0 if rate else record.idle_steps + 1
-        if self._samples:
-            record.is_rising = rate > record.rate
-        record.rate = rate
-        if getattr(step.optimizer, "found_inf", None) is not None:  # it may skip this step by itself
-            self._samples = []
+        record, self._overflow = self._records[step.book], step.overflow
+        step.on_measured.append(partial(_note_rate, record, _rate(step.optimizer), bool(self._samples)))
         by_device: dict[torch.device, list[tuple[torch.Tensor, ...]]] = defaultdict(list)
         for parameter, before in self._samples:
             gradient = spread(grad_of(parameter))
             if gradient is not None and gradient.device == before.device:
                 by_device[before.device].append((parameter, before, gradient))
         self._batches = [
-            Batch(parameters, torch.cat(before), torch.cat(gradients) != 0)
+            Batch(
+                parameters, torch.cat(before), torch.cat(gradients) != 0, [each.shape[0] for each in before]
+            )
             for parameters, before, gradients in (zip(*each, strict=True) for each in by_device.values())
         ]
 
     def after_update(self, optimizer: Optimizer) -> None:
         counts: list[torch.Tensor] = []
-        samples, batches, self._samples, self._batches = self._samples, self._batches, [], []
-        for parameters, before, wanted in batches:
+        for parameters, before, wanted, _ in self._batches:
             now = [
                 each for each in map(spread, parameters) if each is not None and each.device == before.device
             ]
             if len(now) == len(parameters):
                 counts += [wanted.sum().float(), (wanted & (torch.cat(now) != before)).sum().float()]
         if counts:
-            dtype = str(samples[0][0].dtype).removeprefix("torch.")
-            self.run.meter.largest(
-                counts, partial(self._counted, self._records[self.ledger.book(optimizer)], dtype)
-            )
+            record = self._records[self.ledger.book(optimizer)]
+            dtype = str(self._samples[0][0].dtype).removeprefix("torch.")
+            self.run.meter.largest([self._overflow, *counts], partial(_note_share, record, dtype))
+            if self._draws:
+                self._examine(optimizer, record)
+        self._samples, self._batches, self._overflow, self._draws = [], [], None, None
 
-    def _counted(self, record: Record, dtype: str, readings: Readings) -> None:
-        if wanted := sum(each or 0 for each in readings[::2]):
-            record.shares.append(sum(each or 0 for each in readings[1::2]) / wanted)
-            record.dtype = dtype
+    def _examine(self, optimizer: Optimizer, record: Record) -> None:
+        record.loses_nothing |= self._draws != self._draws_now()
+        samples = [
+            each
+            for parameters, before, wanted, sizes in self._batches
+            for each in zip(parameters, before.split(sizes), wanted.split(sizes), strict=True)
+        ]
+        narrowest = min(parameter.itemsize for parameter, _, _ in samples)
+        samples = [each for each in samples if each[0].itemsize == narrowest]
+        self.run.meter.largest(
+            rounding.keeps_remainders(optimizer, samples), partial(_note_remainders, record)
+        )
 
     def conclude(self) -> None:
         for book, record in self._records.items():
             entries = [entry for entry in book.entries if entry.nonzero and entry not in self.log.explained]
-            if entries and book.stepped_at and book.steps >= ENOUGH_STEPS:
+            if entries and book.stepped_at and book.updates >= ENOUGH_STEPS:
                 self._judge(book, record, entries, book.stepped_at)
 
     def _judge(self, book: Book, record: Record, entries: list[Entry], at: Span) -> None:
-        made_at, steps = book.made_at, counted(book.steps, "step")
+        made_at, steps = book.made_at, counted(book.updates, "step")
         way = [(made_at, "the optimizer is made here"), (at, "and steps here")]
         # A schedule that is stepped once an epoch may still be warming up when a run is cut short.
-        may_rise = book.is_scheduled and self.run.is_cut_short and record.idle_steps == book.steps
-        if record.idle_steps >= max(ENOUGH_STEPS, LONG * book.steps) and not may_rise:
-            last = "all" if record.idle_steps == book.steps else f"the last {record.idle_steps} of"
+        may_rise = book.is_scheduled and self.run.is_cut_short and record.idle_steps == book.updates
+        if record.idle_steps >= max(ENOUGH_STEPS, LONG * book.updates) and not may_rise:
+            last = "all" if record.idle_steps == book.updates else f"the last {record.idle_steps} of"
             evidence = f"the learning rate was 0 in {last} {steps}, while {named(entries)} had gradients"
             self.log.fault("GL509", "rate", book.scheduled_at or made_at or at, evidence, None, way)
-        elif len(record.shares) > 1 and max(record.shares) < FEW and not record.is_rising:
+        elif (
+            len(record.shares) > 1
+            and max(record.shares) < FEW
+            and not (record.is_rising or record.loses_nothing)
+        ):
             evidence = (
                 f"in each of {len(record.shares)} measured steps, at most {max(record.shares):.0%} of the "
                 f"sampled {record.dtype} values that had a gradient changed"
@@ -133,7 +166,25 @@ class Updates(Watcher):
             converted_at = next((entry.converted_at for entry in entries if entry.converted_at), None)
             way = [(converted_at, f"the weights become {record.dtype} here"), *way]
             self.log.fault("GL509", "rounding", made_at or at, evidence, None, way, dtype=record.dtype)
-        elif record.idle_steps < book.steps:
+        elif record.idle_steps < book.updates:
             return
         for entry in entries:
             entry.is_stuck = True
+
+
+def _note_rate(record: Record, rate: float, is_measured: bool, readings: Readings) -> None:
+    record.idle_steps = 0 if rate else record.idle_steps + 1
+    if is_measured:
+        record.is_rising = rate > record.rate
+    record.rate = rate
+
+
+def _note_share(record: Record, dtype: str, readings: Readings) -> None:
+    overflow, *counts = (each or 0.0 for each in readings)
+    if not overflow and (wanted := sum(counts[::2])):
+        record.shares.append(sum(counts[1::2]) / wanted)
+        record.dtype = dtype
+
+
+def _note_remainders(record: Record, readings: Readings) -> None:
+    record.loses_nothing |= all(readings)

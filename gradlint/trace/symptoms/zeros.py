@@ -11,7 +11,7 @@ import torch
 from gradlint.core.finding import Severity, Span
 from gradlint.core.text import counted
 from gradlint.trace import graph
-from gradlint.trace.ledger import Entry, bits_of
+from gradlint.trace.ledger import Book, Entry, bits_of
 from gradlint.trace.log import BACKWARD, named, part
 from gradlint.trace.meter import Readings
 from gradlint.trace.run import Run, Step, Watcher
@@ -35,7 +35,9 @@ class Zeros(Watcher):
         super().__init__(run)
         self._stoppers: list[Stopper] = []
         self._searches = 0
-        self._updates: dict[object, int] = defaultdict(int)  # each optimizer's steps with a learning rate
+        self._updates: dict[Book | None, int] = defaultdict(
+            int
+        )  # each optimizer's steps with a learning rate
         self._known_nonzero = 0
         self._is_spreading = False  # the latest step gave some parameter its first gradient
 
@@ -58,7 +60,7 @@ class Zeros(Watcher):
                     and (span := run.timeline.made_at(node))
                     and graph.inputs_of(node)
                 ):
-                    leaves = [reach.of_node(earlier) if earlier else 0 for earlier, _ in node.next_functions]
+                    leaves = [reach.of_node(earlier) if earlier else 0 for earlier in graph.sources(node)]
                     is_weight = node.name().startswith("Mul") and not node._input_metadata[0].shape
                     run.probe(
                         node, partial(self._flow_read, Stopper(span, node.name(), 0, is_weight), leaves)
@@ -76,9 +78,12 @@ class Zeros(Watcher):
 
     def on_step(self, step: Step) -> None:
         if moves(step.optimizer):
-            self._updates[step.book if step.book.is_kept else None] += 1
+            step.on_measured.append(partial(self._updated, step.book if step.book.is_kept else None))
         if self.run.is_deep or self._is_spreading:
             step.on_measured.append(self._measured)
+
+    def _updated(self, book: Book | None, readings: Readings) -> None:
+        self._updates[book] += 1
 
     def _measured(self, readings: Readings) -> None:
         nonzero = sum(entry.nonzero for entry in self.ledger.entries)
@@ -112,11 +117,9 @@ class Zeros(Watcher):
                     evidence,
                     Severity.NOTE,
                     about=[],
-                    what=part(entries, "the model"),
+                    what=part(entries),
                 )
             else:
                 evidence += f"; `{stopper.name}` got a gradient here, and passed on zeros"
                 severity, way = Severity.NOTE if is_meant else None, [(backward, BACKWARD)]
-                self.log.fault(
-                    "GL110", "stopped", stopper.span, evidence, severity, way, what=part(entries, "the model")
-                )
+                self.log.fault("GL110", "stopped", stopper.span, evidence, severity, way, what=part(entries))

@@ -57,6 +57,19 @@ def test_init(fact):
         assert training_state(model) == before
 
 
+def test_init__gives_a_load_adapter_that_freezes_nothing(tmp_path):
+    bert("a").save_adapter(tmp_path, "a")
+    adapters.init(model := hf.BertModel(bert_config()))
+    model.load_adapter(str(tmp_path), set_active=True)
+    assert all(each.requires_grad for each in model.parameters())
+
+
+def test_add_adapter_is_made_active_by_position():
+    model = bert()
+    model.add_adapter("a", *[None] * (facts.for_method("add_adapter").roles["active"][0] - 1), True)
+    assert model.active_adapters
+
+
 def test_train_adapter(fact):
     """An adapter is out of use until one of these chooses it. Those that train also freeze the rest."""
     fusion = adapters.composition.Fuse("a", "b")

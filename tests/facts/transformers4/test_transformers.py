@@ -60,3 +60,13 @@ def test_the_hook_on_the_inputs_does_nothing_for_a_speech_encoder():
         assert learning_parts(model) == set(fact.attributes), name
         model.get_encoder().conv1.register_forward_hook(lambda _, __, output: output.requires_grad_())
         assert learning_parts(model) == {"encoder", "decoder"}, name
+
+
+def test_load_adapter_is_hooked_like_add_adapter(tmp_path):
+    """It is trainable on request, or if it is given a configuration that says so."""
+    peft.get_peft_model(llama(), lora()).save_pretrained(tmp_path)
+    for keywords in ({"is_trainable": True}, {"peft_config": lora()}):
+        model = llama()
+        model.load_adapter(str(tmp_path), **keywords)
+        model.gradient_checkpointing_enable()
+        assert learns(model), keywords

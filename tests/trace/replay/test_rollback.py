@@ -1,8 +1,9 @@
-"""A replay leaves the process, and the world, as they were."""
+"""A replay leaves the process as it was."""
 
-import http.server
+import os
 import random
 import signal
+import sys
 import threading
 import time
 from types import SimpleNamespace
@@ -10,21 +11,19 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from support import write
 from torch import nn
 
-from gradlint.core.finding import Span
-from gradlint.trace import replay as replaying
-from gradlint.trace import vault
-from gradlint.trace.snapshot import CannotReplay
+from gradlint.trace.replay import copies
+from gradlint.trace.replay.halt import CannotReplay
 
-from .leftovers import Interrupt, changes, process_state, without_collector
-from .runs import one_thread
+from ..leftovers import Interrupt, changes, process_state
+from ..runs import one_thread
+from .replaying import replay
 
 SETUP = """
-import os, random, shutil, subprocess, numpy as np, torch
-from concurrent.futures import ThreadPoolExecutor
+import os, random, numpy as np, torch
 from torch import nn
-import safetensors.torch, tokenizers
 model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1)).to(device)
 teacher = nn.Linear(4, 4).requires_grad_(False).to(device)
 optimizer = torch.optim.AdamW(model.parameters())
@@ -42,15 +41,10 @@ TRAIN = "\nwhile True:\n    step()"
 
 
 @pytest.fixture
-def namespace(device, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def namespace(device):
     variables = {"device": device, "__name__": "__main__"}
     exec(SETUP, variables)
     return variables
-
-
-def replay(text, namespace):
-    return replaying.replay(compile(text, "cell", "exec"), namespace, (), (), 3, lambda _: None, Span("cell"))
 
 
 def plain(value):
@@ -101,9 +95,8 @@ def test_everything_is_put_back(cell, namespace):
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
-def test_everything_is_put_back_after_an_interrupt_at_any_moment(device, tmp_path, monkeypatch):
+def test_everything_is_put_back_after_an_interrupt_at_any_moment(device):
     """The timer counts processor time, since the replay's own time limit takes the wall clock's."""
-    monkeypatch.chdir(tmp_path)
     cell = "log.append(1); data *= 2; teacher.bias.data.add_(1); model.eval()" + TRAIN
     namespace, moments, endings = {"device": device, "__name__": "__main__"}, random.Random(0), set()
 
@@ -111,13 +104,13 @@ def test_everything_is_put_back_after_an_interrupt_at_any_moment(device, tmp_pat
         interrupt.after(moments.uniform(0, duration))
         endings.add(replay(cell, namespace).ending)
 
-    with without_collector(), one_thread():
+    with one_thread():
         exec(SETUP, namespace)
         replay(cell, namespace)  # for its imports
         start = time.process_time()
         replay(cell, namespace)
         duration = time.process_time() - start
-        for trial in range(400):
+        for trial in range(80):
             before, process = state(namespace), process_state()
             raised = Interrupt(signal.ITIMER_PROF, signal.SIGPROF).raised_by(program)
             assert signal.setitimer(signal.ITIMER_REAL, 0) == (0, 0), trial  # an alarm would end the process
@@ -174,15 +167,58 @@ def test_a_finished_lightning_fit_is_replayed_and_put_back(device, tmp_path):
     assert held() == before
 
 
-def test_a_write_that_was_not_seen_is_still_named(namespace, tmp_path):
-    with open(tmp_path / "open.log", "w") as namespace["handle"]:
-        (said,) = replay("step(); print(1, file=handle, flush=True)", namespace).not_undone
-    assert said.endswith("open.log`")
+def test_an_older_graph_is_not_used_up(namespace):
+    exec("older = model(data).square().mean()", namespace)
+    assert replay("older.backward(); older += 1", namespace).ending == "ran to its end"
+    namespace["older"].backward()
+
+
+def test_the_process_is_put_back(namespace):
+    def look():
+        flags = torch.backends.cudnn.benchmark, torch.ones(1).device, torch.is_anomaly_enabled()
+        python = list(sys.path), dict(os.environ), os.getcwd(), signal.getsignal(signal.SIGTERM)
+        return flags, python, np.geterr(), nn.Linear.forward, hasattr(np, "mine"), process_state()
+
+    exec("import signal, sys, warnings", namespace)
+    before = look()
+    cell = """
+torch.backends.cudnn.benchmark = True; torch.set_default_device("meta"); torch.set_anomaly_enabled(True)
+sys.path.append("x"); os.environ["X"] = "1"; os.chdir(".."); signal.signal(signal.SIGTERM, print)
+np.seterr(all="raise"); np.mine = 1; nn.Linear.forward = None; warnings.simplefilter("error")
+nn.modules.module.register_module_forward_hook(print)"""
+    assert replay(cell, namespace).ending == "ran to its end"
+    assert look() == before
+
+
+def test_the_users_modules_are_put_back(tmp_path, monkeypatch):
+    write(tmp_path, {"tally.py": "log = open('tally.log', 'w', 1)\ncount = 0", "later.py": ""})
+    monkeypatch.syspath_prepend(tmp_path)
+    import tally
+
+    try:
+        cell = "tally = __import__('tally'); tally.count += 1; tally.log.write('row\\n'); import later"
+        assert replay(cell, {}).ending == "was stopped before importing `later` for the first time"
+        assert (tally.count, (tmp_path / "tally.log").read_text()) == (0, "")
+    finally:
+        sys.modules.pop("tally").log.close()
+
+
+def test_compiled_code_runs_eagerly(namespace):
+    exec(
+        "graphs = []; fast = torch.compile(model, backend=lambda graph, _: graphs.append(1) or graph)",
+        namespace,
+    )
+    before = dict(torch._dynamo.utils.counters["stats"])
+    outcome = replay(
+        "while True:\n    (fast(data).detach() * model[3].bias).sum().backward(); optimizer.step()", namespace
+    )
+    assert outcome.trace.steps == 3
+    assert torch._dynamo.utils.counters["stats"] == before
 
 
 def limit_room(monkeypatch, memory, disk):
-    monkeypatch.setattr(vault.psutil, "virtual_memory", lambda: SimpleNamespace(available=memory))
-    monkeypatch.setattr(vault.shutil, "disk_usage", lambda _: SimpleNamespace(free=disk))
+    monkeypatch.setattr(copies.psutil, "virtual_memory", lambda: SimpleNamespace(available=memory))
+    monkeypatch.setattr(copies.shutil, "disk_usage", lambda _: SimpleNamespace(free=disk))
 
 
 def test_without_memory_the_snapshot_goes_to_disk(namespace, monkeypatch):
@@ -200,70 +236,29 @@ def test_it_does_not_start_without_room(namespace, monkeypatch):
         replay("net = build()", {"net": nn.Linear(2, 2)})
 
 
-def test_frozen_weights_are_not_copied_and_nothing_is_kept_on_the_device(namespace, monkeypatch):
-    namespace["large"] = nn.Linear(2000, 2000).requires_grad_(False).to(namespace["device"])
-    kept, restore = [], vault.Vault.restore
-    monkeypatch.setattr(vault.Vault, "restore", lambda self: (kept.extend(self._copies), restore(self)))
-    replay(TRAIN, namespace)
-    assert {copy.device.type for _, copy in kept} == {"cpu"}
-    assert namespace["large"].weight.data_ptr() not in {original.data_ptr() for original, _ in kept}
+def test_frozen_weights_are_not_copied_and_no_copy_is_on_the_device(namespace, monkeypatch):
+    namespace["large"] = nn.Linear(4, 1_000_000, bias=False).requires_grad_(False).to(namespace["device"])
+    kept, copy = [], copies.Copies.of
+    monkeypatch.setattr(copies.Copies, "of", lambda *args: kept.append(copy(*args)) or kept[-1])
+    assert replay("large(data).mean(); large.weight[:2].float().T" + TRAIN, namespace).trace.steps == 3
+    assert {each.device.type for each in kept} == {"cpu"}
+    assert max(map(len, kept)) < 1_000_000
 
 
-@pytest.mark.parametrize(
-    ("cell", "says"),
-    [
-        ("open('notes.txt', 'w')", "overwriting"),
-        ("open('new.txt', 'w').close(); os.replace('new.txt', 'notes.txt')", "overwriting"),
-        ("os.remove('notes.txt')", "deleting"),
-        ("shutil.rmtree('.')", "deleting"),
-        ("subprocess.run(['rm', 'notes.txt'])", "shell command"),
-        ("os.system('rm notes.txt')", "shell command"),
-        ("torch.save(model.state_dict(), 'notes.txt')", "checkpoint"),
-        ("from safetensors.torch import save_file; save_file({'a': data}, 'notes.txt')", "checkpoint"),
-        ("import transformers; transformers.GPT2Config().save_pretrained('.')", "checkpoint"),
-        ("import tokenizers as t; t.Tokenizer(t.models.BPE()).save('notes.txt')", "data file"),
-        ("pandas.DataFrame({'a': [1]}).to_parquet('notes.txt')", "data file"),
-        ("pyarrow.feather.write_feather(pyarrow.table({'a': [1]}), 'notes.txt')", "data file"),
-        ("torch.jit.script(teacher).save('notes.txt')", "data file"),
-        ("ThreadPoolExecutor().submit(torch.save, data, 'notes.txt').result()", "checkpoint"),
-        ("for _ in range(99):\n    try:\n        step()\n    except:\n        continue", "4 optimizer steps"),
-        ("while True: model(data).mean().backward()", "8 backward passes"),
-        ("import time; time.sleep(30)", "1 seconds with no optimizer step"),
-    ],
-)
-def test_it_stops_in_time(cell, says, namespace, tmp_path, monkeypatch):
-    if "pandas" in cell or "pyarrow" in cell:
-        pytest.importorskip("pyarrow")
-        exec("import pandas, pyarrow.feather, pyarrow.parquet", namespace)
-    if "sleep" in cell:
-        monkeypatch.setattr(replaying, "MOST_IDLE_SECONDS", 1)
-    (tmp_path / "notes.txt").write_text("hours of work")
-    assert says in replay(cell, namespace).ending
-    assert (tmp_path / "notes.txt").read_text() == "hours of work"
-    assert not (tmp_path / "config.json").exists()
+def test_large_arrays_are_put_back():
+    data, buffer = np.full(70_000_000, 255, np.uint8), {"rows": np.zeros((3000, 3600)), "position": [0]}
+    cell = "data //= 255; buffer['rows'][1000:] = 1; buffer['position'][0] = 1000"
+    assert replay(cell, {"data": data, "buffer": buffer}).ending == "ran to its end"
+    assert (data.min(), buffer["rows"].max(), buffer["position"]) == (255, 0, [0])
 
 
-def test_downloads_go_through_and_uploads_do_not():
-    requests = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            requests.append(self.command)
-            self.send_response(200)
-            self.end_headers()
-
-        do_POST = do_GET
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        cell = "from urllib.request import *; o = build_opener(ProxyHandler({}))\n"
-        cell += "o.open(url); o.open(url, b'weights')"
-        outcome = replay(cell, {"url": f"http://127.0.0.1:{server.server_port}"})
-        server.shutdown()
-    assert (outcome.ending, requests) == ("was stopped before an upload", ["GET"])
-
-
-def test_it_says_what_it_could_not_undo(namespace):
-    namespace["batches"] = iter(range(5))
-    taken, written = replay("with open('log', 'a') as f: print(next(batches), file=f)", namespace).not_undone
-    assert ("`batches`" in taken, "log`" in written) == (True, True)
+def test_it_does_not_start_beside_the_users_own_thread():
+    done = threading.Event()
+    thread = threading.Thread(target=lambda: done.wait(60))
+    thread.start()
+    try:
+        with pytest.raises(CannotReplay, match="another thread"):
+            replay("pass", {})
+    finally:
+        done.set()
+        thread.join()

@@ -1,14 +1,17 @@
-"""Running code under the tracer for a few steps, and leaving the process as it was."""
+"""Running code under the tracer for a few steps, and leaving the session and the disk as they were."""
 
 from __future__ import annotations
 
 import dis
+import importlib
+import io
 import signal
-import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass, field
-from io import IOBase
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -18,24 +21,32 @@ import torch
 from gradlint.core import facts
 from gradlint.core.finding import Finding, Span
 from gradlint.core.observation import Trace
-from gradlint.core.text import listed
 from gradlint.trace import tree
 from gradlint.trace.frames import CellFinder, outwards
-from gradlint.trace.guard import Guard, time_limit
-from gradlint.trace.snapshot import CannotReplay, Snapshot
+from gradlint.trace.replay import trackers
+from gradlint.trace.replay.disk import Disk
+from gradlint.trace.replay.gates import Gates
+from gradlint.trace.replay.halt import CannotReplay, Halt, time_limit
+from gradlint.trace.replay.outside import confine
+from gradlint.trace.replay.snapshot import Snapshot
 from gradlint.trace.startup import Stop, handling
 from gradlint.trace.tracer import Tracer
 
 MOST_IDLE_PASSES = 8
 MOST_IDLE_SECONDS = 60.0
-REMOTE_LOGGERS = ("wandb", "mlflow", "comet_ml", "neptune", "clearml")
 
 
 @dataclass
 class Replay:
     trace: Trace
     ending: str = "ran to its end"
+    stopped_at: Span | None = None
     not_undone: list[str] = field(default_factory=list)
+
+    @property
+    def is_held_back(self) -> bool:
+        """Whether it was stopped before a step that cannot be undone."""
+        return self.ending.startswith("was stopped before")
 
 
 class _Interrupts:
@@ -63,41 +74,65 @@ def replay(
     find_cell: CellFinder,
     start: Span,
 ) -> Replay:
+    """`hidden` names the shell's own variables."""
     _check_room_for_copies(code, namespace)
-    iterators = [name for name in _names(code, "LOAD") if _is_consumable(namespace.get(name))]
+    importlib.import_module("torch._dynamo")  # the first optimizer would, and compiled code is to run eagerly
     tracer = Tracer(suspected, steps, MOST_IDLE_PASSES, find_cell, start)
-    guard, outcome = Guard(tracer.frames), Replay(tracer.trace)
+    halt, outcome = Halt(tracer.frames), Replay(tracer.trace)
+    gates, disk = Gates(halt), Disk(halt)
+    gates.add(io.open, disk.open)
+    with _or_no_replay(), torch._C.DisableTorchFunction():
+        gates.search()
+        snapshot = Snapshot(halt, gates, code, namespace, hidden)
+    interrupts = _Interrupts()
+    with handling(signal.SIGINT, interrupts), ExitStack() as rollback:
+        rollback.callback(disk.clean_up)
+        rollback.callback(lambda: outcome.not_undone.extend(snapshot.restore()))
+        rollback.callback(halt.end)
+        rollback.callback(snapshot.drop_new_objects)
+        rollback.callback(halt.stop_insisting)
+        rollback.enter_context(torch.compiler.set_stance("force_eager"))  # compiling fills caches on the disk
+        with _or_no_replay():
+            snapshot.hand_over()
+            _reopen_finished_fits(namespace)
+            trackers.replace_current_run(halt)
+            confine(halt, disk.audits)
+            gates.install()
+        halt.is_armed = True
+        outcome.ending = _run(tracer, halt, partial(interrupts.run, code, namespace))
+        outcome.stopped_at = halt.at
+    return outcome
+
+
+@contextmanager
+def _or_no_replay() -> Iterator[None]:
+    try:
+        yield
+    except CannotReplay:
+        raise
+    except Exception as error:  # an object may do anything when it is looked at
+        raise CannotReplay(f"the session could not be saved ({type(error).__name__}: {error})") from error
+
+
+def _run(tracer: Tracer, halt: Halt, cell: Callable[[], None]) -> str:
+    """Says how it ended. The error is not kept, since its traceback holds the replay's tensors."""
     counts = [0]
 
     def is_progressing() -> bool:
         counts.append(tracer.trace.steps)
         return counts[-1] > counts[-2]
 
-    error: BaseException | None = None
-    snapshot, interrupts = Snapshot(namespace, hidden), _Interrupts()
-    with handling(signal.SIGINT, interrupts):
-        try:
-            snapshot.push_on()
-            _reopen_finished_fits(namespace)
-            tracer.start()
-            with guard.active(), time_limit(MOST_IDLE_SECONDS, is_progressing):
-                interrupts.run(code, namespace)
-        except BaseException as raised:
-            error = raised
-        finally:
-            try:
-                tracer.stop(error)
-            finally:
-                outcome.not_undone = snapshot.restore()
-    if error is not None:
-        outcome.ending = _ending(error)
-    if iterators:
-        outcome.not_undone.append(f"items may have been taken from {listed(iterators)}")
-    if files := guard.left_behind():
-        outcome.not_undone.append(f"the replay created or changed {listed(files)}")
-    if loggers := [name for name in REMOTE_LOGGERS if name in sys.modules]:
-        outcome.not_undone.append(f"anything that the cell logged to {listed(loggers)} stays logged")
-    return outcome
+    try:
+        tracer.start()
+        with time_limit(MOST_IDLE_SECONDS, is_progressing):
+            copy_context().run(cell)
+    except BaseException as error:
+        # A `finally` that saves may have been stopped on the way out of the error that matters.
+        is_masked = isinstance(error, Stop) and isinstance(error.__context__, RuntimeError)
+        tracer.stop(error.__context__ if is_masked else error)
+        return f"was stopped {halt.reason}" if halt.reason else _ending(error)
+    tracer.stop(Stop(halt.reason) if halt.reason else None)
+    return f"was stopped {halt.reason}" if halt.reason else "ran to its end"
 
 
 def _ending(error: BaseException) -> str:
@@ -108,12 +143,6 @@ def _ending(error: BaseException) -> str:
     return f"raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
-def _is_consumable(value: object) -> bool:
-    return isinstance(value, Iterator) and not (
-        isinstance(value, IOBase) and (value.closed or value.writable())
-    )
-
-
 def _reopen_finished_fits(namespace: dict[str, Any]) -> None:
     """A Lightning Trainer that has reached its limits would take no step. The rollback puts them back."""
     for value in namespace.values():
@@ -122,13 +151,8 @@ def _reopen_finished_fits(namespace: dict[str, Any]) -> None:
             value.fit_loop.max_epochs = value.fit_loop.epoch_loop.max_steps = -1
 
 
-def _names(code: CodeType, action: str) -> list[str]:
-    wanted = (f"{action}_NAME", f"{action}_GLOBAL")
-    return list(dict.fromkeys(each.argval for each in dis.get_instructions(code) if each.opname in wanted))
-
-
 def _check_room_for_copies(code: CodeType, namespace: dict[str, Any]) -> None:
-    """A cell that builds a model anew would hold it beside the old one, which the snapshot keeps alive."""
+    """A cell that builds a model anew would hold it beside the old one, which may be freed only later."""
     first_uses: dict[str, str] = {}
     for each in dis.get_instructions(code):
         if each.opname in ("LOAD_NAME", "STORE_NAME"):

@@ -1,0 +1,61 @@
+"""How the user wrote a line that has run."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import linecache
+import re
+import warnings
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from gradlint.trace.frames import position_of
+
+ACCESS = re.compile(r"\w+(\.\w+|\[('\w+'|\d+)\])*")
+
+
+class Place(NamedTuple):
+    """Where a frame was. The frame itself would keep the program's variables alive."""
+
+    code: CodeType
+    row: int
+    instruction: int
+
+    @classmethod
+    def of(cls, frame: FrameType) -> Place:
+        return cls(frame.f_code, frame.f_lineno, frame.f_lasti)
+
+    @property
+    def file(self) -> ast.Module:
+        """It is empty if the source is gone."""
+        return _parsed("".join(linecache.getlines(self.code.co_filename)))
+
+
+@lru_cache(maxsize=8)
+def _parsed(source: str) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python has given them once
+        try:
+            return ast.parse(source)
+        except (SyntaxError, ValueError, RecursionError):
+            return ast.parse("")
+
+
+@lru_cache(maxsize=64)
+def callee(place: Place) -> str:
+    """What is called there, such as "encoder" or "nets['actor']"; or "" if that has no name."""
+    position = position_of(place.code, place.instruction)
+    calls = [
+        node
+        for node in ast.walk(place.file)
+        if isinstance(node, ast.Call)
+        and (
+            (node.end_lineno, node.end_col_offset) == (position.end_row, position.end)
+            if position
+            else node.lineno == place.row
+        )
+    ]
+    name = ast.unparse(calls[0].func).removeprefix("self.") if len(calls) == 1 else ""
+    return name if ACCESS.fullmatch(name) and name != "self" and not hasattr(builtins, name) else ""
