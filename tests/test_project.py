@@ -6,7 +6,7 @@ import shutil
 
 from support import CASES, ROOT, gradlint
 
-LAYERS = ["core", "sources", "syntax", "flow", "checks", "fixes", "lint", "trace", "confirm", "report"]
+LAYERS = ["core", "sources", "syntax", "analysis", "checks", "fixes", "lint", "trace", "confirm", "report"]
 
 
 def imports(path):

@@ -7,31 +7,31 @@ settles by itself, into findings. `graph` and `training` answer the questions th
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from gradlint.analysis.domain.history import History
+from gradlint.analysis.domain.values import RanEarly
 from gradlint.checks import (
-    adapters,
-    checkpointing,
     cuts,
-    distributed,
-    generation,
     grad_mode,
     grad_reads,
-    hooks,
+    old_adapters,
+    old_checkpointing,
+    old_distributed,
+    old_generation,
+    old_hooks,
     optimized,
     order,
     parameters,
     reuse,
     sharded,
 )
-from gradlint.checks.common import SEVERITIES, UNSETTLED, related
-from gradlint.checks.training import Training
+from gradlint.checks.queries.common import SEVERITIES, UNSETTLED, related
+from gradlint.checks.queries.training import Training
 from gradlint.core.catalog import rule
 from gradlint.core.events import Event, Fault
 from gradlint.core.finding import Finding
-from gradlint.flow.history import History
-from gradlint.flow.values import Ahead
 
 REVIEWED = (
-    hooks,
+    old_hooks,
     cuts,
     grad_mode,
     parameters,
@@ -39,20 +39,20 @@ REVIEWED = (
     grad_reads,
     order,
     reuse,
-    adapters,
-    checkpointing,
+    old_adapters,
+    old_checkpointing,
     sharded,
-    distributed,
+    old_distributed,
 )
-SETTLED = (generation, grad_reads, adapters, sharded)
+SETTLED = (old_generation, grad_reads, old_adapters, sharded)
 # The codes that a history cannot settle when it is out of order.
-IN_DOUBT = {Ahead.NOTHING: (), Ahead.ACTIONS: ("GL3", "GL4", "GL5", "GL6"), Ahead.ANYTHING: ("GL",)}
+IN_DOUBT = {RanEarly.NOTHING: (), RanEarly.ACTIONS: ("GL3", "GL4", "GL5", "GL6"), RanEarly.ANYTHING: ("GL",)}
 
 
 def review(history: History) -> list[Fault]:
     training = Training(history)
     faults = [fault for family in REVIEWED for fault in family.review(training)] if len(history) else []
-    in_doubt = IN_DOUBT[history.ahead]
+    in_doubt = IN_DOUBT[history.ran_early]
     return [replace(each, certainty=UNSETTLED) if each.code.startswith(in_doubt) else each for each in faults]
 
 

@@ -9,15 +9,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from gradlint.checks import constants, graph
-from gradlint.checks.common import ALWAYS, SOMETIMES, UNSETTLED, fault, may, must
-from gradlint.checks.training import Holds, Training
+from gradlint.analysis.domain import paths
+from gradlint.analysis.domain.marks import (
+    Altered,
+    BackwardPass,
+    Differentiation,
+    Returned,
+    Scored,
+    Trainable,
+    Written,
+)
+from gradlint.analysis.domain.values import Node, Obj, Source
+from gradlint.checks.queries import constants, graph
+from gradlint.checks.queries.common import ALWAYS, SOMETIMES, UNSETTLED, fault, may, must
+from gradlint.checks.queries.training import Holds, Training
 from gradlint.core import facts
 from gradlint.core.catalog import CUT_CODES
 from gradlint.core.events import Certainty, CutKind, Fault, Site
-from gradlint.flow import paths
-from gradlint.flow.marks import Altered, BackwardPass, Differentiation, Returned, Scored, Trainable, Written
-from gradlint.flow.values import Node, Obj, Source
 from gradlint.syntax import tree
 
 
@@ -203,7 +211,9 @@ class Loss:
                 yield self._blame("term", culprits, certainty, (total.site, "added to the loss here"))
 
     def _is_sifted(self, node: Node) -> bool:
-        return any(isinstance(claim, paths.Sifts) and truth for claim, truth in node.path - self.mark.path)
+        return any(
+            isinstance(claim, paths.TermFilter) and truth for claim, truth in node.path - self.mark.path
+        )
 
     def _ends_a_loss(self, cut: Node) -> bool:
         if cut.cut is None or cut.cut.kind is not CutKind.DETACH:

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
-from gradlint.checks import graph
-from gradlint.checks.common import ALWAYS, SOMETIMES, UNSETTLED, fault, may
-from gradlint.checks.training import Training
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.marks import Altered, Futile, GradCall, GradRead, Written
+from gradlint.analysis.domain.values import Mark
+from gradlint.analysis.python import conditions
+from gradlint.checks.queries import graph
+from gradlint.checks.queries.common import ALWAYS, SOMETIMES, UNSETTLED, fault, may
+from gradlint.checks.queries.training import Training
 from gradlint.core import facts
 from gradlint.core.events import CutKind, Fault
-from gradlint.flow import conditions, models
-from gradlint.flow.marks import Altered, Futile, GradCall, GradRead, Written
-from gradlint.flow.values import Mark
 
 
 def review(t: Training) -> Iterator[Fault]:
@@ -69,7 +70,7 @@ def _recorded_updates(t: Training) -> Iterator[Fault]:
 
     for written, module in t.history.targets(Written):
         if written.is_recorded and module.is_module and is_surely_on(written) and not t.may_be_frozen(module):
-            has_weights = module.type == models.PARAMETER or facts.has_trait(module.type, "has-weights")
+            has_weights = module.type == structure.PARAMETER or facts.has_trait(module.type, "has-weights")
             has_gradient = any(read.time < written.time for read in t.on(GradRead, module))
             if has_gradient or (t.is_in_sight(module) and (has_weights or written.is_member)):
                 yield fault("GL206", "update", written.site, ALWAYS)

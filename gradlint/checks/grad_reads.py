@@ -2,15 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from gradlint.checks import graph
-from gradlint.checks.common import ALWAYS, SEVERITIES, SOMETIMES, fault, faults, may, must, related
-from gradlint.checks.training import Holds, Training
-from gradlint.core import facts
-from gradlint.core.catalog import rule
-from gradlint.core.events import Certainty, CutKind, Event, Fault, GradUse, Step
-from gradlint.core.finding import Finding, Severity
-from gradlint.flow import gradients
-from gradlint.flow.marks import (
+from gradlint.analysis.domain.marks import (
     Altered,
     Asserted,
     Differentiation,
@@ -21,7 +13,15 @@ from gradlint.flow.marks import (
     Wrapped,
     Zeroed,
 )
-from gradlint.flow.values import Node, Obj
+from gradlint.analysis.domain.values import Node, Obj
+from gradlint.analysis.libraries import gradients
+from gradlint.checks.queries import graph
+from gradlint.checks.queries.common import ALWAYS, SEVERITIES, SOMETIMES, fault, faults, may, must, related
+from gradlint.checks.queries.training import Holds, Training
+from gradlint.core import facts
+from gradlint.core.catalog import rule
+from gradlint.core.events import Certainty, CutKind, Event, Fault, GradUse, Step
+from gradlint.core.finding import Finding, Severity
 
 MAKES_LEAVES = ("requires_grad", "requires_grad_", "Parameter")
 

@@ -2,12 +2,8 @@
 
 from collections.abc import Iterator
 
-from gradlint.checks import graph
-from gradlint.checks.common import ALWAYS, SOMETIMES, fault, may
-from gradlint.checks.training import Holds, Training, is_filtered
-from gradlint.core.events import Fault
-from gradlint.flow import models, optimizers, tensors
-from gradlint.flow.marks import (
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.marks import (
     Adopted,
     BackwardPass,
     By,
@@ -22,7 +18,13 @@ from gradlint.flow.marks import (
     Trainable,
     Zeroed,
 )
-from gradlint.flow.values import NONE, Mark, Obj, Param, Source
+from gradlint.analysis.domain.structure import flattened
+from gradlint.analysis.domain.values import NONE, Mark, Obj, Param, Source
+from gradlint.analysis.libraries import optimizers
+from gradlint.checks.queries import graph, training
+from gradlint.checks.queries.common import ALWAYS, SOMETIMES, fault, may
+from gradlint.checks.queries.training import Holds, Training
+from gradlint.core.events import Fault
 
 FROZEN_CODES = {By.USER: "GL301", By.ADAPTER_LOAD: "GL702", By.LIBRARY: "GL704"}
 GRADIENT_HOOKS = ("register_hook", "register_full_backward_hook", "register_backward_hook")
@@ -43,14 +45,18 @@ def _frozen(t: Training, optimizer: Obj) -> Iterator[Fault]:
     """Frozen parameters in an optimizer are harmless, unless they are all it has or a library froze them."""
     settings = t.settings(optimizer)
     held = [each for setting in settings for each in setting.parameters]
-    moments: list[Mark] = [*t.steps(optimizer)] or [*settings[:1]] * all(map(is_filtered, held))
+    moments: list[Mark] = [*t.steps(optimizer)] or [*settings[:1]] * all(map(training.is_filtered, held))
     if not (held and moments):
         return
     freezes = [[t.freeze(each.owner, now) for now in moments] for each in held]
     is_closed = not any(each.tensors or (each.is_open and optimizer.type) for each in settings)
     is_all = is_closed and all(map(all, freezes)) and (optimizer.type or optimizer.source is Source.BUILT)
     for parameter, (freeze, *others) in zip(held, freezes, strict=True):
-        if freeze and all(others) and (is_all or (freeze.by is not By.USER and not is_filtered(parameter))):
+        if (
+            freeze
+            and all(others)
+            and (is_all or (freeze.by is not By.USER and not training.is_filtered(parameter)))
+        ):
             way = (settings[0].site, "nothing is left to train here" if is_all else MADE)
             certainty = ALWAYS if is_all and not freeze.cause else SOMETIMES
             yield fault(
@@ -106,10 +112,10 @@ def _changes(t: Training, setting: Optimizes, held: Param) -> Iterator[tuple[Mar
             is_new = not any(
                 each.site is adopted.site for each in t.history.between(Adopted, 0, setting.time)
             )
-        layers = filter(t.is_fresh, models.below(adopted.child) if is_new else ())
-        if any(is_filtered(held) or not t.on(Trainable, each) for each in layers):
+        layers = filter(t.is_fresh, structure.below(adopted.child) if is_new else ())
+        if any(training.is_filtered(held) or not t.on(Trainable, each) for each in layers):
             yield adopted, adopted.child, "added"
-    for thaw, module in t.history.targets(Trainable) if is_filtered(held) else ():
+    for thaw, module in t.history.targets(Trainable) if training.is_filtered(held) else ():
         if thaw.value and since(thaw, module) and t.freeze(module, setting):
             yield thaw, module, "unfrozen"
 
@@ -121,7 +127,9 @@ def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
     ]
     attached = t.sources(backward.loss)
     idle = [each for each in consumers if not any(t.holds(each, source) for source in attached)]
-    in_containers = {module for mark in t.history.every(Stored) for module in models.modules_in(mark.value)}
+    in_containers = {
+        module for mark in t.history.every(Stored) for module in structure.modules_in(mark.value)
+    }
     # Where only an input is optimized, as in style transfer, the network is meant to stay as it is.
     trains_layers = any(each.parameters or not each.tensors for one in consumers for each in t.settings(one))
     for module in dict.fromkeys(used) if consumers else ():
@@ -212,6 +220,6 @@ def _lost_groups(t: Training) -> Iterator[Fault]:
             for each in marks
             if each.call_began == mark.call_began and each.group in given and may(each, mark)
         ]
-        has_parameters = any(isinstance(each, Param) for each in tensors.flattened([listed]))
+        has_parameters = any(isinstance(each, Param) for each in flattened([listed]))
         if beside and has_parameters and all(each.time > mark.time for each in beside):
             yield fault("GL302", "group", mark.site, SOMETIMES, (beside[0].site, MADE))

@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gradlint.checks.common import ALWAYS, SOMETIMES, UNSETTLED, Moment, fault, may, must
-from gradlint.checks.training import Holds, Training
-from gradlint.core.events import Fault
-from gradlint.flow import conditions, paths
-from gradlint.flow.marks import (
+from gradlint.analysis.domain import paths
+from gradlint.analysis.domain.marks import (
     Accumulates,
     BackwardPass,
     Clipped,
+    Engine,
     Escaped,
     GradRead,
     Scaled,
@@ -20,8 +18,10 @@ from gradlint.flow.marks import (
     Written,
     Zeroed,
 )
-from gradlint.flow.sharding import Engine
-from gradlint.flow.values import Obj
+from gradlint.analysis.domain.values import Obj
+from gradlint.checks.queries.common import ALWAYS, SOMETIMES, UNSETTLED, Moment, fault, may, must
+from gradlint.checks.queries.training import Holds, Training
+from gradlint.core.events import Fault
 
 STEPS = "the optimizer steps here"
 NEVER = float("inf")
@@ -115,7 +115,7 @@ def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterato
 
 
 def _is_periodic(claim: object) -> bool:
-    return any(isinstance(each, Obj) and each.label == conditions.REMAINDER for each in paths.subjects(claim))
+    return any(isinstance(each, Obj) and each.label == paths.REMAINDER for each in paths.subjects(claim))
 
 
 def _never_stepped(t: Training) -> Iterator[Fault]:

@@ -3,13 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gradlint.checks.common import ALWAYS, SOMETIMES, fault
-from gradlint.checks.training import Holds, Training
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.marks import (
+    Called,
+    Constructed,
+    Differentiation,
+    Futile,
+    Listed,
+    Stored,
+    Trainable,
+)
+from gradlint.analysis.domain.values import Obj, Seq, Source, Tensor, Value, options
+from gradlint.analysis.libraries import kinds
+from gradlint.checks.queries.common import ALWAYS, SOMETIMES, fault
+from gradlint.checks.queries.training import Holds, Training
 from gradlint.core import facts
 from gradlint.core.events import Fault
-from gradlint.flow import models
-from gradlint.flow.marks import Called, Constructed, Differentiation, Futile, Listed, Stored, Trainable
-from gradlint.flow.values import Obj, Seq, Source, Tensor, Value, options
 
 
 def review(t: Training) -> Iterator[Fault]:
@@ -35,12 +44,12 @@ def _unregistered(t: Training) -> Iterator[Fault]:
     for stored, holder in t.history.targets(Stored):
         if isinstance(stored.value, Tensor):
             sources = t.sources(stored.value.node)
-            message, kept = "converted", [each for each in sources if each.type == models.PARAMETER]
+            message, kept = "converted", [each for each in sources if each.type == structure.PARAMETER]
         else:
-            message, kept = "container", list(models.modules_in(stored.value))
+            message, kept = "container", list(structure.modules_in(stored.value))
         for module in kept:
             is_own = module.born > holder.born and not module.owners
-            if is_own and any(_is_neglected(t, layer) for layer in models.below(module)):
+            if is_own and any(_is_neglected(t, layer) for layer in structure.below(module)):
                 way = module.site, "made here"
                 found = fault("GL304", message, stored.site, SOMETIMES, way, name=stored.name)
                 yield replace(found, is_clear_cut=_is_a_list_of_layers(stored.value))
@@ -52,7 +61,7 @@ def _is_a_list_of_layers(value: Value) -> bool:
         isinstance(each, Obj)
         and each.is_module
         and each.source is Source.BUILT
-        and each.type != models.PARAMETER
+        and each.type != structure.PARAMETER
         for item in value.items.values
         for each in options(item)
     )
@@ -78,11 +87,13 @@ def _never_called(t: Training) -> Iterator[Fault]:
     for _, module in t.history.targets(Constructed):
         if not facts.has_trait(module.type, "no-backward-hook") or not t.near(Called, module):
             continue
-        for name, child in models.children(module):
+        for name, child in structure.children(module):
             if t.near(Called, child) or not name.isidentifier():
                 continue
             layers = [
-                each for each in models.below(child) if each.type != models.PARAMETER and t.is_fresh(each)
+                each
+                for each in structure.below(child)
+                if each.type != structure.PARAMETER and t.is_fresh(each)
             ]
             is_slip = facts.has_trait(child.type, "normalizes") and _has_busy_twin(t, module, child)
             if not any(
@@ -98,7 +109,7 @@ def _never_called(t: Training) -> Iterator[Fault]:
 
 def _has_busy_twin(t: Training, module: Obj, layer: Obj) -> bool:
     """A spare norm is a common leftover. It is a slip if one just like it is called in two places."""
-    twins = (each for _, each in models.children(module) if each.type == layer.type)
+    twins = (each for _, each in structure.children(module) if each.type == layer.type)
     return any(len({call.site for call in t.on(Called, each)}) > 1 for each in twins)
 
 
@@ -109,6 +120,6 @@ def _futile_freezes(t: Training) -> Iterator[Fault]:
     for mark, module in t.history.targets(Futile):
         is_frozen_anyway = any(each.value is False and each.whole for each in t.on(Trainable, module))
         is_left_alone = bool(t.optimizers) and not t.held(module, t.optimizers)
-        if not is_frozen_anyway and (mark.how != "module" or models.is_known_module(module)):
+        if not is_frozen_anyway and (mark.how != "module" or kinds.is_known_module(module)):
             message, certainty = ("wasted", SOMETIMES) if is_left_alone else (mark.how, ALWAYS)
             yield fault("GL307", message, mark.site, certainty, name=mark.name)

@@ -2,13 +2,8 @@
 
 from collections.abc import Iterator
 
-from gradlint.checks import graph
-from gradlint.checks.common import ALWAYS, SOMETIMES, fault, may, must
-from gradlint.checks.training import Holds, Training
-from gradlint.core import facts
-from gradlint.core.events import Fault
-from gradlint.flow import paths
-from gradlint.flow.marks import (
+from gradlint.analysis.domain import paths
+from gradlint.analysis.domain.marks import (
     Accumulated,
     Altered,
     BackwardPass,
@@ -19,7 +14,12 @@ from gradlint.flow.marks import (
     Returned,
     Stepped,
 )
-from gradlint.flow.values import Node
+from gradlint.analysis.domain.values import Node
+from gradlint.checks.queries import graph
+from gradlint.checks.queries.common import ALWAYS, SOMETIMES, fault, may, must
+from gradlint.checks.queries.training import Holds, Training
+from gradlint.core import facts
+from gradlint.core.events import Fault
 
 MOST_EARLIER = 6  # backward passes that one is compared with
 

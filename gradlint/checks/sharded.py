@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gradlint.checks.common import ALWAYS, SEVERITIES, SOMETIMES, fault, faults, may, related
-from gradlint.checks.training import Training
+from gradlint.analysis.domain import paths
+from gradlint.analysis.domain.marks import Engine, MasterWritten, Partitioned, Stepped, Written
+from gradlint.analysis.domain.values import Const, Obj
+from gradlint.analysis.libraries import kinds
+from gradlint.checks.queries.common import ALWAYS, SEVERITIES, SOMETIMES, fault, faults, may, related
+from gradlint.checks.queries.training import Training
 from gradlint.core.catalog import rule
 from gradlint.core.events import Certainty, Event, Fault, Step, WeightUse
 from gradlint.core.finding import Finding
-from gradlint.flow import distributed, paths
-from gradlint.flow.marks import MasterWritten, Stepped, Written
-from gradlint.flow.sharding import Engine, Partitioned
-from gradlint.flow.values import Const, Obj
 
 
 def check(events: Sequence[Event]) -> Iterator[tuple[Finding, Event]]:
@@ -50,7 +50,7 @@ def review(t: Training) -> Iterator[Fault]:
 
 
 def _holds_on_rank_zero(claim: object, truth: bool) -> bool:
-    if not any(map(distributed.is_rank, paths.subjects(claim))):
+    if not any(map(kinds.is_rank, paths.subjects(claim))):
         return True
     if isinstance(claim, paths.Equals):
         return truth == (claim.constant == Const(0))

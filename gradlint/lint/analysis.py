@@ -21,7 +21,7 @@ from gradlint.sources.launch import Launches
 from gradlint.sources.project import Project
 
 if TYPE_CHECKING:
-    from gradlint.flow.entries import Explorer
+    from gradlint.analysis.driver.entries import Explorer
 
 
 def analyse(
@@ -38,8 +38,8 @@ def analyse(
 
     # The workers are at it while these are imported.
     from gradlint import checks
-    from gradlint.flow.entries import Explorer
-    from gradlint.flow.machine import Program
+    from gradlint.analysis.driver.entries import Explorer
+    from gradlint.analysis.python.machine import Program
 
     explorer = Explorer(Program(launches, files.load, checks.review), progress, request.is_program)
     explorer.explore([*entries, *project.written.scripts_of(entries)])

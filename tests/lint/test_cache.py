@@ -90,7 +90,7 @@ def test_an_unchanged_project_is_not_analysed_and_an_unchanged_file_not_parsed(t
     def used():
         probe = (
             "import sys, psutil, gradlint.cli.commands as c\ntry: c.command(['-o', 'out'])\nfinally: "
-            "print('gradlint.flow' in sys.modules, bool(psutil.Process().children()))"
+            "print('gradlint.analysis' in sys.modules, bool(psutil.Process().children()))"
         )
         return subprocess.run([sys.executable, "-c", probe], cwd=tmp_path, capture_output=True).stdout.split()
 

@@ -1,9 +1,8 @@
 """In a large project the bodies of functions are dropped between entries, and unpacked again when needed."""
 
+from gradlint.flow import entries
 from lint.programs import read_cases
 from support import lint, write
-
-from gradlint.flow import entries
 
 NESTED = """\
 import torch

@@ -1,9 +1,8 @@
 """Code that is called from everywhere is not followed each time, unless a finding may rest on it."""
 
 import pytest
-from support import lint, write
-
 from gradlint.flow import calls, routine
+from support import lint, write
 
 CALLERS = 4 * routine.PROOF_ENTRIES
 CHORES = "    print('nothing to do with gradients')\n" * (routine.PROOF_STEPS // routine.PROOF_ENTRIES)

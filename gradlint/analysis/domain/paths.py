@@ -1,0 +1,79 @@
+"""A path is what has been assumed, at the branches still open, to get here."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from gradlint.core.events import Certainty
+
+Path = frozenset[tuple[Hashable, bool]]
+ANYWHERE: Path = frozenset()
+TRAINING = "training"  # `module.training` and grad mode, taken to be the same everywhere
+
+
+class Equals(NamedTuple):
+    subject: Hashable
+    constant: Hashable
+
+
+class Guard(NamedTuple):
+    """A test of one parameter."""
+
+    parameter: Hashable
+    about: str  # "grad" for `.grad is not None`, or "requires_grad"
+
+
+class Both(NamedTuple):
+    """Two tests joined by `and`."""
+
+    left: Hashable
+    right: Hashable
+
+
+class Contains(NamedTuple):
+    subject: Hashable
+    word: str
+
+
+class TermFilter(NamedTuple):
+    """A test by which a loop may pick the terms of a loss from among other values."""
+
+    test: Hashable
+
+
+class DeepSpeedTest:
+    """Marks a branch that the author wrote with DeepSpeed in mind."""
+
+
+def contradicts(one: Path, other: Path) -> bool:
+    for claim, truth in one:
+        if (claim, not truth) in other:
+            return True
+        if truth and type(claim) is Equals:
+            for rival, holds in other:
+                if holds and type(rival) is Equals and rival.subject == claim.subject and rival != claim:
+                    return True
+    return False
+
+
+def subjects(claim: object) -> Iterator[object]:
+    """Everything that a claim is about."""
+    parts = (claim.if_true,) if hasattr(claim, "if_true") else claim
+    if isinstance(parts, (tuple, frozenset)):
+        for part in parts:
+            yield from subjects(part)
+    else:
+        yield claim
+
+
+def certainty(earlier: Path, now: Path) -> Certainty:
+    """Whether what happened on the earlier path must have happened on the way here."""
+    return Certainty.ALWAYS if earlier <= now else Certainty.SOMETIMES
+
+
+def weakest(*levels: Certainty) -> Certainty:
+    return max(levels, key=list(Certainty).index)
+
+
+REMAINDER = "%"  # the label of a value that makes a test periodic

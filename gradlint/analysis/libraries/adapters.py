@@ -1,0 +1,284 @@
+"""Adding and loading adapters: what that freezes, and which submodules the targets select."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.joins import unwrapped
+from gradlint.analysis.domain.marks import (
+    AdapterAdded,
+    AdapterChosen,
+    By,
+    Injected,
+    InputsAttached,
+    Replaced,
+    Trainable,
+    Wrapped,
+)
+from gradlint.analysis.domain.values import NONE, REST, Const, Obj, Ref, Source, Value, data, options
+from gradlint.analysis.libraries import building, freezing, kinds, layers
+from gradlint.analysis.libraries.effects import LibraryCall, constructor, effect
+from gradlint.analysis.python import containers
+from gradlint.analysis.python.machine import Machine
+from gradlint.core import facts
+from gradlint.core.events import Injection, Site, Target
+from gradlint.core.facts import Fact
+from gradlint.syntax import tree
+
+MOST_MODULES = 2000
+NAMES_INPUTS = re.compile("emb|wte|shared")
+NAMES_EMBEDDINGS = re.compile(f"{NAMES_INPUTS.pattern}|lm_head")
+# Keys among a model's attributes:
+UNWRAPPED = object()  # it has got an adapter by a method of its own
+ONLY_ADAPTERS = object()  # the adapters that it has got leave nothing else trainable
+
+
+@constructor("adapter-config")
+def _config(m: Machine, call: LibraryCall) -> None:
+    call.receiver.attrs.update(call.args.keywords)
+    for role in call.fact.roles:
+        if given := call.given(role):
+            call.receiver.attrs[_attribute(call.fact, role)] = given
+    if call.args.spread:
+        call.receiver.attrs[REST] = call.args.spread
+
+
+@effect("load-adapter-config")
+def _load_config(m: Machine, call: LibraryCall) -> Value:
+    """The configuration that is saved with an adapter is that for inference."""
+    config = Obj(Source.BUILT, type="peft.LoraConfig", site=call.site)
+    config.attrs.update([*call.args.keywords.items(), ("inference_mode", Const(True)), (REST, data())])
+    return config
+
+
+@effect("inject")
+def _inject(m: Machine, call: LibraryCall) -> Value:
+    return inject(m, call.value("model"), call.given("config"), call.site)
+
+
+def inject(m: Machine, model: Value, config: Value | None, site: tree.Node) -> Value:
+    """The model is rewired in place, so it goes on standing for its wrapper."""
+    configs = [each for each in options(config or NONE) if isinstance(each, Obj)]
+    known = configs[0] if len(configs) == 1 and kinds.effect_of(configs[0].type) == "adapter-config" else None
+    is_frozen = known is not None and _setting(known, "frozen") == Const(True)
+    for module in options(unwrapped(model)):
+        if isinstance(module, Obj):
+            _adapt(m, module, site, is_frozen, known.site if known and REST in known.attrs else None)
+            heads = tuple(_frozen_heads(m, module, known)) if known and REST not in known.attrs else ()
+            saves_more = not known or REST in known.attrs or bool(_patterns(m, _setting(known, "saved")))
+            targets = tuple(t for each in configs for t in _targets(m, module, each, site))
+            paths = tuple(each.path for each in targets)
+            m.record(Injected(site, m.path, heads, known.site if known else None, saves_more, paths), module)
+            m.emit(Injection(site, targets))
+            if any(_trains_inputs(m, each) for each in configs):
+                m.record(InputsAttached(site, m.path), module)
+            if known and not (saves_more or _keeps_head(known) or _trains_biases(known)):
+                m.state.set(module.attrs, ONLY_ADAPTERS, NONE)
+    return model
+
+
+def _trains_inputs(m: Machine, config: Obj) -> bool:
+    """Whether the configuration trains a prompt or the embeddings, which the first block is given."""
+    if kinds.effect_of(config.type) != "adapter-config":
+        return facts.has_trait(config.type, "attaches-inputs")
+    named = (each for role in ("targets", "saved") for each in _patterns(m, _setting(config, role)))
+    is_named = any(each and NAMES_INPUTS.search(str(each[0].value)) for each in named)
+    return is_named or _setting(config, "tokens") != NONE
+
+
+def _keeps_head(config: Obj) -> bool:
+    """A task that is not known may."""
+    task = _setting(config, "task")
+    name = task.name.rpartition(".")[2] if isinstance(task, Ref) else getattr(task, "value", "")
+    return name == "" or facts.of_attribute(str(name)) == "keeps-head"
+
+
+def _trains_biases(config: Obj) -> bool:
+    return _setting(config, "biases") not in (NONE, Const("none"))
+
+
+def _adapt(m: Machine, module: Obj, site: tree.Node, is_frozen: bool, cause: Site | None = None) -> None:
+    module.is_module = True
+    m.mark(
+        module,
+        Trainable(site, m.path, False, is_frozen, By.ADAPTER_LOAD if is_frozen else By.INJECTION, cause),
+    )
+    m.mark(module, Wrapped(site, m.path, "adapter"))
+    if not is_frozen:
+        m.record(Replaced(site, m.path, "adapter"), module)
+
+
+@effect("load-adapter")
+def _load_adapter(m: Machine, call: LibraryCall) -> Value | None:
+    model: Value | None = call.given("model")
+    is_frozen = call.flag("trainable", default=False) is False
+    if "loads-base" in call.fact.traits:
+        model = layers.load_model(m, call)
+    elif call.name == "load_adapter":
+        model = call.receiver
+        if m.marks(call.receiver, Wrapped) or not kinds.is_pretrained(call.receiver):
+            return _choose(m, call)  # beside another adapter, which may be the one that trains
+        m.state.set(call.receiver.attrs, UNWRAPPED, NONE)
+        is_frozen &= not call.is_set("config")  # transformers 4 then heeds that alone
+    for module in options(unwrapped(model or NONE)):
+        if isinstance(module, Obj):
+            _adapt(m, module, call.site, is_frozen)
+    return model
+
+
+@effect("add-adapter")
+def _add_adapter(m: Machine, call: LibraryCall) -> Value | None:
+    """A model of transformers or diffusers takes a configuration first. peft and adapters take a name."""
+    first = call.args.positional[0] if call.args.positional else call.given("config") or call.given("name")
+    if isinstance(first, Obj) and kinds.effect_of(first.type) == "adapter-config":
+        inject(m, call.receiver, first, call.site)
+        m.state.set(call.receiver.attrs, UNWRAPPED, NONE)
+        if "attaches-inputs" in call.fact.traits:
+            m.record(InputsAttached(call.site, m.path), call.receiver)
+    elif isinstance(first, Const) and call.flag("active", default=False) is False:
+        m.record(AdapterAdded(call.site, m.path, first.value), call.receiver)
+        m.mark(call.receiver, Trainable(call.site, m.path, None, whole=False, by=By.LIBRARY))
+    else:
+        return _choose(m, call)
+    return NONE
+
+
+@effect("choose-adapter")
+def _choose(m: Machine, call: LibraryCall) -> Value:
+    only = getattr(call.given("only"), "value", None)
+    m.record(AdapterChosen(call.site, m.path, only if isinstance(only, str) else None), call.receiver)
+    m.mark(call.receiver, Trainable(call.site, m.path, None, whole=False, by=By.LIBRARY))
+    return NONE
+
+
+@effect("freeze-all")
+def _freeze_all(m: Machine, call: LibraryCall) -> Value:
+    modules = call.objects("model") if call.fact.roles else [call.receiver]
+    for module in modules:
+        module.is_module = True
+        if "removes-adapters" in call.fact.traits and not _trains_only_adapters(m, module):
+            m.mark(module, Trainable(call.site, m.path, None, whole=False, by=By.LIBRARY))
+            continue
+        freezing.set_trainable(m, module, Const(False), call.site, By.LIBRARY)
+        if "attaches-inputs" in call.fact.traits and call.flag("checkpointing", default=True) is not False:
+            m.record(InputsAttached(call.site, m.path), module)
+    return call.given("model") or call.receiver
+
+
+def _trains_only_adapters(m: Machine, model: Obj) -> bool:
+    """Merging freezes nothing by itself: what was trainable beside the adapters stays so."""
+    settings = [mark for each in structure.below(model) for mark in m.marks(each, Trainable)]
+    freezes = (
+        mark.time
+        for mark in m.marks(model, Trainable)
+        if mark.value is False and (mark.whole or (mark.by is By.INJECTION and ONLY_ADAPTERS in model.attrs))
+    )
+    since = max(freezes, default=None)
+    thaws = (mark for mark in settings if mark.by is By.USER and mark.value is not False)
+    return since is not None and all(mark.time < since for mark in thaws)
+
+
+def _setting(config: Obj, role: str) -> Value:
+    fact = facts.for_call(config.type)
+    return config.attrs.get(_attribute(fact, role), NONE) if fact and role in fact.roles else NONE
+
+
+def _attribute(fact: Fact, role: str) -> str:
+    """A configuration keeps an argument under its keyword."""
+    return next((place for place in fact.roles[role] if isinstance(place, str)), role)
+
+
+def _frozen_heads(m: Machine, model: Obj, config: Obj) -> Iterator[tuple[str, Site]]:
+    """New layers on top of a pretrained model that the configuration neither adapts nor keeps trainable."""
+    kept = _patterns(m, _setting(config, "saved"))
+    named = kept + _patterns(m, _setting(config, "targets"))
+    if not kept and all(
+        each and not (each[1] or NAMES_EMBEDDINGS.search(str(each[0].value))) for each in named
+    ):
+        yield from (("the embedding of each added token", each.site) for each in _grown(m, model))
+    if _keeps_head(config) or None in named:
+        return
+    if building.NEW_HEAD in model.attrs and not kept and model.site:
+        yield "the classification head", model.site
+    children = list(structure.children(model))
+    if not any(kinds.is_pretrained(each) for each in (model, *(child for _, child in children))):
+        return
+    for path, child in children:
+        layers_in = [each for each in structure.below(child) if facts.has_trait(each.type, "has-weights")]
+        is_new = (
+            child.source is Source.BUILT
+            and layers_in
+            and not any(map(kinds.is_pretrained, structure.below(child)))
+        )
+        is_named = any(each and (each[1] or str(each[0].value).partition(".")[0] in path) for each in named)
+        if is_new and child.site and not is_named:
+            yield f"`{path}`", child.site
+
+
+def _grown(m: Machine, model: Obj) -> list[Replaced]:
+    """A vocabulary that has surely grown, by more than a padding token, which needs no training."""
+    if any(facts.words("spares-tokens") & frame.scope.module.words for frame in m.frames):
+        return []
+    resizes = (
+        mark for mark, target in m.history.targets(Replaced) if target is model and mark.by == "resize"
+    )
+    return [each for each in resizes if each.path <= m.path]
+
+
+def _targets(m: Machine, model: Obj, config: Obj, site: tree.Node) -> Iterator[Target]:
+    if kinds.effect_of(config.type) != "adapter-config":
+        return
+    patterns, exclusions, saved = (
+        _patterns(m, _setting(config, r)) for r in ("targets", "excluded", "saved")
+    )
+    if None in exclusions or (REST in config.attrs and not patterns):
+        return
+
+    def selecting(path: str, module: Obj) -> Const | None:
+        if any(each and _matches(*each, path, module) for each in exclusions):
+            return None
+        return next((each[0] for each in patterns if each and _matches(*each, path, module)), None)
+
+    pending: list[tuple[str, tuple[Obj, ...]]] = [("", (model,))]
+    for prefix, lineage in pending:
+        parent = lineage[-1]
+        for name, child in structure.children(parent):
+            path = prefix + name
+            if any(each and _matches(*each, path, child) for each in saved):
+                continue  # trained whole, and never adapted
+            if pattern := selecting(path, child):
+                bypassed = parent.site if name in _bypassed(parent) else None
+                yield Target(pattern.site or site, str(pattern.value), path, bypassed)
+            elif child not in lineage and len(pending) < MOST_MODULES:
+                pending.append((f"{path}.", (*lineage, child)))
+
+
+def _bypassed(parent: Obj) -> list[str]:
+    fact = facts.for_call(parent.type)
+    has_own_forward = parent.cls and parent.cls.defines("forward")
+    return fact.bypasses if fact and not has_own_forward else []
+
+
+def _patterns(m: Machine, value: Value) -> list[tuple[Const, bool] | None]:
+    """Each name, and whether it is a regular expression; None for one that is not known."""
+    found: list[tuple[Const, bool] | None] = []
+    for option in options(value):
+        if isinstance(option, Const):
+            found += [(option, True)] if option.value else []
+        else:
+            names = (each for item in containers.iterate(m, option).values for each in options(item))
+            found += [(name, False) if isinstance(name, Const) else None for name in names]
+    return found
+
+
+def _matches(pattern: Const, is_regex: bool, path: str, module: Obj) -> bool:
+    if not is_regex:
+        return f".{path}".endswith(f".{pattern.value}")
+    if str(pattern.value).lower() == "all-linear":
+        return module.type.endswith(".Linear")
+    try:
+        return re.fullmatch(str(pattern.value), path) is not None
+    except re.error:
+        return False

@@ -1,0 +1,131 @@
+"""The attributes that are a library's API, such as `weight`, `grad` and `requires_grad`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from difflib import get_close_matches
+
+from gradlint.analysis.domain import paths, structure
+from gradlint.analysis.domain.joins import join
+from gradlint.analysis.domain.marks import Futile, GradRead, Loaded, Replaced, Stored, Unwrapped, Zeroed
+from gradlint.analysis.domain.values import (
+    NONE,
+    Const,
+    Either,
+    Grad,
+    Graph,
+    Map,
+    Obj,
+    Param,
+    Ref,
+    Seq,
+    Tensor,
+    Value,
+    options,
+)
+from gradlint.analysis.libraries import building, freezing, gradients, in_place, kinds, tensor_api, tensors
+from gradlint.analysis.python import aliases, conditions
+from gradlint.analysis.python.machine import Machine
+from gradlint.core import facts
+from gradlint.syntax import tree
+
+
+def read(m: Machine, holder: Value, name: str, site: tree.Node) -> Value | None:
+    match holder:
+        case Obj(wraps=Obj() as module):
+            if facts.of_attribute(name) == "unwrap" and kinds.is_wrapped(m, module, name):
+                m.record(Unwrapped(site, m.path), module)
+            return m.read(module, name, site)
+        case Obj():
+            return _unseen(m, holder, name, site)
+        case Ref() if name.isupper() and facts.of_attribute(name) == "asks-deepspeed":
+            return kinds.about_deepspeed()
+        case Tensor() | Param() | Grad():
+            return tensor_api.attribute(m, holder, name, site)
+        case Seq() if name in ("values", "indices") and len(holder.items.values) == 2:  # as `topk` gives
+            return holder.items.values[name == "indices"]
+        case Either() if name == "requires_grad" and not any(isinstance(o, Param) for o in holder.options):
+            return conditions.about(paths.TermFilter(holder))
+    return None
+
+
+def write(m: Machine, holder: Value, name: str, value: Value, site: tree.Node) -> None:
+    name = "grad" if name == "_grad" else name
+    _note_futile_freeze(m, holder, name, value, site)
+    if name == "grad":
+        if isinstance(value, Grad):  # it is handed to another model
+            m.record(GradRead(site, m.path, is_shown=True), value.parameter.owner)
+        m.record(Zeroed(site, m.path, None))
+    match holder:
+        case Param() if name == "requires_grad":
+            freezing.set_trainable(m, holder, value, site)
+        case Param() if name == "grad":
+            guard = paths.Guard(holder.identity, "grad")
+            m.path = m.path - {(guard, True), (guard, False)} | {(guard, value != NONE)}
+        case Param() if name == "data":
+            in_place.write(m, name, replace(holder, is_detached=True), value, site)
+        case Tensor() | Obj() if name == "requires_grad" and (structure.is_changeable(holder) or holder.node):
+            if value == Const(False):
+                tensors.released(m, holder, site)
+            elif isinstance(site, tree.Attribute):
+                aliases.rebind(m, site.value, holder, tensors.made_leaf(m, holder, site))
+        case Obj():
+            for each in structure.candidates(holder, name):
+                m.state.set(each.attrs, name, join(each.attrs.get(name, value), value))
+            m.state.set(holder.attrs, name, value)
+            _register(m, holder, name, value, site)
+
+
+def _register(m: Machine, holder: Obj, name: str, value: Value, site: tree.Node) -> None:
+    """A module registers the modules and parameters that it is given, but not those in a list or dict."""
+    for option in options(value):
+        if isinstance(option, Param) and facts.of_attribute(name) == "weight" and not holder.cls:
+            m.record(Replaced(site, m.path, "assignment", option.owner), holder)
+            m.record(Loaded(site, m.path), holder)
+        if isinstance(option, (Seq, Map, Tensor)):
+            if holder.is_module:
+                m.record(Stored(site, m.path, name, option), holder)
+        elif holder.is_module or not holder.cls:
+            building.adopt(m, holder, option, site)
+
+
+def _note_futile_freeze(m: Machine, target: Value, name: str, value: Value, site: tree.Node) -> None:
+    if value != Const(False):
+        return
+    if name == "requires_grad":
+        is_own = target is m.frame.receiver and bool(m.frame.function and m.frame.function.owner)
+        if isinstance(target, Obj) and not is_own:
+            m.record(Futile(site, m.path, "module"), target)
+        elif isinstance(target, Tensor) and (owner := structure.weight_owner(target)):
+            m.record(Futile(site, m.path, "data"), owner)
+    elif isinstance(target, Param) and (
+        name == "trainable" or get_close_matches(name, ["requires_grad"], 1, 0.8)
+    ):
+        m.record(Futile(site, m.path, "misspelt", name), target.owner)
+
+
+def _unseen(m: Machine, holder: Obj, name: str, site: tree.Node) -> Value:
+    """An attribute that the source does not set. Its name may be a library's API."""
+    effect = facts.of_attribute(name)
+    if effect == "weight" and holder.graph is not Graph.NONE:
+        return Param(holder, name, site, identity=(holder, name))
+    if holder.node and not holder.is_module and not holder.cls and name in ("grad", "data", "requires_grad"):
+        return tensor_api.attribute(m, tensors.of(m, holder, site), name, site)
+    if name == "grad":
+        return gradients.of_tensor(m, None, site)
+    if effect == "settings":
+        return holder.parts.setdefault(name, Obj(graph=Graph.NONE))
+    if effect == "training":
+        return Const(False) if freezing.is_evaluating(m, holder) else conditions.about(paths.TRAINING)
+    if effect == "unwrap" and (kinds.is_wrapped(m, holder, name)):
+        return holder
+    if (
+        effect == "model-output"
+        and holder.graph is not Graph.NONE
+        and not holder.is_module
+        and not holder.cls
+    ):
+        return tensor_api.attribute(m, tensors.of(m, holder, site), name, site)
+    if facts.of_operation(name) in ("size", "metadata") and name != "requires_grad":
+        return holder.parts.setdefault(name, Obj(graph=Graph.NONE))
+    return holder.part(name)

@@ -1,0 +1,108 @@
+"""Grad mode, and the calls that differentiate."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gradlint.analysis.domain import paths
+from gradlint.analysis.domain.marks import BackwardPass, GradCall, Scaled
+from gradlint.analysis.domain.values import NONE, Const, Cut, Graph, Manager, Node, Obj, Source, Tensor, Value
+from gradlint.analysis.libraries import generation, optimizers, tensors
+from gradlint.analysis.libraries.effects import LibraryCall, effect
+from gradlint.analysis.python import conditions
+from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.core.events import Backward, Certainty, CutKind, Step
+from gradlint.core.facts import Fact
+from gradlint.syntax import tree
+
+BACKWARD = "back-propagated here"
+
+
+@effect("grad-off")
+def _grad_off(m: Machine, call: LibraryCall) -> Value:
+    if call.flag("enabled", default=True) is not True:
+        return Manager(grad=True)
+    is_inference = "inference" in call.fact.traits
+    return Manager(grad=Cut(CutKind.NO_GRAD, call.site, is_inference), keeps_inference=not is_inference)
+
+
+@effect("grad-on")
+def _grad_on(m: Machine, call: LibraryCall) -> Value:
+    return Manager(grad=True, keeps_inference=True)
+
+
+@effect("grad-set")
+def _grad_set(m: Machine, call: LibraryCall) -> Value:
+    """A statement as well as a context manager; `with` restores what came before."""
+    if m.ambient.off and m.ambient.off.is_inference:
+        return Manager()
+    off = Cut(CutKind.NO_GRAD, call.site) if call.flag("enabled", default=True) is False else None
+    m.ambient = replace(m.ambient, off=off)
+    return Manager(grad=off or True)
+
+
+@effect("asks-grad-mode")
+def _asks_grad_mode(m: Machine, call: LibraryCall) -> Value:
+    return Const(False) if m.ambient.off else conditions.about(paths.TRAINING)
+
+
+@effect("backward", "backward-and-step")
+def _backward(m: Machine, call: LibraryCall) -> Value:
+    loss, receiver = call.given("loss"), call.receiver
+    by = "accelerate" if call.fact.effect == "backward-and-step" else "engine"
+    if loss is None or loss == NONE or receiver.graph is Graph.LIVE:
+        loss, by = receiver, "tensor"
+    elif "plain" in call.fact.traits:
+        by = "tensor"
+    elif not (receiver.is_module or receiver.type):  # it may be a tensor, and the argument its gradient
+        loss = tensors.through_unknown(m, [receiver, loss], call.site) if receiver.node else loss
+    called_backward(m, loss, call.fact, call.args, by)
+    if optimizers.SCALES in receiver.attrs:
+        m.record(Scaled(call.site, m.path))
+    return NONE
+
+
+@effect("differentiate")
+def _differentiate(m: Machine, call: LibraryCall) -> Value:
+    node = tensors.node_of(m, call.value("loss"), call.site)
+    if not (m.ambient.off and any(frame.tries for frame in m.frames)):  # the program expects it to raise
+        retains = _retains(call.fact, call.args)
+        m.record(GradCall(call.site, m.path, node, "differentiated here", retains, m.ambient.off))
+    if call.flag("creates", default=False) is False:
+        loss = Tensor(Graph.UNKNOWN, node=node and Node("gradient", (node,)))
+        return tensors.severed(m, [loss], call.name, Cut(CutKind.GRADIENT, call.site), call.site)
+    if (
+        node and not m.ambient.off and call.flag("creates", default=False)
+    ):  # it leads back through the same layers
+        return Obj(Source.COMPUTED, Graph.LIVE, node=Node("compute", (node,), call.site, call.name, m.path))
+    return tensors.through_unknown(m, call.args.values, call.site, Obj(Source.COMPUTED))
+
+
+def _retains(fact: Fact, args: Arguments) -> bool:
+    """Whatever wraps `backward` passes torch's keywords on, so a fact need not name them."""
+    flag = args.role(fact, "retains") or args.keywords.get("retain_graph", NONE)
+    if flag == NONE:
+        flag = args.role(fact, "creates") or args.keywords.get("create_graph", NONE)
+    return bool(args.spread) or flag not in (NONE, Const(False))
+
+
+def called_backward(m: Machine, loss: Value, fact: Fact, args: Arguments, by: str = "tensor") -> Value:
+    """One that names its `inputs` leaves the rest of the graph alone, and so may not free it."""
+    is_partial = (args.role(fact, "inputs") or args.keywords.get("inputs", NONE)) != NONE
+    return backward(m, loss, args.site, BACKWARD, by, is_partial or _retains(fact, args), is_partial)
+
+
+def backward(
+    m: Machine,
+    loss: Value,
+    site: tree.Node,
+    says: str,
+    by: str,
+    retains: bool = False,
+    is_partial: bool = False,
+) -> Value:
+    tensor = tensors.of(m, loss, site)
+    generation.report(m, tensor, Step(site, says), Certainty.ALWAYS)
+    m.emit(Backward(site))
+    m.mark(m.world, BackwardPass(site, m.path, tensor.node, says, retains, m.ambient.off, by, is_partial))
+    return NONE

@@ -1,0 +1,56 @@
+"""What Python's own functions do to tensors, modules and DeepSpeed's configuration."""
+
+from __future__ import annotations
+
+from gradlint.analysis.domain.values import NONE, Const, Func, Graph, Obj, Tensor, Value, data, unknown
+from gradlint.analysis.libraries import building, exposure, kinds, partitions, tensors, zero_stage
+from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.core import facts
+from gradlint.syntax import tree
+
+PROGRESS_BARS = ("tqdm.tqdm", "tqdm.auto.tqdm")
+
+
+NUMERIC_PACKAGES = (
+    "math.",
+    "numpy.",
+    "statistics.",
+    "scipy.",
+    "sklearn.metrics.",
+    "skimage.",
+    "cv2.",
+    "PIL.",
+)
+
+
+def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
+    site = args.site
+    match qualified.removeprefix("builtins."), args.positional:
+        case "float" | "int", [value]:
+            return value if kinds.is_rank(value) else tensors.operate(m, "item", [value], site)
+        case "copy.deepcopy" | "copy.copy", [value]:
+            return _copy(m, value, site)
+        case "hasattr", [_, Const(str() as attribute)]:
+            asks = facts.of_attribute(attribute) in ("asks-deepspeed", "partition-metadata")
+            return kinds.about_deepspeed() if asks else data()
+        case "setattr", [Obj() as holder, _, value]:
+            exposure.escape(m, [holder, value], site)
+            building.adopt(m, holder, value, site)
+            return NONE
+        case "fire.Fire" | "typer.run" | "absl.app.run", [Func() as main, *_]:
+            return m.call(main, Arguments(site, spread=data()))
+        case "json.load" | "yaml.safe_load" | "yaml.load" | "yaml.full_load", [source, *_]:
+            return zero_stage.read_config(m, source) or data()
+        case name, _ if name.startswith(NUMERIC_PACKAGES):
+            return tensors.operate(m, "numpy", args.values, site)
+    return None
+
+
+def _copy(m: Machine, value: Value, site: tree.Node) -> Value:
+    match value:
+        case Obj() if value.is_module:
+            partitions.whole_use(m, value.wraps or value, "copy", site)
+            return building.copy(m, value.wraps or value, site)
+        case Obj() if value.graph is Graph.NONE:
+            return data()
+    return value if isinstance(value, (Const, Tensor)) else unknown()

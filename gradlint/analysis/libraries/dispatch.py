@@ -1,0 +1,144 @@
+"""Calls that leave the source: each fact's effect is applied, and the rest is unknown."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.joins import sequence
+from gradlint.analysis.domain.marks import Loaded, Zeroed
+from gradlint.analysis.domain.structure import carried
+from gradlint.analysis.domain.values import NONE, Cells, Class, Graph, Map, Obj, Seq, Source, Value, data
+from gradlint.analysis.libraries import (
+    building,
+    exposure,
+    frameworks,
+    kinds,
+    modules,
+    optimizers,
+    partitions,
+    releases,
+    tensor_api,
+    tensors,
+    unknown_calls,
+)
+from gradlint.analysis.libraries.effects import CALLS, CONSTRUCTORS, LibraryCall, constructor, effect
+from gradlint.analysis.python import calls, conditions, containers
+from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.core import facts
+
+
+def call(m: Machine, name: str, args: Arguments) -> Value:
+    owner, _, last = name.rpartition(".")
+    _note_assertion(m, last, args)
+    first = args.positional[0] if args.positional else None
+    if isinstance(first, Obj) and first.cls and first.type == owner:  # as in `Trainer.train(self)`
+        return method(m, first, last, replace(args, positional=args.positional[1:]))
+    if fact := releases.fact_for(m, name):
+        described = LibraryCall(fact, name, args, Obj(Source.BUILT, type=name, site=args.site))
+        if fact.effect in CONSTRUCTORS:
+            CONSTRUCTORS[fact.effect](m, described)
+            return described.receiver
+        if fact.effect in CALLS and (result := CALLS[fact.effect](m, described)):
+            return result
+    if name.partition(".")[0] == "torch":
+        return tensors.through_unknown(m, args.values, args.site)
+    result = unknown_calls.opaque(m, args)
+    if isinstance(result, Obj) and result.graph is Graph.UNKNOWN:
+        result.type = name.removesuffix(".from_pretrained")
+    return result
+
+
+def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
+    """A method that the source does not define."""
+    _note_assertion(m, name, args)
+    if name == "__init__":
+        if (fact := facts.for_call(receiver.type)) and fact.effect in CONSTRUCTORS:
+            CONSTRUCTORS[fact.effect](m, LibraryCall(fact, receiver.type, args, receiver))
+        else:
+            exposure.escape(m, args.values, args.site)
+        return NONE
+    if name == "zero_" and not receiver.node:  # it may be a tensor's gradient
+        m.record(Zeroed(args.site, m.path, None))
+    if name in ("append", "extend", "insert"):
+        optimizers.add_by_hand(m, receiver, sequence(args.positional), args.site)
+    held = structure.contents(receiver)
+    if isinstance(held, (Seq, Map)) and name in ("append", "extend", "insert", "update", "values", "items"):
+        building.adopt(m, receiver, sequence(args.positional), args.site)
+        return containers.method(m, held, name, args)
+    if name in ("forward", "__call__") and receiver.is_module:
+        return modules.call_layers(m, receiver, args)
+    fact = releases.fact_for(m, f"{frameworks.type_of(receiver)}.{name}", name)
+    if (
+        fact
+        and fact.effect in CALLS
+        and (result := CALLS[fact.effect](m, LibraryCall(fact, name, args, receiver)))
+    ):
+        return result
+    if kinds.effect_of(receiver.type) == "trainer" and name in ("evaluate", "predict"):
+        frameworks.start_engine(m, receiver, args.site)
+    if receiver.is_module and not receiver.cls:
+        return unknown_calls.member(m, receiver, name, args)
+    if _is_tensor_method(receiver, name):
+        return tensor_api.method(m, receiver, name, args)
+    if receiver.graph is Graph.NONE and not carried(args.values):
+        return conditions.about(object()) if name in ("startswith", "endswith") else data()
+    exposure.escape(m, [receiver], args.site)
+    return unknown_calls.opaque(m, args, receiver, callee=None if receiver.node else receiver.part(name))
+
+
+def _note_assertion(m: Machine, name: str, args: Arguments) -> None:
+    if name.startswith("assert"):  # as torch, NumPy and unittest name theirs
+        m.note_assertion(args.site)
+
+
+def _is_tensor_method(receiver: Obj, name: str) -> bool:
+    """Names such as `log` and `split` are common, so they count only on what was computed from tensors."""
+    if receiver.cls or not facts.for_operation(name):
+        return False
+    return receiver.node is not None or not (receiver.type or facts.of_operation(name) == "compute")
+
+
+def class_method(m: Machine, cls: Class, name: str, args: Arguments) -> Value:
+    """A class method that one of the source's classes inherits from a library."""
+    fact = facts.for_call(f"{cls.type}.{name}")
+    if not fact or fact.effect != "load-model":
+        return unknown_calls.opaque(m, args)
+    with m.under(partitions.while_loading(m, args.site)):
+        model = calls.construct(m, cls, Arguments(args.site, [data()], spread=data()))
+    m.record(Loaded(args.site, m.path), model)
+    return model
+
+
+@constructor("object")
+def _object(m: Machine, call: LibraryCall) -> None:
+    """Only its type matters."""
+
+
+@effect("pass-through")
+def _pass_through(m: Machine, call: LibraryCall) -> Value:
+    return call.value("value")
+
+
+@effect("same")
+def _same(m: Machine, call: LibraryCall) -> Value | None:
+    is_cast = call.name == "to" and not call.receiver.is_module and tensor_api.casts_to_integers(call.args)
+    return None if is_cast else call.receiver
+
+
+@effect("record")
+def _record(m: Machine, call: LibraryCall) -> Value | None:
+    """The order of the fields differs from class to class."""
+    if call.args.positional or call.args.spread:
+        return None
+    return Map(Cells(call.args.keywords.items()), is_record=True)
+
+
+@effect("data")
+def _data(m: Machine, call: LibraryCall) -> Value:
+    return data()
+
+
+@effect("inert")
+def _inert(m: Machine, call: LibraryCall) -> Value:
+    return Obj(Source.BUILT, type=call.name)

@@ -1,0 +1,73 @@
+"""The effects that library facts may name. Each is given its meaning in the file for its subject."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from gradlint.analysis.domain.joins import unwrapped
+from gradlint.analysis.domain.values import NONE, Const, Obj, Value, options, unknown
+from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.core.facts import Fact
+from gradlint.syntax import tree
+
+
+@dataclass(slots=True)
+class LibraryCall:
+    """A call that a fact describes."""
+
+    fact: Fact
+    name: str
+    args: Arguments
+    receiver: Obj  # of a method; otherwise a new object of the called name's type
+
+    @property
+    def site(self) -> tree.Node:
+        return self.args.site
+
+    def given(self, role: str) -> Value | None:
+        return self.args.role(self.fact, role)
+
+    def value(self, role: str) -> Value:
+        return self.given(role) or unknown()
+
+    def is_set(self, role: str) -> bool:
+        """Whether it is given, as anything but None or False."""
+        return self.given(role) not in (None, NONE, Const(False))
+
+    def objects(self, role: str) -> list[Obj]:
+        return [each for each in options(unwrapped(self.value(role))) if isinstance(each, Obj)]
+
+    def flag(self, role: str, default: bool) -> bool | None:
+        """None where the source does not settle it."""
+        found = self.given(role)
+        if found is None:
+            return None if self.args.spread else default
+        return bool(found.value) if isinstance(found, Const) else None
+
+
+Meaning = Callable[[Machine, LibraryCall], Value | None]  # None leaves the call unknown
+M = TypeVar("M", bound=Meaning)
+CALLS: dict[str, Meaning] = {}
+CONSTRUCTORS: dict[str, Callable[[Machine, LibraryCall], object]] = {}
+
+
+def effect(*names: str) -> Callable[[M], M]:
+    def register(meaning: M) -> M:
+        CALLS.update(dict.fromkeys(names, meaning))
+        return meaning
+
+    return register
+
+
+def constructor(
+    *names: str,
+) -> Callable[[Callable[[Machine, LibraryCall], None]], Callable[[Machine, LibraryCall], None]]:
+    """The effect of a class's `__init__`, which a subclass in the source may call too."""
+
+    def register(meaning: Callable[[Machine, LibraryCall], None]) -> Callable[[Machine, LibraryCall], None]:
+        CONSTRUCTORS.update(dict.fromkeys(names, meaning))
+        return meaning
+
+    return register

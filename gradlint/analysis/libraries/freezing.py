@@ -1,0 +1,54 @@
+"""Setting `requires_grad`, and what follows from a freeze."""
+
+from __future__ import annotations
+
+from gradlint.analysis.domain import paths, structure
+from gradlint.analysis.domain.marks import By, Escaped, Mode, Trainable
+from gradlint.analysis.domain.values import Cond, Const, Obj, Param, Value
+from gradlint.analysis.python.machine import Machine
+from gradlint.core import events
+from gradlint.syntax import tree
+
+
+def is_evaluating(m: Machine, module: Obj) -> bool:
+    """Whether a frozen module is surely in evaluation mode. Any other may be switched back out of sight."""
+    holders = structure.above(module)
+    if not any(mark.value is False and mark.whole for each in holders for mark in m.marks(each, Trainable)):
+        return False
+    changes = [
+        mark
+        for each in structure.below(holders[-1])
+        for kind in (Mode, Escaped)
+        for mark in m.marks(each, kind)
+    ]
+    last = max(changes, key=lambda mark: mark.time, default=None)
+    is_own = any(last in m.marks(each, Mode) for each in holders)
+    return isinstance(last, Mode) and last.evaluates and is_own and last.path <= m.path
+
+
+def selection(m: Machine, parameter: Param) -> paths.Path:
+    """The tests that a parameter has passed since its loop began."""
+    passed = parameter.passed | (m.path - parameter.birth if not parameter.name else m.path)
+    return frozenset(
+        (claim, truth) for claim, truth in passed if not (truth and isinstance(claim, paths.Both))
+    )
+
+
+def set_trainable(m: Machine, target: Obj | Param, wanted: Value, site: tree.Node, by: By = By.USER) -> None:
+    value = bool(wanted.value) if isinstance(wanted, Const) else None
+    module, whole, path = target, True, m.path
+    named: tuple[str, ...] = ()
+    if isinstance(target, Param):
+        module, whole = target.owner, target.owner.type == structure.PARAMETER
+        if not target.name:
+            tests = [claim for claim, _ in selection(m, target) if not isinstance(claim, paths.Guard)]
+            whole, path = not (tests or target.picked), target.birth & m.path
+            passed = (claim for claim, truth in selection(m, target) if truth)
+            named = tuple(claim.word for claim in passed if isinstance(claim, paths.Contains))
+            if isinstance(wanted, Cond):  # as in `p.requires_grad = "lora" in name`
+                value, whole = False, False
+                m.record(Trainable(site, path, None, whole), module)
+    assert isinstance(module, Obj)
+    m.mark(module, Trainable(site, path, value, whole, by, named=named))
+    if value is False:
+        m.emit(events.Freeze(site))

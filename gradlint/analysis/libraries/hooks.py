@@ -1,0 +1,57 @@
+"""What torch calls by itself: forward hooks, and the `backward` of a Function but not of a Module."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.joins import sequence
+from gradlint.analysis.domain.marks import BadHook, Hooked
+from gradlint.analysis.domain.values import Cells, Func, Graph, Map, Node, Obj, Seq, Tensor, Value, options
+from gradlint.analysis.libraries import kinds, tensors
+from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.core import facts
+from gradlint.syntax import tree
+
+
+def add(m: Machine, module: Obj, hook: Value, site: tree.Node, takes_keywords: bool) -> None:
+    """A part that cannot be told from the others is taken to run whenever its model does."""
+    m.mark(structure.lineage(module)[0], Hooked(site, m.path, module, hook, takes_keywords))
+
+
+def run_forward(m: Machine, module: Obj, args: Arguments, output: Value) -> None:
+    for hooked in m.marks(module, Hooked):
+        keywords = [Map(Cells(args.keywords.items()))] if hooked.takes_keywords else []
+        given = [hooked.part, sequence(args.positional), *keywords, output]
+        m.call(hooked.hook, Arguments(args.site, given))
+
+
+def try_backward(m: Machine, backward: Func, holder: Obj) -> None:
+    """Run a `backward` that nothing in the project calls, on a gradient."""
+    forward = backward.owner.cells.get("forward") if backward.owner else None
+    parameters = backward.node.parameters
+    if not isinstance(forward, Func) or len(parameters) < 2:
+        return
+    incoming = Node("gradient")
+    gradients = [Tensor(Graph.NONE, node=incoming)] * (len(parameters) - 1)
+    result = m.call(replace(backward, receiver=Obj()), Arguments(backward.node, list(gradients)))
+    if not m.last_return:
+        return
+    if kinds.effect_of(holder.type) == "function":
+        has_context = backward.owner and "setup_context" not in backward.owner.cells
+        inputs = sum(not (p.kind or p.default) for p in forward.node.parameters) - bool(has_context)
+        returned = [_length(option) or inputs for option in options(result)]
+        if max(returned) < inputs:
+            words = ("inputs", str(inputs)), ("gradients", str(max(returned)))
+            m.record(BadHook(m.last_return, m.path, "too-few", words))
+    elif facts.has_trait(holder.type, "no-backward-hook") and tensors.nodes_in(m, [result], backward.node):
+        every_call = (n for n in tree.descend(backward.scope.module.body) if isinstance(n, tree.Call))
+        is_called = any(getattr(n.function, "name", "") == "backward" and n.positional for n in every_call)
+        if not is_called and "backward" not in backward.node.words:
+            m.record(BadHook(backward.node, m.path, "never-called"))
+
+
+def _length(result: Value) -> int | None:
+    if isinstance(result, Seq):
+        return len(result.items.values) if result.items.exact else None
+    return 1 if isinstance(result, Tensor) else None

@@ -1,0 +1,22 @@
+"""Changes in place. Tensors are values here, so other names for one learn of a change only by a mark."""
+
+from __future__ import annotations
+
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.marks import Altered, Written
+from gradlint.analysis.domain.values import Obj, Param, Tensor, Value, options
+from gradlint.analysis.python.machine import Machine
+from gradlint.core import facts
+from gradlint.syntax import tree
+
+
+def write(m: Machine, name: str, target: Value, result: Value, site: tree.Node) -> None:
+    is_random = facts.has_trait(name, "initializes")
+    for option in options(target):
+        if owner := structure.weight_owner(option):
+            is_recorded = isinstance(option, Param) and not (option.is_detached or m.ambient.off)
+            is_member = isinstance(option, Param) and not option.name
+            m.record(Written(site, m.path, is_random, is_recorded, m.ambient.read_only, is_member), owner)
+        elif isinstance(option, (Tensor, Obj)) and option.node:
+            changed = result.node if isinstance(result, Tensor) else None
+            m.record(Altered(site, m.path, option.node, "write", m.ambient.off, changed))

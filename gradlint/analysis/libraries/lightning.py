@@ -1,0 +1,172 @@
+"""Lightning's training and evaluation loops."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+from gradlint.analysis.domain.joins import sequence
+from gradlint.analysis.domain.marks import (
+    BackwardPass,
+    BadHook,
+    By,
+    Called,
+    Escaped,
+    GradCall,
+    Mode,
+    Stepped,
+    Trainable,
+)
+from gradlint.analysis.domain.structure import flattened
+from gradlint.analysis.domain.values import (
+    NONE,
+    REST,
+    Const,
+    Cut,
+    Func,
+    Map,
+    Obj,
+    Seq,
+    Value,
+    data,
+    options,
+    unknown,
+)
+from gradlint.analysis.libraries import autograd, exposure, frameworks, kinds
+from gradlint.analysis.libraries.effects import LibraryCall, constructor, effect
+from gradlint.analysis.python import members
+from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.core import facts
+from gradlint.core.events import Certainty, CutKind
+
+AUTO = Const("auto")
+INFERENCE_MODE = object()  # on a trainer: how surely it evaluates so
+
+
+@constructor("fitter")
+def _fitter(m: Machine, call: LibraryCall) -> None:
+    call.receiver.attrs[frameworks.CALLBACKS] = call.given("callbacks") or NONE
+    if call.flag("inference", default=True) and (certainty := _keeps_inference_mode(m, call)):
+        call.receiver.attrs[INFERENCE_MODE] = Const(certainty)
+
+
+def _keeps_inference_mode(m: Machine, call: LibraryCall) -> Certainty | None:
+    """Lightning takes `no_grad` instead under FSDP, on XLA, and between processes that talk by gloo."""
+    strategy, device, count = (call.given(role) or AUTO for role in ("strategy", "accelerator", "devices"))
+    exceptions = facts.words("avoids-inference-mode")
+    strategies, devices = ({_name(each) for each in options(value)} for value in (strategy, device))
+    is_parallel = strategy != AUTO or count not in (AUTO, Const(1))
+    if strategies <= exceptions or devices <= exceptions or (devices == {"cpu"} and is_parallel):
+        return None
+    is_open = "" in strategies | devices or ("cpu" in devices and is_parallel)
+    is_named = exceptions & (strategies | devices) or "gloo" in m.frame.scope.module.words
+    return Certainty.UNSETTLED if is_open or is_named else Certainty.ALWAYS
+
+
+def _name(choice: Value) -> str:
+    """Of a strategy or accelerator, or of its class; empty if it is not known."""
+    if isinstance(choice, Const):
+        return str(choice.value)
+    return choice.type.rpartition(".")[2] if isinstance(choice, Obj) and facts.is_library(choice.type) else ""
+
+
+@effect("toggle")
+def _toggle(m: Machine, call: LibraryCall) -> Value:
+    m.mark(call.receiver, Trainable(call.site, m.path, None, whole=False, by=By.LIBRARY))
+    return NONE
+
+
+@effect("fit")
+def _fit(m: Machine, call: LibraryCall) -> Value:
+    for module in call.objects("model"):
+        m.mark(module, Mode(call.site, m.path))
+        m.state.set(module.attrs, frameworks.CALLBACKS, call.receiver.attrs.get(frameworks.CALLBACKS, NONE))
+        for callback in flattened([module.attrs[frameworks.CALLBACKS]]):
+            if isinstance(callback, Obj) and facts.has_trait(callback.type, "changes-optimizers"):
+                exposure.escape(m, [module], call.site)
+        for name in sorted(facts.words("loss-hook", "evaluation-hook")):
+            if frameworks.hook(module, name) and name.startswith(("training", "validation")):
+                frameworks.run_hook(m, module, name, call.site)
+    return data()
+
+
+@effect("evaluate")
+def _evaluate(m: Machine, call: LibraryCall) -> Value:
+    """Outside `fit`, the hooks run in inference mode, which `enable_grad` does not lift."""
+    stage, site = call.name.replace("validate", "validation"), call.site
+    says = "Lightning runs this in inference mode; pass `inference_mode=False` to its Trainer"
+    certainty = getattr(call.receiver.attrs.get(INFERENCE_MODE), "value", None)
+    if not certainty or "no-inference" in call.fact.traits:
+        return data()
+    cut = Cut(CutKind.NO_GRAD, site, True, says, certainty)
+    for module in call.objects("model"):
+        callbacks = flattened([call.receiver.attrs[frameworks.CALLBACKS]])
+        hooks: list[tuple[Obj, str, list[Value]]] = [
+            (module, f"{stage}_step", []),
+            (module, f"on_{stage}_epoch_end", []),
+        ]
+        hooks += [
+            (each, f"on_{stage}_epoch_end", [data(), module]) for each in callbacks if isinstance(each, Obj)
+        ]
+        with m.under(replace(m.ambient, off=cut)):
+            for holder, name, given in hooks:
+                if isinstance(method := members.own(m, holder, name, site), Func):
+                    m.call(method, Arguments(site, list(given), spread=data()))
+    return data()
+
+
+@effect("optimizers")
+def _optimizers(m: Machine, call: LibraryCall) -> Value:
+    held = call.receiver.attrs.get(frameworks.OPTIMIZERS)
+    if not (isinstance(held, Seq) and held.items.values):
+        return unknown()
+    return held.items.values[0] if len(held.items.values) == 1 else held
+
+
+@frameworks.runs("evaluation-hook")
+def _evaluation_step(m: Machine, module: Obj, method: Func, args: Arguments) -> None:
+    """Gradients are off, unless another hook switches them back on."""
+    cut = Cut(CutKind.NO_GRAD, method.node, says=f"Lightning runs `{method.node.name}` with gradients off")
+    is_on = _a_hook_mentions(module, facts.words("grad-set", "grad-on"))
+    with nullcontext() if is_on else m.under(replace(m.ambient, off=cut)):
+        m.call(method, args)
+
+
+def _a_hook_mentions(module: Obj, words: frozenset[str]) -> bool:
+    classes = [module.cls, *module.cls.ancestors] if module.cls else []
+    hooks = (f for cls in classes for name, f in cls.cells.items() if str(name).startswith("on_"))
+    return any(isinstance(f, Func) and f.node.has(words) for f in hooks)
+
+
+@frameworks.runs("loss-hook")
+def _training_step(m: Machine, module: Obj, method: Func, args: Arguments) -> None:
+    site = args.site
+    configure = members.own(m, module, "configure_optimizers", site)
+    made = m.call(configure, Arguments(site)) if configure else NONE
+    held = [each for each in flattened([made]) if isinstance(each, Obj) and kinds.is_optimizer(each)]
+    is_one_list = len(options(made)) == 1
+    m.state.set(module.attrs, frameworks.OPTIMIZERS, sequence(dict.fromkeys(held) if is_one_list else ()))
+    frameworks.call_back(m, module, module, site, before="forward")
+    if members.own(m, module, "automatic_optimization", site) not in (None, Const(True)):
+        is_helped = _a_hook_mentions(module, facts.words("zero-grad", "step"))
+        with nullcontext() if is_helped else m.history.repeating(site):
+            m.call(method, args)
+        return
+    m.history.begin_repeated_call()
+    before = len(m.history)
+    result = m.call(method, args)
+    done = m.history.kinds(before)
+    lacks_key = isinstance(result, Map) and not {"loss", REST} & result.cells.keys()
+    if (result == NONE or lacks_key) and Called in done:
+        trains_itself = done & {BackwardPass, GradCall, Stepped} or not m.history.is_complete
+        trains_itself = trains_itself or method.node.has(facts.words("backward", "optimizers"))
+        if not (configure and made == NONE) and not trains_itself:
+            last = m.last_return if lacks_key and m.last_return else method.node.body[-1]
+            is_sure = lacks_key or Escaped not in done  # code out of sight may train it
+            m.record(BadHook(last, m.path, "no-loss", is_sure=is_sure))
+    elif m.last_return:
+        says = f"returned from `{method.node.name}`, which Lightning back-propagates"
+        autograd.backward(m, frameworks.loss_in(m, result, site), m.last_return, says, by="framework")
+        frameworks.call_back(m, module, module, site, before="step")
+        for optimizer in held:
+            m.record(Stepped(site, m.path, optimizer))

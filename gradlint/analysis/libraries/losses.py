@@ -1,0 +1,39 @@
+"""Loss functions."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gradlint.analysis.domain.values import Const, Graph, Node, Value, unknown
+from gradlint.analysis.libraries import generation, tensors
+from gradlint.analysis.libraries.effects import LibraryCall, effect
+from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.core.facts import Fact
+
+
+@effect("loss")
+def _loss(m: Machine, call: LibraryCall) -> Value:
+    return loss(m, call.fact, call.args, reduced=reduces(call))
+
+
+def reduces(call: LibraryCall) -> bool:
+    """The flag has another position in each loss function, but no other argument is a string."""
+    return Const("none") not in call.args.values and call.given("reduction") != Const(False)
+
+
+def loss(m: Machine, fact: Fact, args: Arguments, reduced: bool) -> Value:
+    """A loss function. A cut in its target is no fault while the prediction may have a graph."""
+    site, prediction = args.site, args.role(fact, "prediction") or unknown()
+    first = tensors.of(m, prediction, site)
+    rest = [tensors.of(m, each, site) for each in args.values if each is not prediction]
+    if "labels" in fact.roles:  # class labels have no graph, unless they are known to
+        rest = [each for each in rest if each.graph is not Graph.UNKNOWN]
+    rest = [replace(each, node=each.node and Node("target", (each.node,))) for each in rest]
+    result = tensors.combine(m, "loss", [first, *(replace(each, cuts=()) for each in rest)], site)
+    if first.graph is Graph.NONE and not first.cuts:
+        result = tensors.combine(m, "loss", [first, *rest], site)
+    elif max((each.graph for each in rest), default=Graph.NONE) is Graph.UNKNOWN:
+        result = replace(result, cuts=tuple(replace(cut, sure=False) for cut in first.cuts))
+    cuts = generation.stepped(result.cuts, site, "becomes a loss here")
+    fed = generation.fed([first, *rest])
+    return tensors.under_grad_mode(m, replace(result, cuts=cuts, fed=fed, scalar=reduced, is_loss=True), site)

@@ -1,0 +1,87 @@
+"""Modules: how they are built and called, and how they contain one another."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.marks import WrapperCalled
+from gradlint.analysis.domain.values import Obj, Seq, Value, data, options
+from gradlint.analysis.libraries import (
+    building,
+    hooks,
+    in_place,
+    losses,
+    partitions,
+    releases,
+    severing,
+    tensors,
+    unknown_calls,
+)
+from gradlint.analysis.libraries.effects import CALLS, LibraryCall
+from gradlint.analysis.python import members
+from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.core import facts
+
+# Keys among an object's attributes:
+
+
+# Building
+
+
+# Structure
+
+
+# Using
+
+
+def call(m: Machine, module: Obj, args: Arguments) -> Value:
+    """`module(...)`, or the call of any other object of a library's class."""
+    output = _forward(m, module, args)
+    hooks.run_forward(m, module, args, output)
+    return output
+
+
+def _forward(m: Machine, module: Obj, args: Arguments) -> Value:
+    if forward := members.own(m, module, "forward", args.site):
+        with m.under(replace(m.ambient, in_forward=True)):
+            return m.call(forward, args)
+    fact = facts.for_call(module.type) if module.type else None
+    match fact.effect if fact else "":
+        case "loss-module" if fact:
+            return losses.loss(m, fact, args, reduced=building.REDUCES in module.attrs)
+        case "stateless-module":
+            output = tensors.operate(m, module.type, args.values, args.site)
+            if building.IN_PLACE in module.attrs and args.values:
+                in_place.write(m, module.type, args.values[0], output, args.site)
+            return output
+        case "metric-class" if fact:
+            return severing.metric(m, LibraryCall(fact, module.type, args, module))
+    if (fact := releases.fact_for(m, f"{module.type}.__call__")) and fact.effect in CALLS:
+        result = CALLS[fact.effect](m, LibraryCall(fact, "__call__", args, module))
+        return result or unknown_calls.opaque(m, args)
+    if not module.is_module:
+        return unknown_calls.opaque(m, args, callee=module)
+    if not isinstance(structure.contents(module), Seq):
+        partitions.call(m, module, args.site)
+    return call_layers(m, module, args)
+
+
+def call_layers(m: Machine, module: Obj, args: Arguments) -> Value:
+    """A library's own `forward`."""
+    if not isinstance(held := structure.contents(module), Seq):
+        return tensors.through_module(m, module, args.values, args.site)
+    value: Value = args.values[0] if args.values else data()
+    with m.under(replace(m.ambient, in_forward=True)):
+        for layer in held.items.values if held.items.values else [structure.some_submodule(module)]:
+            if set(options(layer)).isdisjoint(
+                structure.above(module)
+            ):  # one that holds itself would never end
+                value = m.call(layer, Arguments(args.site, [value]))
+    return value
+
+
+def call_wrapper(m: Machine, module: Obj, args: Arguments) -> Value:
+    if not m.ambient.off:
+        m.record(WrapperCalled(args.site, m.path), module)
+    return m.call(module, args)

@@ -1,0 +1,210 @@
+"""Optimizers, scalers and clipping: what each is given, and when it is used."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.marks import Accumulates, Clipped, Grouped, Optimizes, Stepped, Unscaled, Zeroed
+from gradlint.analysis.domain.structure import carried, flattened
+from gradlint.analysis.domain.values import (
+    NONE,
+    REST,
+    Const,
+    Either,
+    Func,
+    Map,
+    Marks,
+    Obj,
+    Param,
+    Ref,
+    Seq,
+    Source,
+    Tensor,
+    Value,
+    data,
+    options,
+    unknown,
+)
+from gradlint.analysis.libraries import kinds
+from gradlint.analysis.libraries.effects import LibraryCall, constructor, effect
+from gradlint.analysis.python import containers
+from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.syntax import tree
+
+PARAMS = "params"
+DISABLED = object()  # on a scaler
+PRESUMED_STEP = object()  # on what may be an optimizer
+ACCUMULATES = object()  # on an accelerator
+SCALES = object()  # on an accelerator
+
+
+@constructor("optimizer")
+def _optimizer(m: Machine, call: LibraryCall) -> None:
+    hold(m, call.receiver, call.value("parameters"), call.site)
+
+
+@effect("add-group")
+def _add_group(m: Machine, call: LibraryCall) -> Value:
+    hold(m, call.receiver, call.value("group"), call.site)
+    return NONE
+
+
+def add_by_hand(m: Machine, part: Obj, added: Value, site: tree.Node) -> None:
+    """What is put anywhere in an optimizer's `param_groups` is stepped."""
+    root, *inner = structure.lineage(part)
+    if inner and kinds.is_optimizer(root) and any(isinstance(each, Param) for each in flattened([added])):
+        hold(m, root, added, site)
+
+
+def listed_in(m: Machine, part: Obj) -> list[Value]:
+    """The parameters in `group["params"]`, for any of an optimizer's `param_groups`."""
+    root, *inner = structure.lineage(part)
+    labels = [each.label for each in inner]
+    if len(labels) != 3 or labels[::2] != ["param_groups", f"[{PARAMS}]"] or not labels[1].startswith("[?"):
+        return []
+    settings = [each for each in m.history.every(Optimizes) if each.optimizer is root]
+    is_known = not any(each.is_open or each.tensors for each in settings)
+    return [parameter for each in settings for parameter in each.parameters] if is_known else []
+
+
+def presume(m: Machine, made: Obj, args: Arguments) -> None:
+    """What an unknown call makes of a list of parameters may be an optimizer, and is one if it steps."""
+    listed = args.positional[0] if args.positional else args.keywords.get(PARAMS)
+    if listed and any(isinstance(each, Seq) for each in options(listed)):
+        found = _contents(m, listed, None)
+        if parameters := tuple(each for each in found if isinstance(each, Param)):
+            m.record(Optimizes(args.site, m.path, made, parameters, (), (), is_open=True))
+
+
+def hold(m: Machine, optimizer: Obj, listed: Value, site: tree.Node) -> None:
+    found = _contents(m, listed, site)
+    m.record(
+        Optimizes(
+            site,
+            m.path,
+            optimizer,
+            parameters=tuple(each for each in found if isinstance(each, Param)),
+            tensors=tuple(each.node for each in found if isinstance(each, Tensor) and each.node),
+            groups=tuple(each for each in found if isinstance(each, Map)),
+            is_open=any(not _is_known(each) for each in found),
+        )
+    )
+
+
+def _is_known(value: Value) -> bool:
+    return isinstance(value, (Param, Map)) or bool(
+        isinstance(value, Tensor) and value.node and value.node.source
+    )
+
+
+def _contents(m: Machine, listed: Value, reader: tree.Node | None) -> list[Value]:
+    """The parameters and groups in an optimizer's argument, and whatever else is there."""
+    found = list(dict.fromkeys(_nested(m, listed, depth=5)))
+    if reader:
+        for each in found:
+            containers.consume(m, each, reader)
+    return [each for each in found if not isinstance(each, Seq)]
+
+
+def _nested(m: Machine, listed: Value, depth: int) -> Iterator[Value]:
+    if not depth:
+        yield unknown()
+    elif isinstance(listed, Either):
+        for option in listed.options:
+            yield from _nested(m, option, depth) if option != NONE else ()
+    elif isinstance(listed, Map):
+        yield listed
+        yield from _nested(m, listed.cells.get(PARAMS) or listed.cells.get(REST, unknown()), depth - 1)
+    elif isinstance(listed, Seq):
+        yield listed
+        for each in containers.iterate(m, listed).values:
+            yield from _nested(m, each, depth - 1)
+    else:
+        yield listed
+
+
+def note_group(m: Machine, group: Map, site: tree.Node) -> None:
+    m.record(Grouped(site, m.path, group, m.frame.start.time))
+
+
+@effect("step")
+def _step(m: Machine, call: LibraryCall) -> Value | None:
+    """Schedulers and environments have a `step` too, but only a scaler's is given an optimizer."""
+    receiver, given = call.receiver, call.args.values
+    if closure := next((each for each in given if isinstance(each, Func)), None):
+        m.call(closure, Arguments(call.site))
+    elif given:
+        stepped = [each for each in options(given[0]) if isinstance(each, Obj)]
+        if not (_is_scaler(receiver) or any(map(kinds.is_optimizer, stepped))):
+            for each in stepped if len(given) == 1 else ():
+                _presume_step(m, Stepped(call.site, m.path, each, by_scaler=True))
+            return None
+        for each in stepped:
+            m.record(Stepped(call.site, m.path, each, by_scaler=DISABLED not in receiver.attrs))
+        return data()
+    if receiver.source is Source.BUILT and not (
+        kinds.is_optimizer(receiver) or receiver.is_module or receiver.cls
+    ):
+        return data()
+    m.record(Stepped(call.site, m.path_given(receiver), receiver))
+    return data()
+
+
+def _presume_step(m: Machine, step: Stepped) -> None:
+    """What is given to a `step` is an optimizer if it is also cleared, before or after."""
+    if m.marks(step.optimizer, Zeroed):
+        m.record(step)
+    else:
+        m.state.set(step.optimizer.attrs, PRESUMED_STEP, Marks((step,)))
+
+
+def _is_scaler(value: Obj) -> bool:
+    return kinds.effect_of(value.type) == "scaler" or "scale" in value.parts
+
+
+@effect("zero-grad")
+def _zero_grad(m: Machine, call: LibraryCall) -> Value:
+    receiver = call.receiver
+    if isinstance(presumed := receiver.attrs.get(PRESUMED_STEP), Marks) and not m.marks(receiver, Zeroed):
+        m.record(presumed.marks[-1])
+    keeps = call.flag("drops", default=True) is not True
+    m.history.has_left_zeros |= keeps
+    m.mark(receiver, Zeroed(call.site, m.path_given(receiver), receiver, keeps_tensors=keeps))
+    return NONE
+
+
+@constructor("scaler")
+def _scaler(m: Machine, call: LibraryCall) -> None:
+    if call.flag("enabled", default=True) is False:
+        call.receiver.attrs[DISABLED] = NONE
+
+
+@effect("unscale")
+def _unscale(m: Machine, call: LibraryCall) -> Value:
+    m.record(Unscaled(call.site, m.path))
+    return NONE
+
+
+@effect("clip")
+def _clip(m: Machine, call: LibraryCall) -> Value:
+    listed = call.given("parameters")
+    found = _contents(m, listed, call.site) if listed else []
+    modules = tuple(each.owner if isinstance(each, Param) else unknown() for each in found)
+    limit = call.given("limit")
+    is_huge = isinstance(limit, Const) and (
+        limit.value == "inf" or (isinstance(limit.value, (int, float)) and limit.value >= 1e5)
+    )
+    only_measures = is_huge or (isinstance(limit, Ref) and limit.name.endswith(".inf"))
+    is_part_of_a_step = any(isinstance(f.receiver, Obj) and kinds.is_optimizer(f.receiver) for f in m.frames)
+    if not (only_measures or is_part_of_a_step):
+        is_plain = "plain" in call.fact.traits and not carried([limit or NONE])
+        m.record(Clipped(call.site, m.path, modules, is_plain, "elementwise" in call.fact.traits))
+    return data()
+
+
+@effect("accumulate")
+def _accumulate(m: Machine, call: LibraryCall) -> Value:
+    if ACCUMULATES in call.receiver.attrs:
+        m.record(Accumulates(call.site, m.path))
+    return data()

@@ -1,0 +1,163 @@
+"""The answers to what Python's semantics ask. `Libraries` in python/machine.py describes each question."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from importlib import import_module
+
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.marks import Constructed, Entered, Futile, Wrapped
+from gradlint.analysis.domain.structure import carried
+from gradlint.analysis.domain.values import (
+    Class,
+    Cond,
+    Const,
+    Cut,
+    Either,
+    Func,
+    Grad,
+    Manager,
+    Map,
+    Obj,
+    Param,
+    Ref,
+    Tensor,
+    Value,
+    unknown,
+)
+from gradlint.analysis.libraries import (
+    attributes,
+    building,
+    builtins_on_tensors,
+    dispatch,
+    generation,
+    gradients,
+    in_place,
+    kinds,
+    modules,
+    optimizers,
+    partitions,
+    tensor_api,
+    tensors,
+    unknown_calls,
+    zero_stage,
+)
+from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.core import facts
+from gradlint.syntax import tree
+
+# Each of these registers the effects of its subject.
+for subject in ("adapters", "checkpointing", "distributed", "layers", "lightning", "sharding", "trainers"):
+    import_module(f"{__package__}.{subject}")
+
+
+class LibrarySemantics:
+    is_library = staticmethod(facts.is_library)
+    unimported = staticmethod(facts.unimported)
+    returned = staticmethod(generation.returned)
+    attribute = staticmethod(attributes.read)
+    set_attribute = staticmethod(attributes.write)
+    operate = staticmethod(tensors.operate)
+    assumed_in = staticmethod(partitions.deepspeed_arm)
+    shown = staticmethod(tensors.shown)
+
+    def describes(self, qualified: str) -> bool:
+        return facts.for_call(qualified) is not None
+
+    def is_module(self, type_name: str) -> bool:
+        return kinds.is_module_type(type_name)
+
+    def is_manager(self, qualified: str) -> bool:
+        return kinds.effect_of(qualified) in ("grad-off", "grad-on")
+
+    def passes_items_on(self, qualified: str) -> bool:
+        return qualified in builtins_on_tensors.PROGRESS_BARS
+
+    def call(self, m: Machine, callee: Value, args: Arguments) -> Value:
+        match callee:
+            case Ref(name):
+                return builtins_on_tensors.call(m, name, args) or dispatch.call(m, name, args)
+            case Obj(wraps=Obj() as module):
+                return modules.call_wrapper(m, module, args)
+            case Obj(parent=Obj() as holder, is_module=False):
+                return dispatch.method(m, holder, callee.label, args)
+            case Obj() if callee.is_module or callee.type:
+                return modules.call(m, callee, args)
+        return unknown_calls.opaque(m, args, callee=callee if isinstance(callee, Obj) else unknown())
+
+    def method(self, m: Machine, receiver: Value, name: str, args: Arguments) -> Value | None:
+        match receiver:
+            case Tensor() | Param() | Grad():
+                return tensor_api.method(m, receiver, name, args)
+            case Either() if name == "backward" and not args.positional:
+                return tensor_api.method(m, tensors.of(m, receiver, args.site), name, args)
+            case Obj(wraps=Obj() as module):
+                result = m.call(receiver, args) if name == "forward" else m.method(module, name, args)
+                return receiver if result is module else result
+            case Obj(cls=Class() as cls) if cls.defines(name) and kinds.is_optimizer(receiver):
+                dispatch.method(m, receiver, name, args)  # an override is still a step
+        return None
+
+    def inherited(self, m: Machine, receiver: Obj | Class, name: str, args: Arguments) -> Value:
+        if isinstance(receiver, Class):
+            return dispatch.class_method(m, receiver, name, args)
+        return dispatch.method(m, receiver, name, args)
+
+    def entering(self, m: Machine, function: Func, site: tree.Node) -> None:
+        receiver = function.receiver
+        if isinstance(receiver, Obj) and receiver is not m.frame.receiver and m.marks(receiver, Wrapped):
+            m.record(Entered(site, m.path), receiver)
+
+    def constructed(self, m: Machine, made: Obj, site: tree.Node) -> None:
+        if made.is_module:
+            partitions.built(m, made)
+            m.record(Constructed(site, m.path), made)
+
+    def items_in(self, m: Machine, holder: Obj) -> list[Value]:
+        return optimizers.listed_in(m, holder)
+
+    def item(self, m: Machine, holder: Value, key: Hashable, site: tree.Node) -> Value | None:
+        match holder:
+            case Tensor() | Obj() if isinstance(key, str) and facts.of_attribute(key) == "model-output":
+                return m.read(holder, key, site)
+            case Tensor() | Param() | Grad():
+                return tensors.operate(m, "index", [holder], site)
+        return None
+
+    def set_item(self, m: Machine, holder: Value, key: Hashable, value: Value, site: tree.Node) -> Value:
+        match holder:
+            case Map() if key == optimizers.PARAMS:
+                optimizers.note_group(m, holder, site)
+            case Param() | Grad():
+                tensors.of(m, holder, site)
+                in_place.write(m, "setitem", holder, value, site)
+            case Obj() if structure.contents(holder):
+                building.adopt(m, holder, value, site)
+            case Obj() if isinstance(key, str):
+                optimizers.add_by_hand(m, holder, value, site)
+            case Tensor() | Obj() if structure.is_changeable(holder):
+                return tensors.operate(m, "setitem", [holder, value], site)
+        return holder
+
+    def compare(self, m: Machine, operator: str, left: Value, right: Value, site: tree.Node) -> Value | None:
+        if kinds.asks_deepspeed(left) or kinds.asks_deepspeed(right):
+            return kinds.about_deepspeed()
+        gradients.compared(left, right)
+        sides = [left, right]
+        is_with_constant = Const in map(type, sides) and Tensor not in map(type, sides)
+        if operator in ("is", "in") or (operator == "==" and is_with_constant):
+            return None
+        if any(isinstance(side, (Param, Grad)) for side in sides) or carried(sides):
+            return tensors.compared(m, sides, site)
+        return None
+
+    def truth(self, value: Obj) -> Cond | None:
+        return kinds.about_deepspeed() if kinds.asks_deepspeed(value) else None
+
+    def discarded(self, m: Machine, value: Value, call: tree.Call) -> None:
+        zero_stage.discarded(m, value, call)
+        called = getattr(call.function, "name", getattr(call.function, "id", ""))
+        if isinstance(value, Manager) and isinstance(value.grad, Cut) and not m.ambient.off:
+            m.record(Futile(call, m.path, "manager", called))
+        elif isinstance(value, Tensor) and called == "detach":
+            m.record(Futile(call, m.path, "detach"))

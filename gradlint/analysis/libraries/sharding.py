@@ -1,0 +1,132 @@
+"""DeepSpeed's calls that partition a model, gather its weights or save them."""
+
+from __future__ import annotations
+
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.joins import sequence
+from gradlint.analysis.domain.marks import Collective, Engine, Escaped, MasterWritten, Setup, Wrapped
+from gradlint.analysis.domain.structure import flattened
+from gradlint.analysis.domain.values import (
+    NONE,
+    REST,
+    Cells,
+    Const,
+    Cut,
+    Graph,
+    Manager,
+    Map,
+    Node,
+    Obj,
+    Param,
+    Seq,
+    Source,
+    Tensor,
+    Value,
+    data,
+    options,
+    unknown,
+)
+from gradlint.analysis.libraries import partitions, tensors, zero_stage
+from gradlint.analysis.libraries.effects import LibraryCall, effect
+from gradlint.analysis.python import containers
+from gradlint.analysis.python.machine import Machine
+from gradlint.core.events import Certainty, CutKind
+from gradlint.sources.launch import Zero
+
+STATE_OF = object()  # on a state dict that was taken from a partitioned module
+
+
+# Partitioning
+
+
+@effect("zero-init")
+def _zero_init(m: Machine, call: LibraryCall) -> Value:
+    args, enabled = call.args, call.given("enabled") or Const(True)
+    if enabled == Const(False):
+        return Manager()
+    sure = Certainty.ALWAYS if isinstance(enabled, Const) else Certainty.UNSETTLED
+    setup = Setup(args.site, m.path, Zero(3, ()), sure)
+    if isinstance(module := call.given("model"), Obj):
+        partitions.partition(m, module, setup, args.site)
+    return Manager(partitions=(setup,))
+
+
+@effect("initialize")
+def _initialize(m: Machine, call: LibraryCall) -> Value:
+    engine = call.value("model")
+    partitions.wrap_in_engine(
+        m, engine, zero_stage.from_config(m, call.given("config") or data(), call.site), call.site
+    )
+    for optimizer in call.objects("optimizer"):
+        m.record(Escaped(call.site, m.path), optimizer)
+    return sequence([engine, unknown(), data(), unknown()])
+
+
+# Gathering
+
+
+@effect("gather")
+def _gather(m: Machine, call: LibraryCall) -> Value:
+    listed = call.given("parameters")
+    if call.flag("enabled", default=True) is False:
+        return Manager()
+    gathered = [
+        each
+        for option in options(listed or data())
+        for each in (containers.iterate(m, option).values if isinstance(option, Seq) else (option,))
+        if not (isinstance(each, Obj) and each.is_module)  # given a module, it silently does nothing
+    ]
+    weights = tuple(option for each in gathered for option in options(each) if option != NONE)
+    if any(isinstance(each, Param) and partitions.is_partitioned(m, each.owner) for each in weights):
+        m.record(Collective(call.site, m.path, "GatheredParameters"))
+    is_read_only = (call.given("modifier") or NONE) == NONE and not call.args.spread
+    return Manager(gathered=weights, read_only=call.site if is_read_only else None)
+
+
+@effect("full-gradient")
+def _full_gradient(m: Machine, call: LibraryCall) -> Value:
+    m.record(Collective(call.site, m.path, "safe_get_full_grad"))
+    return unknown()
+
+
+@effect("set-master")
+def _set_master(m: Machine, call: LibraryCall) -> Value:
+    m.record(MasterWritten(call.site, m.path))
+    return NONE
+
+
+# Using
+
+
+@effect("state")
+def _state(m: Machine, call: LibraryCall) -> Value:
+    """Its tensors are the weights themselves, so it is as empty as they were when it was taken."""
+    state = Obj(Source.BUILT, type=call.name)
+    if call.receiver.is_module and call.flag("attached", default=False) is False:
+        weight = Tensor(Graph.LIVE, node=Node("weight", (), call.site, "", m.path, call.receiver))
+        detached = tensors.severed(m, [weight], "detach", Cut(CutKind.DETACH, call.site), call.site)
+        state.attrs[structure.CONTENTS] = Map(Cells([(REST, detached)]))
+    if call.receiver.is_module and partitions.emptiness(m, call.receiver):
+        state.attrs[STATE_OF] = call.receiver
+    if any(mark.kind == "fsdp" for mark in m.marks(call.receiver, Wrapped)):
+        m.record(Collective(call.site, m.path, call.name))
+    return state
+
+
+@effect("save", "save-value")
+def _save(m: Machine, call: LibraryCall) -> Value:
+    receiver = call.receiver
+    states = (each.attrs.get(STATE_OF) for each in flattened(call.args.values) if isinstance(each, Obj))
+    modules = [module for module in states if isinstance(module, Obj)]
+    if (
+        "own-weights" in call.fact.traits
+        and receiver.is_module
+        and not (call.is_set("state") or call.args.spread)
+    ):
+        modules.append(receiver)
+    for module in modules:
+        partitions.whole_use(m, module, "save", call.site)
+    gathers = "gathers" in call.fact.traits and partitions.is_partitioned(m, receiver)
+    if gathers or ("collective" in call.fact.traits and partitions.marks_above(m, receiver, Engine)):
+        m.record(Collective(call.site, m.path, call.name))
+    return data()

@@ -1,0 +1,43 @@
+"""Calls of which nothing is known but their arguments."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.joins import sequence
+from gradlint.analysis.domain.structure import carried
+from gradlint.analysis.domain.values import Const, Obj, Param, Source, Value, data, options
+from gradlint.analysis.libraries import exposure, optimizers, tensors
+from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.core import facts
+
+MOST_CANDIDATES = 30
+
+
+def opaque(m: Machine, args: Arguments, receiver: Obj | None = None, callee: Obj | None = None) -> Value:
+    """A call of which nothing is known but its arguments."""
+    values = args.values
+    is_forward = args.keywords and not facts.keywords("forward").isdisjoint(args.keywords)
+    if is_forward and carried(values):
+        return tensors.through_module(m, callee or receiver or Obj(Source.COMPUTED), values, args.site)
+    for value in values:
+        if not isinstance(value, Param):  # a helper may gather its argument
+            tensors.shown(m, value, args.site)
+    operands = [*values, *([receiver] if receiver and not callee else [])]
+    result = tensors.through_unknown(m, operands, args.site, callee)
+    if exposure.escape(m, values, args.site) and isinstance(result, Obj):
+        result.attrs[structure.HOLDS] = sequence(values)
+        optimizers.presume(m, result, args)
+    return result
+
+
+def member(m: Machine, module: Obj, name: str, args: Arguments) -> Value:
+    """A submodule, if it is given data; else a method that could do anything."""
+    for each in structure.candidates(module, name)[:MOST_CANDIDATES] if not args.values else ():
+        m.either(partial(m.method, each, name, args), data)
+    gets_data = any(not isinstance(option, Const) for value in args.values for option in options(value))
+    if gets_data and not exposure.escape(m, args.values, args.site):
+        return tensors.through_module(m, module.part(f"(){name}"), args.values, args.site)
+    exposure.escape(m, [module], args.site)
+    return module.part(f"(){name}")

@@ -1,0 +1,247 @@
+"""Calls: into the project's functions, or over to what is known of a library."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from gradlint.analysis.domain import ambients
+from gradlint.analysis.domain.joins import join_all, sequence
+from gradlint.analysis.domain.values import (
+    NEVER,
+    NONE,
+    REST,
+    Ambient,
+    Cells,
+    Class,
+    Const,
+    Either,
+    Func,
+    Graph,
+    Manager,
+    Map,
+    Obj,
+    Partial,
+    Pending,
+    Probe,
+    Reader,
+    Ref,
+    Scope,
+    Seq,
+    Source,
+    Super,
+    Tensor,
+    Value,
+    data,
+    unknown,
+)
+from gradlint.analysis.python import aliases, containers, generators, managers, members, stdlib, unwinding
+from gradlint.analysis.python.machine import RESULT, Arguments, Frame, Machine
+from gradlint.syntax import tree
+
+DEEPEST = 30
+
+
+def call(m: Machine, callee: Value, args: Arguments) -> Value:
+    match callee:
+        case Func() if Pending in map(type, callee.managers):
+            return _decorated(m, callee, args)
+        case Func():
+            return _function(m, callee, args)
+        case Class():
+            return construct(m, callee, args)
+        case Partial():
+            positional = [*callee.positional, *args.positional]
+            keywords = dict(callee.keywords) | args.keywords
+            return call(m, callee.function, Arguments(args.site, positional, keywords, args.spread))
+        case Ref() if result := stdlib.call(m, callee.name, args):
+            return result
+        case Either():
+            return m.each_option(callee, lambda each: call(m, each, args))
+        case Probe():
+            callee.calls.append((args.values, m.ambient))
+            return callee.result
+        case Obj(wraps=None) if own := members.own(m, callee, "__call__", args.site):
+            return call(m, own, args)
+    return m.libraries.call(m, callee, args)
+
+
+def method(m: Machine, receiver: Value, name: str, args: Arguments) -> Value:
+    if result := m.libraries.method(m, receiver, name, args):
+        return result
+    match receiver:
+        case Either():
+            return m.each_option(receiver, lambda each: method(m, each, name, args))
+        case Seq() if name in ("send", "__next__"):
+            return call(m, Ref("builtins.next"), Arguments(args.site, [receiver]))
+        case Seq() | Map():
+            return containers.method(m, receiver, name, args)
+        case Const(str() as text) if name in ("startswith", "endswith") and args.values:
+            affix = getattr(args.values[0], "value", None)
+            return Const(getattr(text, name)(affix)) if isinstance(affix, str) else data()
+        case Const():
+            return data()
+        case Manager() if name == "__enter__":
+            return managers.enter(m, receiver, args.site)
+        case Manager() if name == "__exit__":
+            managers.leave_by_hand(m, receiver, args.site)
+            return NONE
+        case Obj() | Super() | Class():
+            if own := members.own(m, receiver, name, args.site):
+                return call(m, own, args)
+            inherits = receiver.receiver if isinstance(receiver, Super) else receiver
+            if isinstance(inherits, Obj) and (stacked := managers.stack_method(m, inherits, name, args)):
+                return stacked
+            if isinstance(inherits, (Obj, Class)):
+                return m.libraries.inherited(m, inherits, name, args)
+    return call(m, m.read(receiver, name, args.site), args)
+
+
+def construct(m: Machine, cls: Class, args: Arguments) -> Obj:
+    made = instance(m, cls, Source.BUILT)
+    made.site = args.site
+    if initialiser := members.own(m, made, "__init__", args.site):
+        call(m, initialiser, args)
+    else:
+        _fill_fields(m, made, cls, args)
+        m.libraries.inherited(m, made, "__init__", args)
+        if finish := members.own(m, made, "__post_init__", args.site):
+            call(m, finish, Arguments(args.site))
+    m.libraries.constructed(m, made, args.site)
+    return made
+
+
+def instance(m: Machine, cls: Class, source: Source) -> Obj:
+    has_forward = cls.is_foreign and cls.defines("forward")
+    return Obj(source, type=cls.type, cls=cls, is_module=has_forward or m.libraries.is_module(cls.type))
+
+
+def _function(m: Machine, function: Func, args: Arguments) -> Value:
+    node = function.node
+    recurs = [frame.function.node for frame in m.frames if frame.function].count(node)
+    is_wrapper = recurs and any(each.kind == "*" for each in node.parameters)  # one may wrap many functions
+    if recurs > 2 * is_wrapper or len(m.frames) > DEEPEST or m.exhausted:
+        m.history.is_complete &= bool(recurs)
+        return m.libraries.call(m, unknown(), args)
+    m.program.called.add(node)
+    return _follow(m, function, args)
+
+
+def _follow(m: Machine, function: Func, args: Arguments) -> Value:
+    node = function.node
+    m.program.unpacked.add(node)
+    m.libraries.entering(m, function, args.site)
+    positional = [function.receiver, *args.positional] if function.receiver else args.positional
+    scope = Scope(function.scope, function.scope.module)
+    frame = Frame(scope, m.state.checkpoint(), function, positional[0] if positional else None)
+    before, length = m.ambient, len(m.history)
+    if args.reader and node.is_generator:
+        frame.reader = partial(_outside, m, before, args.reader) if function.managers else args.reader
+    with m.entering(frame):
+        _bind(m, function, positional, args)
+        for manager in reversed(function.managers):
+            assert isinstance(manager, Manager)
+            m.ambient = ambients.applied(m.ambient, manager)
+        if m.run(node.body):
+            note_return(m, NONE)
+    results = [changes.pop((scope.cells, RESULT)) for changes in frame.returns]
+    _leave(m, frame, args.site)
+    if function.managers:
+        m.ambient = before
+    if node.is_generator:
+        return unknown() if frame.reader else generators.ran_whole(m, frame, length, before)
+    # Elsewhere the run goes on, since a function that only raises may be one that is overridden.
+    return NEVER if not results and unwinding.is_last_in_try(m, args.site) else join_all(results)
+
+
+def note_return(m: Machine, value: Value) -> None:
+    m.frame.returns.append(m.state.changes(m.frame.start) | {(m.frame.scope.cells, RESULT): value})
+
+
+def _outside(m: Machine, ambient: Ambient, reader: Reader, item: Value) -> bool:
+    """torch's decorators hold for a generator's own code, not for its reader's."""
+    with m.under(ambient):
+        return reader(item)
+
+
+def _decorated(m: Machine, function: Func, args: Arguments) -> Value:
+    """Call it inside its outermost manager, which is made anew for each call."""
+    results = []
+
+    def body(_: Value) -> bool:
+        results.append(call(m, replace(function, managers=function.managers[:-1]), args))
+        return True
+
+    managers.within(m, function.managers[-1], body, args.site, m.ambient)
+    return join_all(results)
+
+
+def _leave(m: Machine, frame: Frame, site: tree.Node) -> None:
+    """Merge the states at each `return`. As a rule the function's variables are of no more use."""
+    own = frame.scope.cells
+    if frame.scope.is_captured or frame.changed:
+        m.state.merge(frame.start, frame.returns)
+        m.state.keep(own, frame.start)
+        aliases.pass_back(m, frame, site)
+    else:
+        outer = [{at: value for at, value in each.items() if at[0] is not own} for each in frame.returns]
+        m.state.merge(frame.start, outer)
+
+
+def _bind(m: Machine, function: Func, positional: list[Value], args: Arguments) -> None:
+    cells, remaining, keywords = m.frame.scope.cells, list(positional), dict(args.keywords)
+    for parameter in function.node.parameters:
+        name = parameter.name
+        if parameter.kind == "*":
+            spread = containers.iterate(m, args.spread).values if args.spread else ()
+            cells[name], remaining = sequence([*remaining, *spread], exact=not spread), []
+        elif parameter.kind == "**":
+            cells[name] = Map(Cells([*keywords.items(), *([(REST, args.spread)] if args.spread else [])]))
+        elif remaining and not parameter.kind:
+            cells[name] = remaining.pop(0)
+        elif name in keywords:
+            cells[name] = keywords.pop(name)
+        else:
+            cells[name] = _missing(m, parameter, dict(function.defaults).get(name), args.spread)
+
+
+def _missing(m: Machine, parameter: tree.Parameter, default: Value | None, spread: Value | None) -> Value:
+    """A parameter's default or, where a spread argument could fill it, what that could hold."""
+    if isinstance(parameter.default, tree.Literal):
+        default = m.evaluate(parameter.default)
+    if spread is None and default:
+        return default
+    is_batch = isinstance(spread, Obj) and spread.graph is Graph.NONE
+    if isinstance(default, Const) and default != NONE:
+        return default if is_batch else data()
+    if is_batch:
+        return data()
+    if isinstance(spread, (Tensor, Seq, Either)):
+        return join_all(containers.iterate(m, spread).values)
+    return _annotated(m, parameter.annotation)
+
+
+def _annotated(m: Machine, annotation: tree.Node | None) -> Value:
+    kind = m.evaluate(annotation) if isinstance(annotation, (tree.Name, tree.Attribute)) else None
+    if isinstance(kind, Class):
+        return instance(m, kind, Source.COMPUTED)
+    if isinstance(kind, Ref):
+        if kind.name in stdlib.SCALAR_TYPES:
+            return data()
+        return Obj(type=kind.name, is_module=m.libraries.is_module(kind.name))
+    return Obj()
+
+
+def _fill_fields(m: Machine, made: Obj, cls: Class, args: Arguments) -> None:
+    """Give a dataclass or named tuple its fields."""
+    names = [
+        target.id
+        for each in reversed([cls, *cls.ancestors])
+        for statement in each.node.body
+        if isinstance(statement, (tree.Assign, tree.Declare))
+        and isinstance(target := statement.targets[0], tree.Name)
+    ]
+    given = dict(zip(dict.fromkeys(names), args.positional, strict=False)) | args.keywords
+    for name in names:
+        if name in given or args.spread:
+            members.write(m, made, name, given.get(name) or Obj(), args.site)

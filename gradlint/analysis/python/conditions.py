@@ -1,0 +1,168 @@
+"""Deciding a test, or else working out what each of its outcomes would tell."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+
+from gradlint.analysis.domain import paths
+from gradlint.analysis.domain.paths import Both, DeepSpeedTest, Equals, Guard
+from gradlint.analysis.domain.values import (
+    NONE,
+    Class,
+    Cond,
+    Const,
+    Either,
+    Func,
+    Grad,
+    Graph,
+    Map,
+    Obj,
+    Param,
+    Seq,
+    Source,
+    Tensor,
+    Value,
+    options,
+)
+from gradlint.analysis.python.machine import Machine
+from gradlint.syntax import tree
+
+Test = bool | Cond
+
+
+def about(claim: Hashable) -> Cond:
+    return Cond(frozenset({(claim, True)}), frozenset({(claim, False)}))
+
+
+def narrowed(value: Either, claim: Hashable, answer: Callable[[Value], bool | None]) -> Cond:
+    """Each outcome of a test rules out the options that would give the other."""
+
+    def outcome(holds: bool) -> paths.Path:
+        ruled_out = (each for each in value.options if answer(each) is (not holds))
+        return frozenset({(claim, holds), *((Equals(value, each), False) for each in ruled_out)})
+
+    return Cond(outcome(True), outcome(False))
+
+
+def asks_for_a_graph(test: object) -> bool:
+    """Whether a claim or a value may be a test of a tensor's `requires_grad`."""
+    if isinstance(test, Cond):
+        return any(asks_for_a_graph(claim) for claim, _ in test.if_true)
+    return isinstance(test, paths.TermFilter) or (isinstance(test, Obj) and test.label == "requires_grad")
+
+
+def is_about_deepspeed(condition: Cond) -> bool:
+    return DeepSpeedTest in [type(claim) for claim, _ in (*condition.if_true, *condition.if_false)]
+
+
+def has_grad(parameter: Param) -> Cond:
+    return about(Guard(parameter.identity, "grad"))
+
+
+def as_value(test: Test) -> Value:
+    return Const(test) if isinstance(test, bool) else test
+
+
+def negated(test: Test) -> Test:
+    return not test if isinstance(test, bool) else Cond(test.if_false, test.if_true)
+
+
+def test(m: Machine, node: tree.Node) -> Test:
+    if isinstance(node, tree.Not):
+        return negated(test(m, node.operand))
+    if not isinstance(node, tree.Logical):
+        return truth(m, m.evaluate(node))
+    # `a or b` is `not (not a and not b)`.
+    as_and = (lambda each: each) if node.is_and else negated
+    left = as_and(test(m, node.left))
+    if left is False:
+        return as_and(False)
+    before = m.path
+    if isinstance(left, Cond):
+        m.path = before | left.if_true
+    right = as_and(test(m, node.right))
+    m.path = before
+    if isinstance(left, bool) or right is False:
+        return as_and(right)
+    if isinstance(right, bool):
+        return as_and(left)
+    if is_about_deepspeed(left) or is_about_deepspeed(right):
+        return as_and(Cond(left.if_true | right.if_true, frozenset({(DeepSpeedTest(), False)})))
+    both = about(Both(left, right))
+    return as_and(Cond(left.if_true | right.if_true | both.if_true, both.if_false))
+
+
+def truth(m: Machine, value: Value) -> Test:
+    match value:
+        case Const():
+            return bool(value.value)
+        case Func() | Class():
+            return True
+        case Seq() if value.items.exact and value.items.values:
+            return True
+        case Either() if all(isinstance(option, Const) for option in value.options):
+            truths = {truth(m, option) for option in value.options}
+            return truths.pop() if len(truths) == 1 else decided(m, about(value))
+        case Cond():
+            return decided(m, value)
+        case Obj() if known := m.libraries.truth(value):
+            return known
+        case Obj() | Either():
+            return decided(m, about(value))
+    return about(object())
+
+
+def decided(m: Machine, condition: Cond) -> Test:
+    """A condition that recurs is settled by the branch that was taken on it before."""
+    if is_about_deepspeed(condition):
+        return condition
+    if condition.if_true <= m.path or paths.contradicts(condition.if_false, m.path):
+        return True
+    return False if paths.contradicts(condition.if_true, m.path) else condition
+
+
+def compare(m: Machine, node: tree.Compare, left: Value, right: Value) -> Value:
+    if result := m.libraries.compare(m, node.operator, left, right, node):
+        return result
+    if node.operator in ("is", "=="):
+        if isinstance(left, Const) and not isinstance(right, Const):
+            left, right = right, left
+        if isinstance(right, Const) and (node.operator == "is" or not isinstance(left, Tensor)):
+            return as_value(_equals(m, left, right))
+    if node.operator == "in" and isinstance(left, Const):
+        if isinstance(right, Map) and left.value in right.cells:
+            return about(object())  # it may have been set on one path only
+        if isinstance(right, Seq) and right.items.exact and left in right.items.values:
+            return Const(True)
+        if isinstance(right, Const) and isinstance(left.value, str) and isinstance(right.value, str):
+            return Const(left.value in right.value)
+        if isinstance(node.left, tree.Name):
+            return about(paths.TermFilter((left, right)))
+        if isinstance(left.value, str) and isinstance(right, Obj):
+            return about(paths.Contains(right, left.value))
+    if node.operator in ("is", "in"):
+        return about(object() if isinstance(left, Tensor) else (node.operator, left, right))
+    return about((node.operator, left, right))
+
+
+def _equals(m: Machine, value: Value, constant: Const) -> Test:
+    match next((option for option in options(value) if isinstance(option, Grad)), value):
+        case Grad(parameter) if constant == NONE:
+            return negated(decided(m, has_grad(parameter)))
+        case Cond() as condition if isinstance(constant.value, bool):
+            return condition if constant.value else negated(condition)
+    answers = {_is_constant(option, constant) for option in options(value)}
+    if len(answers) == 1 and (answer := answers.pop()) is not None:
+        return answer
+    return decided(m, about(Equals(value if isinstance(value, (Obj, Either)) else object(), constant)))
+
+
+def _is_constant(value: Value, constant: Const) -> bool | None:
+    if isinstance(value, Const):
+        return value == constant
+    if isinstance(value, (Tensor, Obj)) and value.graph is Graph.LIVE and value.node and constant == NONE:
+        return False if isinstance(value, Tensor) and value.node.effect == "loss" else None
+    is_built = (
+        isinstance(value, Obj) and value.parent is None and value.source in (Source.BUILT, Source.LOADED)
+    )
+    return False if is_built or isinstance(value, (Func, Class, Seq, Map)) else None

@@ -1,0 +1,91 @@
+"""`def`, `lambda` and `class`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gradlint.analysis.domain.values import Class, Func, Manager, Pending, Ref, Scope, Value, options
+from gradlint.analysis.python import calls, decorators
+from gradlint.analysis.python.machine import Arguments, Frame, Machine
+from gradlint.syntax import tree
+
+KINDS = {
+    "builtins.staticmethod": "staticmethod",
+    "builtins.classmethod": "classmethod",
+    "builtins.property": "property",
+    "functools.cached_property": "property",
+    "contextlib.contextmanager": "contextmanager",
+}
+EMPTY_BASES = (Ref("builtins.object"), Ref("abc.ABC"), Ref("typing.Protocol"))
+
+
+def define(m: Machine, node: tree.FunctionDef | tree.ClassDef) -> Value:
+    return _class(m, node) if isinstance(node, tree.ClassDef) else _function(m, node)
+
+
+def _function(m: Machine, node: tree.FunctionDef) -> Value:
+    scope, owner = m.frame.scope, m.frame.owner
+    scope.capture()
+    # A method does not see the names of its class's body.
+    home = scope.parent if owner and scope.parent else scope
+    defaults = tuple(
+        (each.name, m.evaluate(each.default))
+        for each in node.parameters
+        if each.default and not isinstance(each.default, tree.Literal)
+    )
+    plain = Func(node, home, owner, defaults=defaults)
+    function: Value = plain
+    for source in reversed(node.decorators):
+        function = _decorate(m, function, source)
+        if isinstance(function, Func) and function.node is node:
+            plain = function
+    if node.name:
+        m.functions[node] = plain
+        if plain.scope.parent and (outer := m.function):
+            outer.node.keep_body()  # functions are told apart by their nodes
+    return function
+
+
+def _decorate(m: Machine, function: Value, source: tree.Node) -> Value:
+    """A decorator that cannot be followed is taken to leave the function as it is."""
+    if isinstance(source, tree.Attribute) and source.name in ("setter", "deleter"):
+        getter = m.evaluate(source.value)
+        return getter if isinstance(getter, Func) else function
+    decorator = m.deferred(source)
+    if (
+        isinstance(decorator, Class)
+        and decorator.defines("__call__")
+        and not (decorator.is_foreign or m.frame.owner)
+    ):
+        return calls.construct(m, decorator, Arguments(source, [function]))
+    if not isinstance(function, Func):
+        return function
+    if isinstance(decorator, Ref):
+        if decorator.name in KINDS:
+            return replace(function, kind=KINDS[decorator.name])
+        if m.libraries.is_manager(decorator.name):
+            decorator = m.call(decorator, Arguments(source))
+    if isinstance(decorator, (Manager, Pending)):
+        return replace(function, managers=(*function.managers, decorator))
+    if isinstance(decorator, Func) and not decorators.is_transparent(m, decorator, source):
+        wrapped = m.call(decorator, Arguments(source, [function]))
+        return wrapped if isinstance(wrapped, Func) else function
+    return function
+
+
+def _class(m: Machine, node: tree.ClassDef) -> Class:
+    bases = [options(m.evaluate(base))[0] for base in node.bases]
+    ancestors = [each for base in bases if isinstance(base, Class) for each in (base, *base.ancestors)]
+    foreign = [b for b in bases if not isinstance(b, Class) and b not in EMPTY_BASES]
+    names = [b.name for b in foreign if isinstance(b, Ref)] + [each.type for each in ancestors if each.type]
+    made = Class(
+        node,
+        ancestors=list(reversed(dict.fromkeys(reversed(ancestors)))),  # a shared base comes last
+        type=next(filter(m.libraries.describes, names), names[0] if names else ""),
+        is_foreign=bool(foreign) or any(each.is_foreign for each in ancestors),
+    )
+    frame = Frame(Scope(m.frame.scope, m.frame.scope.module, made.cells), m.state.checkpoint(), owner=made)
+    with m.entering(frame):
+        m.run(node.body)
+    m.state.keep(made.cells, frame.start)
+    return made

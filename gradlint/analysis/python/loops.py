@@ -1,0 +1,168 @@
+"""`for` and `while`."""
+
+from __future__ import annotations
+
+from functools import lru_cache, partial
+
+from gradlint.analysis.domain import ambients, structure
+from gradlint.analysis.domain.history import Stretch
+from gradlint.analysis.domain.joins import join_all, sequence
+from gradlint.analysis.domain.state import Changes, Checkpoint
+from gradlint.analysis.domain.structure import flattened
+from gradlint.analysis.domain.values import (
+    REST,
+    Ambient,
+    Func,
+    Graph,
+    Items,
+    Obj,
+    Partial,
+    Pending,
+    Reader,
+    Seq,
+    Tensor,
+    Value,
+    clock,
+    unknown,
+)
+from gradlint.analysis.python import containers, generators
+from gradlint.analysis.python.machine import Arguments, Machine, OpenLoop
+from gradlint.syntax import tree
+
+MOST_REPEATS = 12  # of one statement, by the loops around it
+
+
+def run(m: Machine, node: tree.Loop, iterable: Value | None = None) -> bool:
+    """A generator expression has evaluated its iterable beforehand."""
+
+    def body(item: Value) -> bool:
+        if node.target:
+            m.assign(node.target, item)
+        return m.run(node.body)
+
+    if node.iterable:
+        iterable = iterable or m.deferred(node.iterable)
+        over(m, iterable, body, node, None if _leaves_early(node) else node.iterable)
+    else:
+        _rounds(m, None, body, node)
+    return True
+
+
+def over(m: Machine, iterable: Value, body: Reader, site: tree.Node, spends: tree.Node | None = None) -> None:
+    """`spends` is the place of an iterable that is read to its end."""
+    source = iterable
+    if isinstance(iterable, Obj) and (code := generators.code_of_member(iterable, "__iter__")):
+        source = generators.of_call(code, partial(m.method, iterable, "__iter__"), Arguments(site))
+    if isinstance(source, Pending) and REST not in source.cells:
+        takes_turns = _yields_once(source.code) or generators.takes_part_in_training(m, source)
+        if takes_turns and _in_turns(m, source, body):
+            return
+    generators.forced(m, source)
+    iterable = generators.forced(m, iterable)
+    generators.note_reading(m, iterable)
+    if spends and isinstance(iterable, Seq):
+        containers.consume(m, iterable, spends)
+    _rounds(m, iterable, body, site)
+
+
+def _yields_once(code: tree.FunctionDef | None) -> bool:
+    """Then the loop is no loop. The list of its items would not say so."""
+    kinds = [type(each) for each in tree.descend(code.body)] if code else []
+    return kinds.count(tree.Yield) == 1 and {tree.Loop, tree.Starred}.isdisjoint(kinds)
+
+
+def _in_turns(m: Machine, source: Pending, body: Reader) -> bool:
+    """Run the body at each `yield`, in the rounds of the generator's own loops. False if none came."""
+    start, path, ambient, returns = m.state.checkpoint(), m.path, m.ambient, len(m.frame.returns)
+    leaving: list[Changes] = []
+    items: list[Value] = []
+
+    def turn(item: Value) -> bool:
+        items.append(item)
+        loop, before = OpenLoop(m.state.checkpoint()), m.state.changes(start)
+        m.frame.loops.append(loop)
+        if body(containers.entering_loop(m, item)):
+            loop.continues.append(m.state.changes(loop.start))
+        m.frame.loops.pop()
+        leaving.extend(before | changes for changes in loop.breaks)
+        m.state.merge(loop.start, loop.continues)
+        return bool(loop.continues)
+
+    m.state.set(source.cells, REST, sequence([], exact=False))
+    source.run_in_turns(generators.in_frames(m, turn))
+    # A generator that is dropped leaves its `with` blocks.
+    for changes in leaving + m.frame.returns[returns:]:
+        inside = changes.get((m.world.attrs, Ambient), ambient)
+        assert isinstance(inside, Ambient)
+        changes[m.world.attrs, Ambient] = ambients.resumed(ambient, inside)
+    m.state.merge(start, [m.state.changes(start), *leaving])
+    m.path = path
+    return bool(items)
+
+
+def _rounds(m: Machine, iterable: Value | None, body: Reader, site: tree.Node) -> None:
+    """Run the body for each known item; else twice, so that what one round leaves behind is seen."""
+    found = containers.iterate(m, iterable) if iterable else Items((unknown(),), exact=False)
+    rounds, exact = list(found.values), found.exact
+    if not exact and all(map(_is_plain_data, flattened(rounds))):
+        rounds = rounds[:1]  # one batch stands for all
+    if len(rounds) * m.repeats > MOST_REPEATS or m.exhausted:
+        rounds, exact = [join_all(rounds)], False
+    # Functions that are called one after another are phases, not rounds.
+    is_schedule = exact and all(isinstance(each, (Func, Partial)) for each in rounds)
+    in_order = exact or len(rounds) == 1
+    is_twice = not exact and len(rounds) == 1 and m.repeats < 4 and not m.exhausted
+    rounds *= 1 + is_twice
+
+    start, path, repeats, yielded = m.state.checkpoint(), m.path, m.repeats, len(m.frame.yields)
+    m.repeats *= max(len(rounds), 1)
+    leaving, whole, can_end = [], Stretch(site), True
+    for number, item in enumerate(rounds):
+        if number and not in_order:
+            m.state.merge(start, [{}, m.state.changes(start)])
+        loop, this, marks = OpenLoop(m.state.checkpoint()), Stretch(site, loop=whole), len(m.history)
+        before = m.state.changes(start)
+        m.frame.loops.append(loop)
+        if body(containers.entering_loop(m, item)):
+            loop.continues.append(m.state.changes(loop.start))
+        m.frame.loops.pop()
+        this.end, this.repeats = next(clock), bool(loop.continues) and not (exact and len(rounds) == 1)
+        if len(m.history) > marks and not is_schedule:
+            m.history.rounds.append(this)
+        leaving += [before | changes for changes in loop.breaks]
+        m.state.merge(loop.start, loop.continues)
+        m.path = path
+        if in_order and not loop.continues:
+            can_end = not (leaving and (exact or iterable is None))
+            break
+        if is_twice and not (
+            number or m.history.is_eventful(marks) or _carries_over(m, start) or _collects(m, start, yielded)
+        ):
+            break
+    whole.end = next(clock)
+    m.state.merge(start, [m.state.changes(start)] * can_end + leaving)
+    m.path, m.repeats = path, repeats
+
+
+@lru_cache(maxsize=10_000)
+def _leaves_early(node: tree.Loop) -> bool:
+    inside = tree.descend(node.body)
+    return any(isinstance(n, tree.Return) or getattr(n, "kind", "") == "break" for n in inside)
+
+
+def _carries_over(m: Machine, start: Checkpoint) -> bool:
+    """Whether a round has changed a variable or an attribute that was there before it."""
+    return any(isinstance(key, str) for key in m.state.overwritten(start))
+
+
+def _collects(m: Machine, start: Checkpoint, yielded: int) -> bool:
+    """Whether a round has made and kept what may be a module. One alone would be every item at once."""
+    kept = [value for value, _ in m.frame.yields[yielded:]]
+    for (cells, key), value in m.state.changes(start).items():
+        if key is REST and cells.born < start.time:
+            kept += value.values if isinstance(value, Items) else [value]
+    return any(module.born > start.time for value in kept for module in structure.modules_in(value))
+
+
+def _is_plain_data(value: Value) -> bool:
+    return isinstance(value, Tensor) and value.graph is Graph.NONE and not (value.node or value.cuts)

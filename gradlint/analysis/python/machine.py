@@ -1,0 +1,391 @@
+"""The interpreter's state."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path as File
+from typing import NamedTuple, Protocol, TypeVar, cast
+
+from gradlint.analysis.domain import paths
+from gradlint.analysis.domain.history import History
+from gradlint.analysis.domain.joins import join_all
+from gradlint.analysis.domain.marks import Asserted
+from gradlint.analysis.domain.paths import Path
+from gradlint.analysis.domain.state import Changes, Checkpoint, State
+from gradlint.analysis.domain.values import (
+    NONE,
+    Ambient,
+    Assumed,
+    Cells,
+    Class,
+    Cond,
+    Either,
+    Func,
+    Mark,
+    Marks,
+    Namespace,
+    Obj,
+    Reader,
+    Scope,
+    Value,
+    data,
+)
+from gradlint.core.events import Certainty, Event
+from gradlint.core.facts import Fact
+from gradlint.sources.launch import Launches, Zero
+from gradlint.syntax import tree
+
+M = TypeVar("M", bound=Mark)
+STEPS_PER_ENTRY = 40_000  # statements; past them, calls are no longer followed
+STEPS_PER_REHEARSAL = 500
+MARKS = object()
+RESULT = object()
+NO_MARKS = Marks()
+
+
+@dataclass(slots=True)
+class Arguments:
+    site: tree.Node
+    positional: list[Value] = field(default_factory=list)
+    keywords: dict[str, Value] = field(default_factory=dict)
+    spread: Value | None = None  # a `*` or `**` argument that could fill any parameter
+    reader: Reader | None = None  # runs at each `yield` of the function that is called
+
+    @property
+    def values(self) -> list[Value]:
+        return [*self.positional, *self.keywords.values(), *([self.spread] if self.spread else [])]
+
+    def role(self, fact: Fact, role: str) -> Value | None:
+        """The argument that plays a role which the fact names."""
+        for place in fact.roles.get(role, ()):
+            if isinstance(place, int) and place < len(self.positional):
+                return self.positional[place]
+            if isinstance(place, str) and place in self.keywords:
+                return self.keywords[place]
+        return None
+
+
+@dataclass(slots=True)
+class OpenLoop:
+    start: Checkpoint  # of the present round
+    continues: list[Changes] = field(default_factory=list)
+    breaks: list[Changes] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class OpenTry:
+    start: Checkpoint
+    last: tree.Node  # statement of its block
+    raises: list[Changes] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Frame:
+    scope: Scope
+    start: Checkpoint
+    function: Func | None = None
+    receiver: Value | None = None
+    owner: Class | None = None  # the class whose body is running
+    host: Scope | None = None  # of a comprehension: where `:=` binds
+    reader: Reader | None = None
+    returns: list[Changes] = field(default_factory=list)  # each holds its value, under `RESULT`
+    yields: list[tuple[Value, Ambient]] = field(default_factory=list)
+    paused: int = 0  # the length of the history at the last `yield`
+    loops: list[OpenLoop] = field(default_factory=list)
+    changed: dict[str, tuple[Value, Value]] = field(default_factory=dict)  # in place: from what, to what
+    tries: list[OpenTry] = field(default_factory=list)  # those that have a handler
+
+
+class Extent(NamedTuple):
+    """How much has happened so far."""
+
+    steps: int
+    marks: int
+    events: int
+
+
+@dataclass(slots=True)
+class Experience:
+    """What the calls of one function have come to."""
+
+    is_routine: bool = True
+    entries: int = 0
+    last_entry: int = 0  # by the time of its start
+    calls: int = 0
+    steps: int = 0
+
+
+@dataclass
+class Program:
+    """What all the machines of one run share."""
+
+    launches: Launches
+    load: Callable[[File], tree.File]
+    review: Callable[[History], Iterable[Event]]  # is shown each entry as it ends
+    events: list[tuple[Event, int | None]] = field(default_factory=list)  # with the cell that was running
+    called: set[tree.FunctionDef] = field(default_factory=set)
+    unpacked: set[tree.FunctionDef] = field(default_factory=set)  # those called whose bodies are in memory
+    transparent: dict[Hashable, bool] = field(default_factory=dict)  # what is known of decorators
+
+
+class Machine(ABC):
+    """The state of a run under one launch.
+
+    Expressions, statements and calls contain one another, so each reaches the others through the abstract
+    methods. `interpreter.py` fills those in.
+    """
+
+    def __init__(
+        self, program: Program, libraries: Libraries, launch: Zero | None = None, only_launch: bool = True
+    ) -> None:
+        self.program = program
+        self.libraries = libraries
+        self.launch = launch
+        self.launch_certainty = Certainty.ALWAYS if only_launch else Certainty.SOMETIMES
+        self.state = State()
+        self.modules: dict[File, Namespace] = {}
+        self.functions: dict[tree.FunctionDef, Func] = {}  # all that have been defined
+        self.experience: dict[tree.FunctionDef, Experience] = {}
+        self.frames: list[Frame] = []
+        self.begin(None)
+
+    @abstractmethod
+    def evaluate(self, node: tree.Node, /) -> Value: ...
+
+    @abstractmethod
+    def deferred(self, node: tree.Node, /) -> Value:
+        """As `evaluate`, but a generator is left `Pending`."""
+
+    @abstractmethod
+    def run(self, block: tree.Block, /) -> bool:
+        """Says whether control can reach the block's end."""
+
+    @abstractmethod
+    def assign(self, target: tree.Node, value: Value, /, is_rebinding: bool = False) -> None: ...
+
+    @abstractmethod
+    def read(self, holder: Value, name: str, site: tree.Node, /) -> Value: ...
+
+    @abstractmethod
+    def call(self, callee: Value, args: Arguments, /) -> Value: ...
+
+    @abstractmethod
+    def method(self, receiver: Value, name: str, args: Arguments, /) -> Value: ...
+
+    def bind(self, name: str, value: Value) -> None:
+        scope = self.frame.scope
+        self.state.set(scope.outer.get(name, scope).cells, name, value)
+
+    def begin(self, script: File | None) -> None:
+        self.script = script
+        self.cell: int | None = None
+        self.world = Obj(attrs=Cells([(Assumed, Assumed(paths.ANYWHERE)), (Ambient, Ambient())]))
+        self.history = History(self.modules)
+        self.steps = 0
+        self.repeats = 1  # how many times over the open loops run their bodies
+        self.last_return: tree.Node | None = None
+        self.importing = False
+        self.is_in_a_script = False
+
+    @property
+    def frame(self) -> Frame:
+        return self.frames[-1]
+
+    @property
+    def extent(self) -> Extent:
+        return Extent(self.steps, len(self.history), len(self.program.events))
+
+    @property
+    def exhausted(self) -> bool:
+        return self.steps > STEPS_PER_ENTRY
+
+    @property
+    def path(self) -> Path:
+        return self.world.attrs[Assumed].path  # type: ignore[attr-defined, no-any-return]
+
+    @path.setter
+    def path(self, path: Path) -> None:
+        if path is not self.path:
+            self.state.set(self.world.attrs, Assumed, Assumed(path))
+
+    @property
+    def ambient(self) -> Ambient:
+        return self.world.attrs[Ambient]  # type: ignore[return-value]
+
+    @ambient.setter
+    def ambient(self, ambient: Ambient) -> None:
+        self.state.set(self.world.attrs, Ambient, ambient)
+
+    @contextmanager
+    def under(self, ambient: Ambient) -> Iterator[None]:
+        before, self.ambient = self.ambient, ambient
+        yield
+        self.ambient = before
+
+    @contextmanager
+    def entering(self, frame: Frame) -> Iterator[Frame]:
+        self.frames.append(frame)
+        try:
+            yield frame
+        finally:
+            self.frames.pop()
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """What runs inside has a history and a budget of its own, and is then undone."""
+        before, start = (self.history, self.steps, self.last_return), self.state.checkpoint()
+        self.history, self.steps = History(self.modules), STEPS_PER_ENTRY - STEPS_PER_REHEARSAL
+        try:
+            yield
+        finally:
+            self.state.undo(start)
+            self.history, self.steps, self.last_return = before
+
+    def emit(self, event: Event) -> None:
+        # A module's top level is an entry of its own; only a launch can make it run differently.
+        if not self.importing or self.launch:
+            self.program.events.append((event, self.cell))
+
+    def mark(self, target: Obj, mark: Mark) -> None:
+        earlier = cast(Marks, target.attrs.setdefault(MARKS, NO_MARKS)).marks
+        self.state.set(target.attrs, MARKS, Marks((*earlier, mark)))
+        self.history.add(mark, target)
+
+    def record(self, mark: Mark, target: Obj | None = None) -> None:
+        """Note something that only the checks will ask about."""
+        self.history.add(mark, target)
+
+    def note_assertion(self, site: tree.Node) -> None:
+        if self.history.has_left_zeros:  # nothing else asks, and assertions are everywhere
+            self.record(Asserted(site, self.path))
+
+    def marks(self, target: Obj, kind: type[M]) -> list[M]:
+        """The object's marks of one kind that may hold on the present path, oldest first."""
+        if MARKS not in target.attrs:
+            return []
+        every = cast(Marks, target.attrs[MARKS]).marks
+        found = [
+            mark for mark in every if isinstance(mark, kind) and not paths.contradicts(mark.path, self.path)
+        ]
+        return sorted(found, key=lambda mark: mark.time)
+
+    @property
+    def function(self) -> Func | None:
+        """The innermost that is running."""
+        return next((frame.function for frame in reversed(self.frames) if frame.function), None)
+
+    def mentions(self, words: frozenset[str]) -> bool:
+        """Whether the running function, or the top level of the running file, has one of the words."""
+        if function := self.function:
+            return function.node.has(words)
+        code = [
+            s for s in self.frame.scope.module.body if not isinstance(s, (tree.FunctionDef, tree.ClassDef))
+        ]
+        return tree.mentions(words, code)
+
+    def each_option(self, value: Either, run: Callable[[Value], Value]) -> Value:
+        """What happens to one option does not happen in the same run as what happens to another."""
+
+        def assuming(option: Value) -> Value:
+            self.path |= {(paths.Equals(value, option), True)}
+            return run(option)
+
+        possible = [each for each in value.options if each != NONE]
+        possible = [
+            each for each in possible if (paths.Equals(value, each), False) not in self.path
+        ] or possible
+        if len(possible) == 1:
+            return run(possible[0])
+        chosen = [each for each in possible if (paths.Equals(value, each), True) in self.path]
+        return self.either(*(partial(assuming, each) for each in chosen or possible))
+
+    def path_given(self, option: Value) -> Path:
+        """The path, without the assumption that this option of a value is the one."""
+        return frozenset(
+            (claim, truth)
+            for claim, truth in self.path
+            if not (isinstance(claim, paths.Equals) and claim.constant is option)
+        )
+
+    def either(self, *arms: Callable[[], Value]) -> Value:
+        """The joined results of alternatives, each run from the present state."""
+        if len(arms) == 1:
+            return arms[0]()
+        results: list[Value] = []
+
+        def collecting(arm: Callable[[], Value]) -> Callable[[], bool]:
+            def run() -> bool:
+                results.append(arm())
+                return True
+
+            return run
+
+        self.state.fork(*map(collecting, arms))
+        return join_all(results) if results else data()
+
+
+class Libraries(Protocol):
+    """What Python's semantics ask about values that are not Python's own. None leaves a case to Python."""
+
+    def is_library(self, module: str) -> bool: ...
+
+    def describes(self, qualified: str) -> bool: ...
+
+    def unimported(self, name: str) -> str | None:
+        """What a name means in a fragment that leaves out its imports."""
+
+    def is_module(self, type_name: str) -> bool: ...
+
+    def is_manager(self, qualified: str) -> bool:
+        """Whether it serves as a decorator without being called."""
+
+    def passes_items_on(self, qualified: str) -> bool:
+        """Whether it wraps an iterable, as a progress bar does."""
+
+    def call(self, m: Machine, callee: Value, args: Arguments) -> Value:
+        """Of anything whose code is not in the source."""
+
+    def method(self, m: Machine, receiver: Value, name: str, args: Arguments) -> Value | None:
+        """Comes before the receiver's own methods."""
+
+    def inherited(self, m: Machine, receiver: Obj | Class, name: str, args: Arguments) -> Value:
+        """A method that the source does not define."""
+
+    def entering(self, m: Machine, function: Func, site: tree.Node) -> None: ...
+
+    def returned(self, value: Value, site: tree.Node, function_name: str) -> Value: ...
+
+    def constructed(self, m: Machine, made: Obj, site: tree.Node) -> None: ...
+
+    def attribute(self, m: Machine, holder: Value, name: str, site: tree.Node) -> Value | None: ...
+
+    def set_attribute(self, m: Machine, holder: Value, name: str, value: Value, site: tree.Node) -> None:
+        """On anything but a class, a namespace or a record."""
+
+    def items_in(self, m: Machine, holder: Obj) -> list[Value]: ...
+
+    def item(self, m: Machine, holder: Value, key: Hashable, site: tree.Node) -> Value | None: ...
+
+    def set_item(self, m: Machine, holder: Value, key: Hashable, value: Value, site: tree.Node) -> Value:
+        """Gives what the holder now is."""
+
+    def operate(self, m: Machine, name: str, operands: Sequence[Value], site: tree.Node) -> Value: ...
+
+    def compare(
+        self, m: Machine, operator: str, left: Value, right: Value, site: tree.Node
+    ) -> Value | None: ...
+
+    def truth(self, value: Obj) -> Cond | None: ...
+
+    def assumed_in(self, m: Machine, arm: tree.Block, other: tree.Block) -> Path:
+        """What the code in the two arms of an `if` tells about its test."""
+
+    def shown(self, m: Machine, value: Value, site: tree.Node) -> None:
+        """A value is printed or formatted."""
+
+    def discarded(self, m: Machine, value: Value, call: tree.Call) -> None:
+        """A call is a statement of its own."""

@@ -1,0 +1,82 @@
+"""Reading and writing attributes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gradlint.analysis.domain.joins import join_all, unwrapped
+from gradlint.analysis.domain.values import (
+    NONE,
+    Class,
+    Cond,
+    Either,
+    Func,
+    Map,
+    Namespace,
+    Obj,
+    Ref,
+    Source,
+    Super,
+    Value,
+    options,
+    unknown,
+)
+from gradlint.analysis.python import generators, imports
+from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.syntax import tree
+
+
+def read(m: Machine, holder: Value, name: str, site: tree.Node) -> Value:
+    if type(holder) is Obj and not holder.wraps and (found := own(m, holder, name, site)):
+        return found
+    if found := m.libraries.attribute(m, holder, name, site):
+        return found
+    match holder:
+        case Obj():
+            return holder.part(name)
+        case Ref():
+            return Ref(f"{holder.name}.{name}")
+        case Namespace():
+            return generators.forced(m, imports.member(m, holder, name))
+        case Class() | Super():
+            return own(m, holder, name, site) or unknown()
+        case Map() if holder.is_record and name in holder.cells:
+            return holder.cells[name]
+        case Cond():
+            return holder
+        case Either():
+            return join_all(read(m, each, name, site) for each in holder.options if each != NONE)
+    return unknown()
+
+
+def own(m: Machine, holder: Obj | Class | Super, name: str, site: tree.Node) -> Value | None:
+    """An attribute that the source sets or defines, bound as Python binds it."""
+    if isinstance(holder, Obj) and (name in holder.attrs or not holder.cls):
+        return holder.attrs.get(name)
+    receiver = holder.receiver if isinstance(holder, Super) else holder
+    cls = receiver if isinstance(receiver, Class) else receiver.cls if isinstance(receiver, Obj) else None
+    classes = [cls, *cls.ancestors] if cls else []
+    if isinstance(holder, Super):
+        after = holder.after
+        classes = classes[classes.index(after) + 1 :] if after in classes else after.ancestors
+    found = next((each.cells[name] for each in classes if name in each.cells), None)
+    if isinstance(receiver, Obj) and receiver.source is Source.COMPUTED and not isinstance(found, Func):
+        return None  # it was made out of sight, so the class's default may not hold
+    if not isinstance(found, Func) or found.kind == "staticmethod":
+        return found
+    if found.kind == "classmethod":
+        return replace(found, receiver=cls)
+    if isinstance(receiver, Class):
+        return found
+    bound = Func(found.node, found.scope, found.owner, found.kind, found.managers, receiver, found.defaults)
+    return m.call(bound, Arguments(site)) if found.kind == "property" else bound
+
+
+def write(m: Machine, holder: Value, name: str, value: Value, site: tree.Node) -> None:
+    for target in options(unwrapped(holder)):
+        if isinstance(target, (Class, Map)):
+            m.state.set(target.cells, name, value)
+        elif isinstance(target, Namespace):
+            m.state.set(target.scope.cells, name, value)
+        else:
+            m.libraries.set_attribute(m, target, name, value, site)

@@ -1,0 +1,130 @@
+"""Running statements. Each runner says whether control can reach the next statement."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from gradlint.analysis.domain import paths, structure
+from gradlint.analysis.domain.values import NEVER, Value
+from gradlint.analysis.python import (
+    aliases,
+    calls,
+    conditions,
+    containers,
+    definitions,
+    expressions,
+    imports,
+    loops,
+    managers,
+    members,
+    unwinding,
+)
+from gradlint.analysis.python.machine import Machine
+from gradlint.syntax import tree
+
+
+def run(m: Machine, block: tree.Block) -> bool:
+    for statement in block:
+        m.steps += 1
+        if not RUNNERS.get(type(statement), _expression)(m, statement):
+            return False
+    return True
+
+
+def assign(m: Machine, target: tree.Node, value: Value, is_rebinding: bool = False) -> None:
+    match target:
+        case tree.Name():
+            m.bind(target.id, value)
+        case tree.Attribute():
+            members.write(m, m.evaluate(target.value), target.name, value, target)
+        case tree.Subscript():
+            holder = m.evaluate(target.value)
+            if is_rebinding and structure.weight_owner(holder):
+                return
+            changed = containers.store(m, holder, m.evaluate(target.index), value, target)
+            aliases.rebind(m, target.value, holder, changed)
+        case tree.Sequence():
+            star = next((n for n, item in enumerate(target.items) if isinstance(item, tree.Starred)), None)
+            for item, part in zip(
+                target.items, containers.unpack(m, value, len(target.items), star), strict=True
+            ):
+                assign(m, item.value if isinstance(item, tree.Starred) else item, part)
+
+
+def _expression(m: Machine, node: tree.Node) -> bool:
+    value = m.evaluate(node)
+    if isinstance(node, tree.Call):
+        m.libraries.discarded(m, value, node)
+    return value is not NEVER
+
+
+def _if(m: Machine, node: tree.If) -> bool:
+    test = conditions.test(m, node.test)
+    if any(getattr(last, "kind", "") == "raise" for last in (*node.then[-1:], *node.otherwise[-1:])):
+        m.note_assertion(node)
+    if isinstance(test, bool):
+        return run(m, node.then if test else node.otherwise)
+
+    def arm(assumptions: paths.Path, block: tree.Block, other: tree.Block) -> bool:
+        m.path |= assumptions | m.libraries.assumed_in(m, block, other)
+        return run(m, block)
+
+    return m.state.fork(
+        partial(arm, test.if_true, node.then, node.otherwise),
+        partial(arm, test.if_false, node.otherwise, node.then),
+    )
+
+
+def _jump(m: Machine, node: tree.Jump) -> bool:
+    if node.kind == "raise":
+        unwinding.note_raise(m)
+    elif m.frame.loops:
+        loop = m.frame.loops[-1]
+        (loop.breaks if node.kind == "break" else loop.continues).append(m.state.changes(loop.start))
+    return False
+
+
+def _return(m: Machine, node: tree.Return) -> bool:
+    value = m.evaluate(node.value)
+    if function := m.frame.function:
+        value = m.libraries.returned(containers.settled(m, value), node, function.node.name)
+    calls.note_return(m, value)
+    m.last_return = node
+    return False
+
+
+def _outer(m: Machine, node: tree.Outer) -> bool:
+    for name in node.names:
+        scope = m.frame.scope
+        while scope.parent and (node.is_global or name not in scope.cells):
+            scope = scope.parent
+        m.frame.scope.outer[name] = scope
+    return True
+
+
+def _import(m: Machine, node: tree.Import) -> bool:
+    imports.run(m, node)
+    return True
+
+
+def _definition(m: Machine, node: tree.FunctionDef | tree.ClassDef) -> bool:
+    m.bind(node.name, definitions.define(m, node))
+    return True
+
+
+RUNNERS: dict[type, Callable[[Machine, Any], bool]] = {
+    tree.Assign: lambda m, node: expressions.assignment(m, node, is_statement=True) is not NEVER,
+    tree.Declare: lambda m, node: True,
+    tree.If: _if,
+    tree.Loop: lambda m, node: loops.run(m, node),
+    tree.Jump: _jump,
+    tree.Return: _return,
+    tree.With: lambda m, node: managers.run_with(m, node),
+    tree.Try: lambda m, node: unwinding.run_try(m, node),
+    tree.Outer: _outer,
+    tree.Import: _import,
+    tree.FunctionDef: _definition,
+    tree.ClassDef: _definition,
+}

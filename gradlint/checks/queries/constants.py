@@ -1,0 +1,29 @@
+"""Telling a constant that belongs in a loss from a term that has lost its gradient."""
+
+from gradlint.analysis.domain.marks import Differentiation
+from gradlint.analysis.domain.values import Node
+from gradlint.checks.queries import graph
+from gradlint.checks.queries.training import Training
+
+
+def is_meant(t: Training, backward: Differentiation, total: Node, term: Node, cut: Node) -> bool:
+    """Whether the cut value is older than the step that adds it to `total`, and so was never part of it."""
+    earlier = (each for each in t.passes if each.site is backward.site and each.time < backward.time)
+    if any(cut.inputs and set(cut.inputs) <= set(t.attached(each.loss)) for each in earlier):
+        return True  # an earlier step's loss, as in a running baseline
+    is_baseline = total.effect == "subtract" and term is total.inputs[-1] and term.effect != "scale"
+    if is_baseline and (this := t.history.round_of(total.time, backward.time)) and this.loop:
+        return cut.time < max(this.loop.start, _training_began(t, backward, total))
+    is_penalty = all(node.effect not in ("layer", "unknown") for node in graph.behind(cut))
+    return cut.time < _training_began(t, backward, total) and (is_baseline or not is_penalty)
+
+
+def _training_began(t: Training, backward: Differentiation, total: Node) -> int:
+    """The start of the outermost loop that trains one and the same model, or of a call that recurs."""
+    born = max((each.born for each in t.sources(total) if each.is_module and not each.parent), default=0)
+    loops = (
+        each.loop for each in t.history.rounds if each.loop and total.time in each and backward.time in each
+    )
+    call = max((time for time in t.history.repeated_calls if time < total.time), default=0)
+    first = min((each.start for each in loops if each.start > born), default=0)
+    return first or call

@@ -1,0 +1,315 @@
+"""What a history says about training: which modules are frozen, and which optimizers hold and step them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from enum import IntEnum
+from functools import cache, cached_property
+from typing import TypeVar
+
+from gradlint.analysis.domain import paths, structure
+from gradlint.analysis.domain.history import History
+from gradlint.analysis.domain.marks import (
+    Adopted,
+    BackwardPass,
+    Called,
+    Copied,
+    Differentiation,
+    Escaped,
+    GradRead,
+    Loaded,
+    Optimizes,
+    Stepped,
+    Trainable,
+    Written,
+    Zeroed,
+)
+from gradlint.analysis.domain.values import NONE, Mark, Node, Obj, Param, Source
+from gradlint.analysis.libraries import building, kinds, tensors
+from gradlint.checks.queries import graph
+from gradlint.checks.queries.common import Moment, may, must
+from gradlint.core import facts
+
+M = TypeVar("M", bound=Mark)
+
+
+class Holds(IntEnum):
+    NO = 0
+    MAYBE = 1
+    SOME = 2
+    ALL = 3
+
+
+class Training:
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.certain = graph.Certain()
+        self.above: Callable[[Obj], list[Obj]] = cache(structure.above)
+        self.holds: Callable[[Obj, Obj], Holds] = cache(self._holds)
+        self.attached: Callable[[Node | None], list[Node]] = cache(graph.attached)
+        self.sources: Callable[[Node | None], list[Obj]] = cache(self._sources)
+        self.consumers: Callable[[Differentiation], list[Obj]] = cache(self._consumers)
+        self._indexes: dict[type, tuple[dict[Obj, list[Mark]], dict[Obj, list[Mark]]]] = {}
+
+    @cached_property
+    def passes(self) -> list[BackwardPass]:
+        return self.history.every(BackwardPass)
+
+    @property
+    def is_whole_program(self) -> bool:
+        """Whether what the history lacks did not happen."""
+        return self.history.is_script and self.history.is_complete
+
+    def has_word(self, *words: str) -> bool:
+        """Whether one stands in the project's files that have been imported."""
+        return any(not module.words.isdisjoint(words) for module in self.history.modules.values())
+
+    def mentions(self, word: str, in_part: bool = False) -> int:
+        """How often an attribute or a literal in those files is this word, or holds it."""
+        return sum(
+            count
+            for module in self.history.modules.values()
+            if word in module.words or (in_part and any(word in each for each in module.words))
+            for text, count in module.mentions.items()
+            if text == word or (in_part and word in text)
+        )
+
+    # Modules
+
+    def on(self, kind: type[M], module: Obj) -> list[M]:
+        """The marks on a module, and on those that contain it."""
+        return [mark for each in self.above(module) for mark in self._index(kind)[0].get(each, ())]  # type: ignore[misc]
+
+    def near(self, kind: type[M], module: Obj) -> list[M]:
+        """The same, and the marks on its parts and on what may be one of them."""
+        return [*self.on(kind, module), *self._index(kind)[1].get(module, ()), *self._vague(kind, module)]  # type: ignore[list-item]
+
+    def _index(self, kind: type[Mark]) -> tuple[dict[Obj, list[Mark]], dict[Obj, list[Mark]]]:
+        if kind not in self._indexes:
+            own, inside = self._indexes[kind] = {}, {}
+            for mark, target in self.history.targets(kind):
+                own.setdefault(target, []).append(mark)
+                for holder in self.above(target)[1:]:
+                    inside.setdefault(holder, []).append(mark)
+        return self._indexes[kind]
+
+    def _vague(self, kind: type[Mark], module: Obj) -> Iterable[Mark]:
+        for target, marks in self._index(kind)[0].items():
+            if (target.is_module or kind is not Escaped) and self._may_be_alias(target, module):
+                yield from marks
+
+    def _may_be_alias(self, one: Obj, other: Obj) -> bool:
+        if one in self.above(other) or other in self.above(one):
+            return False
+        for mine, theirs in ((one, other), (other, one)):
+            root, *inner = structure.lineage(mine)
+            if _is_lost(root):
+                return True
+            # An attribute that the source does not set, or an unknown index, may lead to any other part.
+            is_vague = any(each.label[:2] in ("()", "[?") for each in inner) or not theirs.parent
+            if inner and is_vague and root in self.above(theirs):
+                return True
+        return one.parent is not None and kinds.may_be_same(one, other) and other.parent is not None
+
+    def overlap(self, one: Obj, other: Obj) -> bool:
+        return one in self.above(other) or other in self.above(one) or self._may_be_alias(one, other)
+
+    def wraps(self, unknown: Obj, part: Obj) -> bool:
+        """Whether unknown code made it of a model that has this part, and whose `forward` is in sight."""
+        given = structure.lineage(unknown)[0].attrs.get(structure.HOLDS)
+        return any(each.cls and each in self.above(part)[1:] for each in structure.modules_in(given or NONE))
+
+    def is_in_sight(self, module: Obj, *moments: Moment) -> bool:
+        """Whether the entry made the module and, on the way to the moments, showed it to no unknown code."""
+        is_made = all(not _is_lost(each) for each in self.above(module) if not each.parent)
+        is_shown = any(may(each, *moments) for each in self.near(Escaped, module))
+        return is_made and module.born > self.history.start and not is_shown
+
+    def is_made_for(self, call: Called, layer: Obj) -> bool:
+        """Whether the `forward` that calls the layer has built it, and no older module keeps it."""
+        began = call.forward_began
+        return began is not None and all(each.born > began for each in self.above(layer))
+
+    def is_fresh(self, module: Obj) -> bool:
+        """Whether it has weights, which keep their random values unless they are trained."""
+        has_weights = module.type == structure.PARAMETER or facts.has_trait(module.type, "has-weights")
+        return (
+            has_weights
+            and module.source is Source.BUILT
+            and not (module.parent or self.on(Copied, module))
+            and all(load.time < module.born or load in self._resumes for load in self.near(Loaded, module))
+            and all(mark.is_random for mark in self.near(Written, module))
+        )
+
+    @cached_property
+    def _resumes(self) -> set[Loaded]:
+        """The loads of a whole model that a first run goes without."""
+        return {
+            load
+            for load, module in self.history.targets(Loaded)
+            if load.is_exact
+            and self.held(module, self.optimizers) is Holds.ALL
+            and (load.may_fail or not any(must(load, each) for each in self.passes))
+        }
+
+    def may_be_frozen(self, module: Obj) -> bool:
+        return any(not mark.value for mark in self.near(Trainable, module))
+
+    def freeze(self, module: Obj, now: Moment) -> Trainable | None:
+        """What has surely frozen all of the module by now."""
+        freezes = [m for m in self.on(Trainable, module) if m.value is False and m.whole and must(m, now)]
+        last = max((mark for mark in freezes if mark.time < now.time), key=lambda m: m.time, default=None)
+        if last is None:
+            return None
+        holders = self.above(next(target for mark, target in self.history.targets(Trainable) if mark is last))
+        changes: list[Mark] = [
+            *(mark for mark in self.near(Trainable, module) if mark.value is not False or not mark.whole),
+            *self.near(Escaped, module),
+            *(
+                m
+                for m in self.near(Adopted, module)
+                if self.overlap(m.child, module) and m.child not in holders
+            ),
+        ]
+        # In a loop, a later change comes before the next round.
+        end = loop.end if (loop := self.history.loop_of(now.time)) else now.time
+        return None if any(last.time < each.time < end and may(each, last) for each in changes) else last
+
+    def name(self, module: Obj) -> str:
+        for owner in module.owners:
+            for label, child in structure.children(owner):
+                if child is module and not label.isdigit():
+                    return f"`{label}`"
+        if module.variable and not module.label.isidentifier():
+            return f"`{module.variable[1]}`"
+        if holder := next((each for each in self.above(module)[1:] if each.variable), None):
+            return f"`{module.label}`" if module.label.isidentifier() else f"a layer of {self.name(holder)}"
+        kind = module.cls.node.name if module.cls else module.label or module.type.rpartition(".")[2]
+        return f"`{kind}`" if kind.isidentifier() else "a module"
+
+    def place(self, module: Obj) -> Mark | None:
+        """Where it becomes another module's attribute."""
+        return next(iter(module.owners.values()), None)
+
+    # Optimizers
+
+    def settings(self, optimizer: Obj) -> list[Optimizes]:
+        return [mark for mark in self.history.every(Optimizes) if mark.optimizer is optimizer]
+
+    @cached_property
+    def optimizers(self) -> list[Obj]:
+        """Those that are made or stepped."""
+        marks: list[Optimizes | Stepped] = [*self.history.every(Optimizes), *self.history.every(Stepped)]
+        return list(dict.fromkeys(mark.optimizer for mark in marks))
+
+    def steps(self, optimizer: Obj) -> list[Stepped]:
+        return [mark for mark in self.history.every(Stepped) if mark.optimizer is optimizer]
+
+    def _holds(self, optimizer: Obj, source: Obj) -> Holds:
+        settings = self.settings(optimizer)
+        found = [Holds.MAYBE if not settings or any(each.is_open for each in settings) else Holds.NO]
+        for setting in settings:
+            found += [self._covers(each, source) for each in setting.parameters]
+            found += [Holds.ALL for node in setting.tensors if source in self.sources(node)]
+        return max(found)
+
+    def _covers(self, parameter: Param, module: Obj) -> Holds:
+        if parameter.owner in self.above(module):
+            is_all = not (parameter.name or parameter.picked or is_selected(parameter))
+            return Holds.ALL if is_all or module.type == structure.PARAMETER else Holds.SOME
+        if module in self.above(parameter.owner):
+            return Holds.SOME
+        return Holds.MAYBE if self._may_be_alias(parameter.owner, module) else Holds.NO
+
+    def held(self, module: Obj, optimizers: Iterable[Obj]) -> Holds:
+        return max((self.holds(each, module) for each in optimizers), default=Holds.NO)
+
+    def clears(self, zeroed: Zeroed, optimizer: Obj) -> bool:
+        """Whether it surely clears all that the optimizer would apply."""
+        owners = [each.owner for setting in self.settings(optimizer) for each in setting.parameters]
+        return zeroed.subject is optimizer or (
+            bool(owners) and all(zeroed.subject in self.above(owner) for owner in owners)
+        )
+
+    def may_clear(self, zeroed: Zeroed, optimizer: Obj) -> bool:
+        subject = zeroed.subject
+        if subject is None or subject is optimizer or not self.settings(optimizer):
+            return True
+        if not (settings := self.settings(subject)):
+            return not subject.is_module or self.holds(optimizer, subject) > Holds.NO
+        return any(self.holds(optimizer, p.owner) or s.is_open for s in settings for p in s.parameters)
+
+    def _consumers(self, backward: Differentiation) -> list[Obj]:
+        """The optimizers that may apply what this line computes."""
+        same = [each for each in self.passes if each.site is backward.site]
+        found = [each for each in self.optimizers if self.on(Escaped, each)] if same else []
+        for step in self.history.every(Stepped):
+            earlier = [each for each in same if each.time < step.time and may(each, step)]
+            if earlier and step.optimizer not in found:
+                zeroes = self.history.between(Zeroed, earlier[-1].time, step.time)
+                if not any(self.clears(z, step.optimizer) and must(z, earlier[-1], step) for z in zeroes):
+                    found.append(step.optimizer)
+        return found
+
+    # Tensors
+
+    def _sources(self, root: Node | None) -> list[Obj]:
+        return list(dict.fromkeys(node.source for node in self.attached(root) if node.source))
+
+    def reaches(self, backward: Differentiation, module: Obj) -> bool:
+        """Whether a part of the module, or a model that contains it, is attached to the loss."""
+        return any(
+            each in self.above(module) or module in self.above(each) for each in self.sources(backward.loss)
+        )
+
+    def trained_after(self, mark: Mark, module: Obj) -> BackwardPass | None:
+        later = (each for each in self.passes if each.time > mark.time and may(each, mark))
+        return next((each for each in later if self.reaches(each, module)), None)
+
+    def may_require_grad(self, node: Node, now: Moment) -> bool:
+        """Whether the node has a graph of its own, whatever its inputs are."""
+        if node.source is None:
+            return False
+        if node.effect == "given" or (node.effect == "unknown" and not node.inputs):
+            return not self._is_batch(node.source, now) and not self.freeze(node.source, node)
+        return not self.freeze(node.source, node)
+
+    def requires_grad(self, node: Node) -> bool:
+        """Whether it surely has."""
+        source = node.source
+        if source is None or node.effect not in ("layer", "weight", "leaf") or self.may_be_frozen(source):
+            return False
+        if source.type == tensors.LEAF:
+            return True
+        if building.WEIGHTLESS in source.attrs:
+            return False
+        return self.held(source, self.optimizers) >= Holds.SOME or (
+            self.is_fresh(source) and self.is_in_sight(source)
+        )
+
+    def _is_batch(self, value: Obj, now: Moment) -> bool:
+        """An unknown item that the training loop goes over is data."""
+        this = self.history.round_of(now.time)
+        parts = structure.lineage(value)
+        is_item = any(each.label.startswith("[?") and this and each.born < this.start for each in parts)
+        return is_item and not any(each.is_module for each in parts)
+
+    @cached_property
+    def reads_tensor_gradients(self) -> bool:
+        return any(mark.result for mark in self.history.every(GradRead))
+
+
+def is_selected(parameter: Param) -> bool:
+    """Whether it has passed a test, other than of `requires_grad`."""
+    return any(not isinstance(claim, paths.Guard) for claim, _ in parameter.passed)
+
+
+def is_filtered(parameter: Param) -> bool:
+    return (paths.Guard(parameter.identity, "requires_grad"), True) in parameter.passed
+
+
+def _is_lost(root: Obj) -> bool:
+    """Whether an object could be any other: nothing says where it was made, or it was made of modules."""
+    if root.source is Source.GIVEN:
+        return not root.cls
+    return root.source is Source.COMPUTED and (not root.type or structure.HOLDS in root.attrs)
