@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
+from typing import TypeVar, cast
 
 from gradlint.core import data
 
+F = TypeVar("F", bound=Callable[..., object])
 # The effects that make a term of a loss, and those that carry one on towards `backward`.
 SUMS = ("add", "subtract", "stack")
 LINEAR = (*SUMS, "scale", "reduce", "convert")
@@ -66,15 +68,22 @@ class Library:
 
 
 _own: list[Library] = []
+_caches: list[Callable[[], None]] = []
 
 
 def use(own: Sequence[Library]) -> None:
     """From now on know these libraries too, ahead of the built-in ones."""
     if list(own) != _own:
         _own[:] = own
-        for lookup in globals().values():
-            if hasattr(lookup, "cache_clear") and lookup is not built_in:
-                lookup.cache_clear()
+        for forget in _caches:
+            forget()
+
+
+def cached(lookup: F) -> F:
+    """Keep its answers for as long as the same facts are in force."""
+    keeping = cache(lookup)
+    _caches.append(keeping.cache_clear)
+    return cast(F, keeping)
 
 
 @cache
@@ -86,12 +95,12 @@ def built_in() -> list[Library]:
     ]
 
 
-@cache
+@cached
 def every() -> list[Fact]:
     return [fact for library in (*_own, *built_in()) for fact in library.facts]
 
 
-@cache
+@cached
 def packages() -> frozenset[str]:
     """The top-level packages that the facts describe."""
     return frozenset(package for library in (*_own, *built_in()) for package in library.packages)
@@ -107,7 +116,7 @@ def is_library(module: str) -> bool:
     return package in packages() or package in sys.stdlib_module_names
 
 
-@cache
+@cached
 def for_call(qualified: str) -> Fact | None:
     """The first fact, in file order, about a function, class or `Class.method`."""
     close = (
@@ -118,29 +127,29 @@ def for_call(qualified: str) -> Fact | None:
     return next((fact for fact in close if fact.covers(qualified)), None)
 
 
-@cache
+@cached
 def _patterns(package: str) -> list[tuple[str, str, Fact]]:
     """The plain ends of those that may start with this name."""
     every_one = ((*_plain_ends(pattern), fact) for fact in _newest() for pattern in fact.calls)
     return [each for each in every_one if f"{package}.".startswith(each[0][: len(package) + 1])]
 
 
-@cache
+@cached
 def for_method(name: str) -> Fact | None:
     return next((fact for fact in _newest() if name in fact.methods), None)
 
 
-@cache
+@cached
 def _newest() -> list[Fact]:
     return [fact for fact in every() if not fact.versions]
 
 
-@cache
+@cached
 def _limited() -> list[Fact]:
     return [fact for fact in every() if fact.versions]
 
 
-@cache
+@cached
 def by_release(qualified: str, method: str) -> list[Fact]:
     """The fact about a call, after those that go ahead of it in some releases."""
     usual = for_call(qualified) or for_method(method)
@@ -150,41 +159,41 @@ def by_release(qualified: str, method: str) -> list[Fact]:
     return [*(fact for fact in limited if every().index(fact) < every().index(usual)), usual]
 
 
-@cache
+@cached
 def for_operation(name: str) -> Fact | None:
     return next((fact for fact in every() if name in fact.operations), None)
 
 
-@cache
+@cached
 def of_operation(name: str) -> str:
     """The effect of a tensor operation or attribute; most just compute."""
     fact = for_operation(name)
     return fact.effect if fact else "compute"
 
 
-@cache
+@cached
 def has_trait(name: str, trait: str) -> bool:
     """Whether an operation, or a class by its qualified name, has the trait."""
     fact = for_call(name) if "." in name else for_operation(name)
     return fact is not None and trait in fact.traits
 
 
-@cache
+@cached
 def of_attribute(name: str) -> str:
     return next((fact.effect for fact in every() if name in fact.attributes), "")
 
 
-@cache
+@cached
 def with_effect(effect: str) -> list[Fact]:
     return [fact for fact in every() if fact.effect == effect]
 
 
-@cache
+@cached
 def keywords(effect: str) -> frozenset[str]:
     return frozenset(name for fact in with_effect(effect) for name in fact.keywords)
 
 
-@cache
+@cached
 def words(*effects: str) -> frozenset[str]:
     """The names by which source code would mention these effects."""
     return frozenset(
@@ -195,7 +204,7 @@ def words(*effects: str) -> frozenset[str]:
     )
 
 
-@cache
+@cached
 def unimported(name: str) -> str | None:
     """What a name means in a fragment that leaves out its imports, if it is a library's own."""
     if name in packages():

@@ -6,8 +6,8 @@ import re
 
 import libcst as cst
 
+from gradlint.checks.faults import Fault
 from gradlint.core import facts
-from gradlint.core.events import Fault
 from gradlint.core.finding import Edit
 from gradlint.fixes import names
 from gradlint.fixes.code import Code, Files, called, expect, require

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import libcst as cst
 
+from gradlint.checks.faults import Fault
 from gradlint.core import facts
-from gradlint.core.events import Certainty, WeightUse
 from gradlint.fixes import names
 from gradlint.fixes.code import DEFERRING, Files, Place, called, expect, require
 from gradlint.fixes.proposal import Proposal
@@ -17,9 +17,9 @@ STATISTICS = ("abs", "detach", "max", "mean", "min", "norm", "std", "sum", "var"
 NUMBERS = ("item", "tolist")
 
 
-def gather(files: Files, use: WeightUse) -> Proposal:
-    require(use.how in ("size", "compute") and use.certainty is not Certainty.UNSETTLED and use.can_gather)
-    site = files.at(use.site)
+def gather(files: Files, fault: Fault) -> Proposal:
+    require(fault.message in ("size", "compute") and fault.is_clear_cut)
+    site = files.at(fault.site)
     code, line, weight = site.code, site.own_line(), _weight(site.node)
     require(_is_a_path(weight) and "\n" not in code.text(weight))
     statement = expect(line.node, cst.SimpleStatementLine).body[0]

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from gradlint.core.events import GradUse
+from gradlint.analysis.domain.marks import GradUse
+from gradlint.checks.faults import Fault
 from gradlint.fixes.code import COMPREHENSIONS, DEFERRING, Doubt, Files, Place, called, expect, require, walk
 from gradlint.fixes.names import bound_by
 from gradlint.fixes.proposal import Proposal
@@ -15,7 +16,9 @@ IGNORE_POSITIONS = ("sum", "max", "min", "any", "all", "set", "dict")
 KEEP_POSITIONS = ("append", "extend", "insert")
 
 
-def guard(files: Files, use: GradUse) -> Proposal:
+def guard(files: Files, fault: Fault) -> Proposal:
+    use = fault.mark
+    assert isinstance(use, GradUse)
     """Where results are kept by position, a shorter list may no longer line up with the parameters."""
     read = files.at(use.read)
     grad = expect(read.node, cst.Attribute)

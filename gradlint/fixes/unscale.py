@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import libcst as cst
 
-from gradlint.core.events import Fault
+from gradlint.checks.faults import Fault
 from gradlint.fixes.code import Files, called, expect, is_dotted, require, walk
 from gradlint.fixes.proposal import Proposal
 

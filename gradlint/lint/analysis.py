@@ -1,49 +1,41 @@
-"""One project's findings: which files to start from, what the interpreter sees, and what is asked for."""
+"""One project's findings: which files are judged, under which launches, and what of it is asked for."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from gradlint.core.catalog import rule
-from gradlint.core.events import Backward, Freeze
 from gradlint.core.finding import KERNEL, Finding
 from gradlint.core.survey import Progress, Survey
+from gradlint.lint import merging
 from gradlint.lint.cache import Cache
-from gradlint.lint.files import Files
 from gradlint.lint.request import Request
+from gradlint.lint.tasks import Outcome, Setting, Task
 from gradlint.lint.workers import workers
 from gradlint.sources import documents
 from gradlint.sources.dependants import dependants
 from gradlint.sources.discovery import is_code, is_config, is_shell
+from gradlint.sources.documents import Chunk
 from gradlint.sources.launch import Launches
 from gradlint.sources.project import Project
-
-if TYPE_CHECKING:
-    from gradlint.analysis.driver.entries import Explorer
+from gradlint.sources.reading import Unreadable, refusal
 
 
 def analyse(
     project: Project, named: list[Path], request: Request, cache: Cache, progress: Progress
 ) -> Survey:
+    pool = workers(request.jobs)
+    pool.prepare(len(named))
     project.settings.teach()
     launches = Launches(project)
     launches.pins.reads_installed = request.is_program
-    files = Files(launches, workers(request.jobs), cache)
-    entries = _entries(files, named, request)
-    for number, entry in enumerate(entries):
-        progress("reading", number, len(entries))
-        files.open(entry)  # a notebook may launch or write scripts
+    texts, problems = _read(launches, _files(launches, named, request), request, progress)
+    scripts = [Task(file, file, tuple(launches.of_script(file)), chunks) for file, chunks in texts.items()]
 
-    # The workers are at it while these are imported.
-    from gradlint import checks
-    from gradlint.analysis.driver.entries import Explorer
-    from gradlint.analysis.python.machine import Program
+    setting = Setting(launches, cache, request.is_program)
+    outcomes = pool.perform(setting, scripts, progress)
+    outcomes += pool.perform(setting, list(_imported(scripts, outcomes, request.is_program)), progress)
 
-    explorer = Explorer(Program(launches, files.load, checks.review), progress, request.is_program)
-    explorer.explore([*entries, *project.written.scripts_of(entries)])
-    events = explorer.program.events
     shown = {str(file) for file in named}
 
     def is_asked_for(finding: Finding) -> bool:
@@ -52,28 +44,20 @@ def analyse(
         is_related = any(span.filename in shown for span in finding.spans)
         return is_related and not project.settings.excludes(Path(finding.span.filename))
 
-    found = [pair for pair in checks.run([event for event, _ in events]) if is_asked_for(pair[0])]
-    if any(rule(finding.code).fixes for finding, _ in found):
-        from gradlint.fixes.propose import with_fixes  # it imports libcst
-
-        found = with_fixes(found, files.chunks)
-    survey = Survey([finding for finding, _ in found], named)
-    if request.is_program:
-        cells = {id(event): cell for event, cell in events}
-        survey.freezes = [event.site.span() for event, _ in events if isinstance(event, Freeze)]
-        survey.training_cells = [cell for event, cell in events if cell and isinstance(event, Backward)]
-        survey.driving_cells = {finding.span: cell for finding, event in found if (cell := cells[id(event)])}
-    survey.findings += filter(is_asked_for, [*files.problems, *_gaps(explorer, launches)])
-    survey.is_repeatable = not (files.has_lost_a_worker or project.disk.has_changed or explorer.failures)
+    found = (*merging.findings(outcomes), *problems, *launches.notes.values())
+    survey = Survey(list(filter(is_asked_for, found)), named)
+    for outcome in outcomes:
+        project.disk.take_over(outcome.disk_answers)
+        survey.freezes += outcome.freezes
+        survey.training_cells += outcome.training_cells
+        survey.driving_cells |= outcome.driving_cells
+    survey.is_repeatable = not (project.disk.has_changed or any(each.has_failed for each in outcomes))
     return survey
 
 
-def _entries(files: Files, named: list[Path], request: Request) -> list[Path]:
-    launches = files.launches
+def _files(launches: Launches, named: list[Path], request: Request) -> list[Path]:
     if request.cells:
-        kernel, magics = Path.cwd() / KERNEL, launches.project.settings.cell_magics
-        files.add(kernel, [documents.cell(KERNEL, *numbered, magics) for numbered in request.cells.items()])
-        return [kernel]
+        return [Path.cwd() / KERNEL]
     if request.command is not None:
         for script in named:
             if zero := launches.of_command(request.command, Path.cwd() / script.name):
@@ -84,10 +68,37 @@ def _entries(files: Files, named: list[Path], request: Request) -> list[Path]:
     return sorted({*scripts, *launched, *dependants(launches.project, named)})
 
 
-def _gaps(explorer: Explorer, launches: Launches) -> Iterator[Finding]:
-    gap = rule("GL004")
-    for file, error in explorer.failures.items():
-        yield gap.finding("failure", launches.project.written.span_of(file), cause=repr(error))
-    for file in explorer.unfinished:
-        yield gap.finding("budget", launches.project.written.span_of(file))
-    yield from launches.notes.values()
+def _read(
+    launches: Launches, files: list[Path], request: Request, progress: Progress
+) -> tuple[dict[Path, list[Chunk]], list[Finding]]:
+    """All are read before any is judged, since a notebook may launch or write scripts."""
+    project, magics = launches.project, launches.project.settings.cell_magics
+    texts: dict[Path, list[Chunk]] = {}
+    problems = []
+    for number, file in enumerate(files):
+        progress("reading", number, len(files))
+        try:
+            if request.cells:
+                texts[file] = [
+                    documents.cell(KERNEL, *numbered, magics) for numbered in request.cells.items()
+                ]
+            else:
+                texts[file] = documents.chunks(file, project.disk.read(file), magics)
+            launches.read_chunks(file, documents.with_appends_joined(texts[file]))
+        except Unreadable as cause:
+            problems.append(refusal(file, cause))
+    written = project.written
+    return texts | {file: [written.chunks[file]] for file in written.scripts_of(files)}, problems
+
+
+def _imported(scripts: list[Task], outcomes: list[Outcome], is_program: bool) -> Iterator[Task]:
+    """What a script imports runs under that script's launches. Scripts that are alike in this count once."""
+    own = {task.file: task for task in scripts}
+    seen = set()
+    for script, outcome in zip(scripts, outcomes, strict=True):
+        kinds = frozenset(zero and (zero.stage, zero.init, zero.via) for zero in script.launches)
+        for file in outcome.imports:
+            is_due = is_program or (file in own and own[file].launches != script.launches)
+            if is_due and (key := (file, kinds, script.file.parent)) not in seen:
+                seen.add(key)
+                yield Task(file, script.file, script.launches)

@@ -25,6 +25,10 @@ class Cache:
     def __init__(self, folder: Path | None) -> None:
         self._folder, self._is_made = folder, False
 
+    @property
+    def is_on(self) -> bool:
+        return self._folder is not None
+
     def get(self, slot: str, *key: str) -> list[str] | None:
         if self._folder is None:
             return None

@@ -19,7 +19,7 @@ class Request:
     command: list[str] | None = None  # its arguments, and what its launcher has exported as such
     configuration: Configuration = field(default_factory=Configuration)
     overlay: dict[Path, bytes] = field(default_factory=dict)  # stands in for these files' content
-    jobs: int | None = None  # the most parser processes; by default one a core
+    jobs: int | None = None  # the most worker processes; by default one a core
 
     @property
     def is_program(self) -> bool:

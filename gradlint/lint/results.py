@@ -8,25 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from gradlint.core.finding import Edit, Finding, Fix, Related, Severity, Span
+from gradlint.core.settings import Settings
 from gradlint.lint.cache import Cache, digest
 from gradlint.sources.disk import Disk
 from gradlint.sources.project import Project
 
 
 class Results:
-    """Rules are chosen, and comments and baselines applied, afterwards, so none of those is in the key."""
-
     def __init__(self, project: Project, named: list[Path], cache: Cache) -> None:
         self._project, self._cache = project, cache
         self._slot = f"findings {project.root} {digest(*map(str, named))[:2]}"  # 256 for all choices of files
-        settings = replace(project.settings, codes=frozenset())
-        facts = (path.read_text(encoding="utf-8") for path in settings.facts)
-        self._key = repr(settings), digest(*facts), digest(*map(str, named)), digest(*map(str, project.files))
+        self._key = key_of(project.settings), digest(*map(str, named)), digest(*map(str, project.files))
 
     def recall(self) -> list[Finding] | None:
         rows = self._cache.get(self._slot, *self._key)
         if rows and Disk(self._project.disk.overlay).still_gives(json.loads(rows[0])):
-            return [_finding(**json.loads(row)) for row in rows[1:]]
+            return [finding_of(**json.loads(row)) for row in rows[1:]]
         return None
 
     def keep(self, findings: list[Finding]) -> None:
@@ -35,7 +32,13 @@ class Results:
         self._cache.put(self._slot, rows, *self._key)
 
 
-def _finding(severity: str, span: Any, related: Any, fix: Any, verdict: str, **texts: Any) -> Finding:
+def key_of(settings: Settings) -> str:
+    """Rules are chosen, and comments and baselines applied, afterwards, so none of those is in it."""
+    facts = (path.read_text(encoding="utf-8") for path in settings.facts)
+    return digest(repr(replace(settings, codes=frozenset())), *facts)
+
+
+def finding_of(severity: str, span: Any, related: Any, fix: Any, verdict: str, **texts: Any) -> Finding:
     if fix:
         edits = tuple(Edit(Span(**edit["span"]), edit["content"]) for edit in fix["edits"])
         fix = Fix(fix["message"], fix["is_safe"], edits)

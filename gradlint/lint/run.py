@@ -10,7 +10,6 @@ from gradlint.core.catalog import rule
 from gradlint.core.finding import Span, in_order
 from gradlint.core.survey import Progress, Survey
 from gradlint.lint import cache
-from gradlint.lint.heap import collecting_between_entries
 from gradlint.lint.request import Request
 from gradlint.lint.results import Results
 from gradlint.lint.stack import on_a_deep_stack
@@ -19,8 +18,7 @@ from gradlint.sources.project import Project
 
 def lint(request: Request, progress: Progress | None = None) -> Survey:
     """All that there is to find. `Policy` says what of it is shown."""
-    with collecting_between_entries(progress or (lambda *_: None)) as tell:
-        return on_a_deep_stack(lambda: _lint(request, tell))
+    return on_a_deep_stack(lambda: _lint(request, progress or (lambda *_: None)))
 
 
 def _lint(request: Request, progress: Progress) -> Survey:

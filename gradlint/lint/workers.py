@@ -1,4 +1,4 @@
-"""The parser, in processes of its own. One that dies costs the file that it was reading, and is replaced."""
+"""The processes that judge files. One that dies costs the file that it was reading, and is replaced."""
 
 from __future__ import annotations
 
@@ -9,102 +9,125 @@ import pickle
 import signal
 import subprocess
 import sys
-import threading
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import cache
 from itertools import count
-from queue import PriorityQueue
+from pathlib import Path
+from typing import Any
 
+from gradlint.core.survey import Progress
 from gradlint.lint.processes import python_running
 from gradlint.lint.stack import on_a_deep_stack
+from gradlint.lint.tasks import Claim, Outcome, Setting, Task
+from gradlint.sources.reading import Unreadable, refusal
 
 MOST_WORKERS = 8
-TEXT_PER_WORKER = 400_000  # parsing less takes no longer than starting a process
+TEXT_PER_WORKER = 100_000  # judging less takes no longer than starting a process
+FILES_PER_WORKER = 20  # the same, before their sizes are known
 MOST_MEMORY = 6 << 30  # for nesting that the text does not show, such as inside an f-string
 
 
-class Died(Exception):
-    """The message says how."""
+class Worker:
+    def __init__(self) -> None:
+        self._start()
+
+    def _start(self) -> None:
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(
+            python_running(__name__), stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+        )
+        self._setting: Setting | None = None  # the one that it has been sent
+        atexit.register(_end, self._process)
+
+    def perform(self, setting: Setting, task: Task, lethal: dict[Path, str]) -> Outcome:
+        """If it dies on a file that the task imports, the task is tried again without that file."""
+        reading = None
+        try:
+            self._send((None if setting is self._setting else setting, replace(task, lethal=dict(lethal))))
+            self._setting = setting
+            while isinstance(answer := self._receive(), Path | None):
+                reading = answer
+        except (OSError, EOFError, pickle.UnpicklingError):
+            status = _end(self._process, patience=5)
+            answer = signal.strsignal(-status) if status < 0 else f"status {status}"
+        if isinstance(answer, Outcome):
+            answer.has_failed |= bool(lethal)
+            return answer
+        _end(self._process)
+        self._start()
+        cause = f"the parser's process died on it ({answer})"
+        if reading:
+            lethal[reading] = cause
+            return self.perform(setting, task, lethal)
+        return Outcome([Claim(refusal(task.file, Unreadable(cause)))], has_failed=True)
+
+    def _send(self, message: object) -> None:
+        assert self._process.stdin
+        self._process.stdin.write(pickle.dumps(message))
+        self._process.stdin.flush()
+
+    def _receive(self) -> Any:
+        assert self._process.stdout
+        return pickle.load(self._process.stdout)
 
 
-@dataclass
-class Job:
-    task: str  # a function of `syntax.parse`
-    texts: list[str]
-    outcome: list[str] | Died | None = None
-    done: threading.Event = field(default_factory=threading.Event)
-
-    def result(self) -> list[str]:
-        self.done.wait()
-        if not isinstance(self.outcome, list):
-            raise self.outcome or Died("it gave no answer")
-        return self.outcome
-
-
-class Workers:
-    """They start as the work piles up, and end with this process."""
+class Pool:
+    """Its workers start as the work piles up, and end with this process."""
 
     def __init__(self, most: int) -> None:
-        self._most, self._started = most, 0
-        self._jobs: PriorityQueue[tuple[bool, int, Job]] = PriorityQueue()
-        self._order, self._backlog = count(), 0
+        self._most = most
+        self._workers: list[Worker] = []
 
-    def submit(self, task: str, texts: list[str], is_urgent: bool = False) -> Job:
-        job = Job(task, texts)
-        self._backlog = sum(map(len, texts)) + (0 if self._jobs.empty() else self._backlog)
-        self._jobs.put((not is_urgent, next(self._order), job))
-        if self._started < min(self._most, 1 + self._backlog // TEXT_PER_WORKER):
-            self._started += 1
-            threading.Thread(target=self._feed, daemon=True).start()
-        return job
+    def prepare(self, files: int) -> None:
+        """Have workers start while the files are read."""
+        self._hire(1 + files // FILES_PER_WORKER)
 
-    def _feed(self) -> None:
-        process = None
-        while job := self._jobs.get()[-1]:
+    def perform(self, setting: Setting, tasks: list[Task], progress: Progress) -> list[Outcome]:
+        """The largest go first, so that the workers end together."""
+        sizes = [sum(len(chunk.python) for chunk in task.chunks or ()) for task in tasks]
+        self._hire(1 + sum(sizes) // TEXT_PER_WORKER)
+        waiting = deque(sorted(range(len(tasks)), key=lambda number: -sizes[number]))
+        outcomes: dict[int, Outcome] = {}
+        lethal: dict[Path, str] = {}
+        done = count(1)
+
+        def feed(worker: Worker) -> None:
+            with suppress(IndexError):
+                while True:
+                    number = waiting.popleft()
+                    outcomes[number] = worker.perform(setting, tasks[number], lethal)
+                    progress("judging", next(done), len(tasks))
+
+        with ThreadPoolExecutor(len(self._workers)) as threads:
             try:
-                if process is None or process.poll() is not None:
-                    process = _start()
-                job.outcome = _ask(process, job)
-            except (Died, OSError) as cause:
-                job.outcome = Died(cause)
+                list(threads.map(feed, self._workers))
             finally:
-                job.done.set()
+                waiting.clear()
+        return [outcomes[number] for number in range(len(tasks))]
+
+    def _hire(self, wanted: int) -> None:
+        while len(self._workers) < min(wanted, self._most):
+            self._workers.append(Worker())
 
 
 @cache
-def workers(most: int | None) -> Workers:
+def workers(most: int | None) -> Pool:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return Workers(most or min(cores, MOST_WORKERS))
+    return Pool(most or min(cores, MOST_WORKERS))
 
 
-def _start() -> subprocess.Popen[bytes]:
-    pipe = subprocess.PIPE
-    process = subprocess.Popen(python_running(__name__), stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-    atexit.register(_end, process)
-    return process
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
+def _end(process: subprocess.Popen[bytes], patience: float = 0) -> int:
     """Waiting for it also makes its time count in `time gradlint`."""
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(patience)
     process.kill()
-    process.wait()
-
-
-def _ask(process: subprocess.Popen[bytes], job: Job) -> list[str]:
-    assert process.stdin and process.stdout
-    try:
-        process.stdin.write(pickle.dumps((job.task, job.texts)))
-        process.stdin.flush()
-        answer: list[str] | str = pickle.load(process.stdout)
-    except (OSError, EOFError, pickle.UnpicklingError):
-        with suppress(OSError):
-            process.stdin.close()
-        status = process.wait()
-        raise Died(signal.strsignal(-status) if status < 0 else f"status {status}") from None
-    if isinstance(answer, str):
-        raise Died(answer)
-    return answer
+    with suppress(OSError):
+        assert process.stdin
+        process.stdin.close()
+    return process.wait()
 
 
 def serve() -> None:
@@ -114,24 +137,27 @@ def serve() -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_AS, (MOST_MEMORY, MOST_MEMORY))
-    gc.disable()  # libcst's trees have no cycles
+    gc.set_threshold(1_000_000, 4, 4)  # most objects stay, or die with no cycle
     try:
-        on_a_deep_stack(_answer_jobs)
+        on_a_deep_stack(_perform_tasks)
     finally:
         os._exit(0)
 
 
-def _answer_jobs() -> None:
-    answers, sys.stdout = sys.stdout.buffer, sys.stderr
-    while True:
-        task, texts = pickle.load(sys.stdin.buffer)
-        try:
-            from gradlint.syntax import parse
+def _perform_tasks() -> None:
+    from gradlint.lint.judging import Judging
 
-            parse.skip_validation()
-            answer: list[str] | str = list(map(getattr(parse, task), texts))
-        except BaseException as error:  # a panic of libcst's is no `Exception`
-            answer = repr(error)
-        answers.write(pickle.dumps(answer))
+    answers, sys.stdout = sys.stdout.buffer, sys.stderr
+
+    def send(message: object) -> None:
+        answers.write(pickle.dumps(message))
         answers.flush()
-        gc.collect(0)
+
+    while True:
+        setting, task = pickle.load(sys.stdin.buffer)
+        try:
+            if setting:
+                judging = Judging(setting, announce=send)
+            send(judging.perform(task))
+        except BaseException as error:  # a panic of libcst's is no `Exception`
+            send(repr(error))

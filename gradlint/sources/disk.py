@@ -29,6 +29,15 @@ class Disk:
         self._note("content", name, hashlib.blake2b(content, digest_size=16).hexdigest())
         return content
 
+    def digest(self, path: Path) -> str:
+        """Of its content; or why it has none."""
+        return self._answer("content", str(path))
+
+    def take_over(self, answers: Mapping[tuple[str, str], str]) -> None:
+        """Those that another process got."""
+        for (question, path), answer in answers.items():
+            self._note(question, path, answer)
+
     def is_file(self, path: Path | str) -> bool:
         return self._answer("kind", str(path)) == "file"
 

@@ -46,6 +46,10 @@ class Chunk:
     def rows(self) -> list[str]:
         return self.text.split("\n")
 
+    @cached_property
+    def python_rows(self) -> list[str]:
+        return self.rows if self.python is self.text else self.python.split("\n")
+
     def span_of(self, row: int) -> Span:
         """A whole row of the text, placed in the cell that it comes from."""
         above, number = next((part for part in reversed(self.appended) if part[0] < row), (0, self.cell))

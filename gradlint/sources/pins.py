@@ -24,7 +24,7 @@ class Pins:
         self.project = project
         self.reads_installed = False  # only for a traced run, so that the hook and the command agree
         self.by_notebook: dict[Path, Pinned] = {}
-        self._in_folder = cache(self._read_folder)
+        self._by_folder: dict[Path, Pinned] = {}
 
     def read_cell(self, path: Path, cell: int | None, text: str) -> None:
         installs = re.sub(r"^(?![ \t]*(?:[!%]|pip |conda ).*\binstall\b).*", "", text, flags=re.MULTILINE)
@@ -52,6 +52,11 @@ class Pins:
                 if library in pinned:
                     return pinned[library][0], (pinned[library][1],)
         return None, ()
+
+    def _in_folder(self, folder: Path) -> Pinned:
+        if folder not in self._by_folder:
+            self._by_folder[folder] = self._read_folder(folder)
+        return self._by_folder[folder]
 
     def _read_folder(self, folder: Path) -> Pinned:
         found: Pinned = {}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import stat
 from pathlib import Path
 
+from gradlint.core.catalog import rule
+from gradlint.core.finding import Finding, Severity, Span
 from gradlint.sources.discovery import is_config, is_shell
 
 MB = 1_000_000
@@ -60,3 +62,9 @@ def _check_size(path: Path, size: int) -> None:
         most, kind = MOST_CODE, "a script"
     if size > most:
         raise Unreadable(f"it has {size:,} bytes, and the limit for {kind} is {most // MB} MB")
+
+
+def refusal(path: Path, cause: Unreadable) -> Finding:
+    if isinstance(cause, Placeholder):
+        return rule("GL001").finding("placeholder", Span(str(path)), Severity.NOTE, cause=cause)
+    return rule("GL001").finding("unreadable", Span(str(path)), cause=cause)

@@ -11,6 +11,7 @@ import libcst as cst
 from libcst.helpers import get_full_name_for_node
 
 from gradlint.syntax import tree as t
+from gradlint.syntax.outline import LONGEST_WORD
 
 N = TypeVar("N", bound=t.Node)
 CONSTANTS = {"True": True, "False": False, "None": None}
@@ -18,27 +19,28 @@ OPERATIONS = {"Add": "add", "Subtract": "sub", "Multiply": "mul", "Divide": "div
 OPERATIONS |= {"FloorDivide": "floor_divide", "Modulo": "remainder"}
 COMPARISONS = {"Is": "is", "Equal": "==", "In": "in"}
 NEGATED_COMPARISONS = {"IsNot": "is", "NotEqual": "==", "NotIn": "in"}
-LONGEST_WORD = 200
 SUBJECT = "the subject"  # of a `match`; no variable can have this name
 
 
 class Lowering:
-    """A method named after a libcst class lowers that class; what has none is opaque."""
+    """A method named after a libcst class lowers that class; what has none is opaque.
 
-    def __init__(self) -> None:
-        self.nodes: list[t.Node] = []  # by serial
-        self.sources: list[cst.CSTNode] = []
-        self.bodies: dict[int, range] = {}  # by a function's serial: those of its body
+    Blocks are lowered in the order of the text, which is that of the `bodies`.
+    """
+
+    def __init__(self, origin: t.Origin, bodies: list[t.Body]) -> None:
+        self.origin, self.bodies = origin, iter(bodies)
+        self.sources: list[cst.CSTNode] = []  # by serial
+        self.last: t.Node | None = None
         self.words: set[str] = set()
         self.yields = False
 
     def made(self, source: cst.CSTNode, node: N) -> N:
-        if self.nodes and self.nodes[-1] is node:  # a wrapper, such as `await`, stands for what it wraps
+        if self.last is node:  # a wrapper, such as `await`, stands for what it wraps
             self.sources[-1] = source
         else:
-            self.nodes.append(node)
             self.sources.append(source)
-            node.serial = len(self.nodes)
+            self.last, node.origin, node.serial = node, self.origin, len(self.sources)
         return node
 
     def one(self, source: cst.CSTNode) -> t.Node:
@@ -232,8 +234,12 @@ class Lowering:
         return t.Call(self.made(node, t.Attribute(self.one(node.target.value), "pop")), [], [])
 
     def If(self, node: cst.If) -> t.Node:
-        otherwise = [self.one(node.orelse)] if isinstance(node.orelse, cst.If) else self.block(node.orelse)
-        return t.If(self.one(node.test), self.block(node.body), otherwise)
+        test, then = self.one(node.test), self.block(node.body)
+        return t.If(
+            test,
+            then,
+            [self.one(node.orelse)] if isinstance(node.orelse, cst.If) else self.block(node.orelse),
+        )
 
     def Assert(self, node: cst.Assert) -> t.Node:
         return t.If(self.one(node.test), [], [self.made(node, t.Jump("raise"))])
@@ -241,11 +247,11 @@ class Lowering:
     def match(self, node: cst.Match) -> t.Block:
         keep = self.made(node, t.Assign([self.made(node, t.Name(SUBJECT))], self.one(node.subject)))
         rest: t.Block = []
-        for case in reversed(node.cases):
+        for case, body in reversed([(case, self.block(case.body)) for case in node.cases]):
             test = self.pattern(case.pattern, self.made(case, t.Name(SUBJECT)))
             if case.guard:
                 test = self.made(case, t.Logical(True, test, self.one(case.guard)))
-            rest = [self.made(case, t.If(test, self.block(case.body), rest))]
+            rest = [self.made(case, t.If(test, body, rest))]
         return [keep, *rest]
 
     def pattern(self, node: cst.CSTNode, subject: t.Node) -> t.Node:
@@ -304,8 +310,8 @@ class Lowering:
         return body[0]
 
     def Try(self, node: cst.Try | cst.TryStar) -> t.Node:
-        body = self.block(node.body) + self.block(node.orelse)
-        return t.Try(body, [self.block(handler) for handler in node.handlers], self.block(node.finalbody))
+        body, handlers = self.block(node.body), [self.block(handler) for handler in node.handlers]
+        return t.Try(body + self.block(node.orelse), handlers, self.block(node.finalbody))
 
     TryStar = Try
 
@@ -344,10 +350,15 @@ class Lowering:
             self.parameter(p, kind) for kind, group in groups for p in group if isinstance(p, cst.Param)
         ]
         outer_words, outer_yields, self.words, self.yields = self.words, self.yields, set(), False
-        first = len(self.nodes) + 1
         lowered = t.FunctionDef(name, parameters, body(), decorators, tuple(self.words), self.yields)
-        if name:
-            self.bodies[len(self.nodes) + 1] = range(first, len(self.nodes) + 1)
+        if name and (later := next(self.bodies, None)):
+            mentions = later.outline.mentions
+            lowered.words, lowered.is_generator = (
+                (*mentions.words, *mentions.texts, *mentions.names),
+                later.outline.is_generator,
+            )
+            lowered.later = later
+            del lowered.body
         outer_words |= self.words
         self.words, self.yields = outer_words, outer_yields
         return lowered

@@ -8,6 +8,7 @@ from collections import Counter
 from gradlint.sources.lines import STRING
 
 DEEPEST = 10_000  # Python accepts 200 brackets, and a few thousand operators in a chain
+TOO_DEEP = f"it is nested more than {DEEPEST:,} levels deep"
 STATEMENT = re.compile(r"\n[ \t]*(?:def|class|return|import|with|raise|assert) ")
 TOKEN = re.compile(
     r"(?P<comment>#[^\n]*|\\\n)|(?P<opens>[(\[{])|(?P<closes>[)\]}])|(?P<ends>[,;\n])"

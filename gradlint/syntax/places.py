@@ -1,30 +1,29 @@
-"""Where a chunk's nodes are, in the user's own rows and columns."""
+"""Where the nodes of a piece of a chunk are, in the user's own rows and columns."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from gradlint.core.finding import Span
 from gradlint.sources.documents import Chunk
 
 
+@dataclass(eq=False)
 class Places:
-    """Positions cost several times the parse, so they are asked for only when a finding needs one."""
+    """Positions cost several times the parse, so they are worked out only when a finding needs one."""
 
-    def __init__(self, chunk: Callable[[], Chunk], positions: Callable[[Chunk], str | None]) -> None:
-        self._chunk, self._positions = chunk, positions
-
-    @cached_property
-    def chunk(self) -> Chunk:
-        return self._chunk()
+    chunk: Chunk
+    text: str  # of the piece
+    rows: list[int]  # the chunk's, for each of the piece's
+    ends: dict[int, tuple[int, int]] = field(default_factory=dict)  # of the body that is left out at a row
 
     def locate(self, serial: int) -> Span:
-        if not self._ranges:
-            return self.chunk.span_of(1)
         first, column, last, end_column = self._ranges[serial - 1]
+        ends_in_a_body = end_column == len(self._text_rows[last - 1])
+        first, last = self.rows[first - 1], self.rows[min(last, len(self.rows)) - 1]
+        if ends_in_a_body:
+            last, end_column = self.ends.get(last, (last, end_column))
         row, shift = self.chunk.span_of(first), self._shift(first)
         if shift is None:
             return row
@@ -34,17 +33,18 @@ class Places:
     def _shift(self, row: int) -> int | None:
         """How far left a row's code has moved for losing an indent or `%time`; None if it was rewritten."""
         written, python = (
-            "".join(rows[row - 1 : row]).rstrip() for rows in (self.chunk.rows, self._python_rows)
+            "".join(rows[row - 1 : row]).rstrip() for rows in (self.chunk.rows, self.chunk.python_rows)
         )
         if len(written) == len(python) and "%time" in written:
             return 0
         return len(written) - len(python) if written.endswith(python.lstrip()) else None
 
     @cached_property
-    def _python_rows(self) -> list[str]:
-        return self.chunk.python.split("\n")
+    def _text_rows(self) -> list[str]:
+        return [*self.text.split("\n"), ""]
 
     @cached_property
-    def _ranges(self) -> list[list[int]]:
-        ranges: list[list[int]] = json.loads(self._positions(self.chunk) or "[]")
-        return ranges
+    def _ranges(self) -> list[tuple[int, int, int, int]]:
+        from gradlint.syntax import parsing
+
+        return parsing.positions(self.text, self)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from gradlint.core.finding import Span
+from gradlint.syntax.outline import Function
 
 
 class Origin(Protocol):
@@ -210,6 +211,13 @@ class Parameter(Node):
     annotation: Node | None
 
 
+class Body(NamedTuple):
+    """That of a function which is not inside another."""
+
+    outline: Function
+    parse: Callable[[], Block]
+
+
 @dataclass(slots=True, eq=False)
 class FunctionDef(Node):
     name: str  # empty for a lambda
@@ -218,26 +226,17 @@ class FunctionDef(Node):
     decorators: list[Node]
     words: tuple[str, ...]  # the names, attributes and short strings in it
     is_generator: bool
-    make_body: Callable[[], Block] | None = field(default=None, init=False, repr=False)
+    later: Body | None = field(default=None, init=False, repr=False)  # `body` is parsed when it is first read
 
     def has(self, words: frozenset[str]) -> bool:
         return not words.isdisjoint(self.words)
-
-    def drop_body(self) -> None:
-        """It is made when it is next read. A lambda keeps its own."""
-        if self.make_body:
-            self.body = []
-            del self.body
-
-    def keep_body(self) -> None:
-        self.body, self.make_body = self.body, None
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Block:
             if name != "body":
                 raise AttributeError(name)
-            self.body = self.make_body()
+            self.body = self.later.parse()
             return self.body
 
 
@@ -247,16 +246,6 @@ class ClassDef(Node):
     bases: list[Node]
     body: Block
     decorators: list[Node]
-
-
-@dataclass
-class File:
-    cells: list[tuple[int | None, Block]] = field(default_factory=list)  # a script is one, with no number
-    words: frozenset[str] = frozenset()
-
-    @property
-    def body(self) -> Block:
-        return [statement for _, block in self.cells for statement in block]
 
 
 def descend(*roots: object) -> Iterator[Node]:

@@ -1,18 +1,22 @@
-"""Everything that one entry did, on all of its paths, in the order in which it ran."""
+"""Everything that one unit did, on all of its paths, in the order in which it ran."""
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path as File
-from typing import TypeVar
+from operator import attrgetter
+from typing import Any, TypeVar
 
-from gradlint.analysis.domain.marks import Escaped
-from gradlint.analysis.domain.values import Mark, Namespace, Obj, RanEarly, clock
+from gradlint.analysis.domain.marks import Exposed, Skipped
+from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.values import Mark, Obj, RanEarly, clock
 from gradlint.core.events import Site
+from gradlint.syntax import tree
 
 M = TypeVar("M", bound=Mark)
+TIME = attrgetter("time")
 
 
 @dataclass(eq=False, slots=True)
@@ -30,18 +34,20 @@ class Stretch:
 
 
 class History:
-    def __init__(self, modules: dict[File, Namespace]) -> None:
-        self.modules = modules
+    def __init__(self) -> None:
         self.start = next(clock)
-        self.is_script = False  # the entry is a top level, so nothing out of sight runs around it
-        self.is_complete = True  # every call into the project was followed
+        self.is_script = False  # the unit is a top level, so nothing out of sight runs around it
         self.ran_early = RanEarly.NOTHING  # the most, of the generators that were then read item by item
+        self.is_closed = False  # nothing out of sight goes on with what the unit has made
+        self.cells: list[tuple[int, int | None]] = []  # when each began, and its number
+        self.traits: set[str] = set()  # of the library calls that were made
+        self.reads: set[tuple[tree.Attribute, Obj]] = set()  # of a submodule, outside its holder's methods
         self.has_left_zeros = False  # gradients were cleared, and not set to None
         self.rounds: list[Stretch] = []  # inner ones first
         self.repeated_calls: list[int] = []  # when a framework, or a caller out of sight, began each
         self._marks: list[tuple[Mark, Obj | None]] = []
         self._kinds: set[type] = set()  # of all that were ever added
-        self._by_kind: dict[type, list[tuple[Mark, Obj | None]]] = {}
+        self._by_kind: dict[type, tuple[list[Any], list[Any]]] = {}
 
     def __len__(self) -> int:
         return len(self._marks)
@@ -52,7 +58,7 @@ class History:
 
     def is_eventful(self, since: int = 0) -> bool:
         """Whether more has happened after this length than that unknown code was handed something."""
-        return not self.kinds(since) <= {Escaped}
+        return not self.kinds(since) <= {Exposed}
 
     def add(self, mark: Mark, target: Obj | None) -> None:
         self._marks.append((mark, target))
@@ -62,7 +68,7 @@ class History:
     def rewind(self, length: int) -> None:
         del self._marks[length:]
         self._by_kind.clear()
-        self.is_complete, self.ran_early = True, RanEarly.NOTHING
+        self.ran_early = RanEarly.NOTHING
 
     def withdraw(self, kind: type[Mark], since: int) -> list[tuple[Mark, Obj | None]]:
         """Take out the marks of one kind that were added after this length."""
@@ -83,14 +89,28 @@ class History:
     def begin_repeated_call(self) -> None:
         self.repeated_calls.append(next(clock))
 
+    def hides(self, does: Does, start: float = 0, end: float = float("inf")) -> bool:
+        """Whether a call that was not followed may have done any of this."""
+        return any(each.does & does for each in self.between(Skipped, start, end))
+
     def every(self, kind: type[M]) -> list[M]:
-        return [mark for mark, _ in self._of(kind)]
+        """Oldest first."""
+        return self._sorted(kind)[0]
 
     def targets(self, kind: type[M]) -> list[tuple[M, Obj]]:
-        return [(mark, target) for mark, target in self._of(kind) if target]
+        return self._sorted(kind)[1]
+
+    def _sorted(self, kind: type[M]) -> tuple[list[M], list[tuple[M, Obj]]]:
+        if kind not in self._by_kind:
+            kinds = {each for each in self._kinds if issubclass(each, kind)}
+            pairs = [pair for pair in self._marks if type(pair[0]) in kinds] if kinds else []
+            pairs.sort(key=lambda pair: pair[0].time)
+            self._by_kind[kind] = [mark for mark, _ in pairs], [pair for pair in pairs if pair[1]]
+        return self._by_kind[kind]
 
     def between(self, kind: type[M], earlier: float, later: float) -> list[M]:
-        return [mark for mark in self.every(kind) if earlier < mark.time < later]
+        marks = self.every(kind)
+        return marks[bisect_right(marks, earlier, key=TIME) : bisect_left(marks, later, key=TIME)]
 
     def round_of(self, *times: int) -> Stretch | None:
         """The innermost round of a loop in which all these moments lie."""
@@ -100,8 +120,18 @@ class History:
         loops = (each.loop for each in self.rounds if each.loop)
         return next((loop for loop in loops if all(time in loop for time in times)), None)
 
-    def _of(self, kind: type[M]) -> list[tuple[M, Obj | None]]:
-        if kind not in self._by_kind:
-            kinds = {each for each in self._kinds if issubclass(each, kind)}
-            self._by_kind[kind] = [pair for pair in self._marks if type(pair[0]) in kinds] if kinds else []
-        return self._by_kind[kind]  # type: ignore[return-value]
+    def cell_at(self, time: int) -> int | None:
+        return next((cell for start, cell in reversed(self.cells) if start < time), None)
+
+    def before(self, kind: type[M], time: float) -> Iterator[M]:
+        """The latest first."""
+        marks = self.every(kind)
+        return (marks[n] for n in reversed(range(bisect_left(marks, time, key=TIME))))
+
+    def after(self, kind: type[M], time: float) -> Iterator[M]:
+        marks = self.every(kind)
+        return (marks[n] for n in range(bisect_right(marks, time, key=TIME), len(marks)))
+
+    def note_read(self, site: tree.Node, holder: Obj) -> None:
+        if isinstance(attribute := getattr(site, "function", site), tree.Attribute):
+            self.reads.add((attribute, holder))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Cut, Generated, Map, Mark, Node, Obj, Param, Value
 from gradlint.core.events import Certainty, Site, Step
 from gradlint.sources.launch import Zero
@@ -77,8 +78,22 @@ class Trainable(Mark):
 
 
 @dataclass(frozen=True, eq=False)
-class Escaped(Mark):
-    """Code out of sight had the module or optimizer, and may have done anything to it."""
+class Exposed(Mark):
+    """Code out of sight is given the module or optimizer."""
+
+
+@dataclass(frozen=True, eq=False)
+class HandedOver(Exposed):
+    """The same, where it is known what that code does: it is a framework, or has a summary."""
+
+    does: Does = ANYTHING
+
+
+@dataclass(frozen=True, eq=False)
+class Skipped(Mark):
+    """A call into the project is not followed, and may do what its summary says."""
+
+    does: Does
 
 
 @dataclass(frozen=True, eq=False)
@@ -378,3 +393,61 @@ class Revived(Mark):
     """A generated value was changed in place, so other names for it may have a graph after all."""
 
     cuts: tuple[Generated, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class DeadLoss(Mark):
+    """A back-propagated loss, or one term of it, has no graph because of the `generate` at `site`."""
+
+    whole: bool
+    certainty: Certainty
+    way: tuple[Step, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class GradUse(Mark):
+    """A parameter's `.grad` is used."""
+
+    source: Site  # where the parameter was taken from its module
+    read: Site  # where `.grad` stands
+    in_loop: bool  # it stands for any member of `parameters()`
+    bears_none: bool  # the code tests for None first, or only shows the value
+    trainable: bool  # the code tests `requires_grad` first, or nothing can have frozen it
+    freeze: Site | None
+    freeze_certainty: Certainty
+    cleared_by: tuple[Step, ...]  # DeepSpeed's backward, and what turns DeepSpeed on
+    cleared_certainty: Certainty
+
+
+@dataclass(frozen=True, eq=False)
+class WeightUse(Mark):
+    """A weight that ZeRO-3 holds partitioned, or may hold, is used outside a gather."""
+
+    how: str  # "size", "compute", "call", "save", "load" or "copy"
+    subject: object  # the same for uses that one gather would mend
+    certainty: Certainty
+    why: tuple[Step, ...]
+    can_gather: bool = False  # it is the parameter itself, and every rank gets here
+
+
+@dataclass(frozen=True)
+class Target:
+    """A submodule that an adapter's configuration selects."""
+
+    site: Site
+    pattern: str
+    path: str
+    bypassed_by: Site | None  # where the parent that never calls it is built
+
+
+@dataclass(frozen=True, eq=False)
+class Injection(Mark):
+    targets: tuple[Target, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class FieldRead(Mark):
+    """A field of a model's output is read by its name."""
+
+    node: Node
+    name: str

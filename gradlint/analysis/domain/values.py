@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
-from functools import cached_property
 from itertools import count
 from pathlib import Path as File
 from typing import TYPE_CHECKING, TypeVar
@@ -257,22 +255,16 @@ class Scope:
 
 @dataclass(eq=False)
 class Namespace(Value):
-    """A Python module, package or notebook of the project."""
+    """A Python module, package or notebook of the project. A name is defined when it is first read."""
 
     file: File
-    body: tree.Block = field(default_factory=list)
-    words: frozenset[str] = frozenset()
-    starred: list[Value] = field(default_factory=list)  # by `from x import *`
-    hints_at_zero3: bool | None = None
+    is_script: bool = False  # its top level runs in order
+    sought: set[str] = field(default_factory=set)
+    has_run: set[object] = field(default_factory=set)  # of its top-level statements
+    starred: list[Value] = field(default_factory=list)  # by a `from x import *` that has run
 
     def __post_init__(self) -> None:
         self.scope = Scope(None, self)
-
-    @cached_property
-    def mentions(self) -> Counter[str]:
-        """How often each attribute's name or literal stands in it."""
-        nodes = (node for node in tree.descend(self.body) if isinstance(node, (tree.Attribute, tree.Literal)))
-        return Counter(node.name if isinstance(node, tree.Attribute) else str(node.value) for node in nodes)
 
 
 @immutable
@@ -307,6 +299,7 @@ class Class(Value):
     ancestors: list[Class]  # those in the source, nearest first
     type: str  # its library base, if any
     is_foreign: bool  # it has a base that is not in the source
+    file: File
     cells: Cells = field(default_factory=Cells)
 
     def defines(self, name: str) -> bool:

@@ -12,8 +12,10 @@ from gradlint.analysis.domain.marks import (
     AdapterChosen,
     By,
     Injected,
+    Injection,
     InputsAttached,
     Replaced,
+    Target,
     Trainable,
     Wrapped,
 )
@@ -23,7 +25,7 @@ from gradlint.analysis.libraries.effects import LibraryCall, constructor, effect
 from gradlint.analysis.python import containers
 from gradlint.analysis.python.machine import Machine
 from gradlint.core import facts
-from gradlint.core.events import Injection, Site, Target
+from gradlint.core.events import Site
 from gradlint.core.facts import Fact
 from gradlint.syntax import tree
 
@@ -71,7 +73,7 @@ def inject(m: Machine, model: Value, config: Value | None, site: tree.Node) -> V
             targets = tuple(t for each in configs for t in _targets(m, module, each, site))
             paths = tuple(each.path for each in targets)
             m.record(Injected(site, m.path, heads, known.site if known else None, saves_more, paths), module)
-            m.emit(Injection(site, targets))
+            m.record(Injection(site, m.path, targets))
             if any(_trains_inputs(m, each) for each in configs):
                 m.record(InputsAttached(site, m.path), module)
             if known and not (saves_more or _keeps_head(known) or _trains_biases(known)):
@@ -219,7 +221,7 @@ def _frozen_heads(m: Machine, model: Obj, config: Obj) -> Iterator[tuple[str, Si
 
 def _grown(m: Machine, model: Obj) -> list[Replaced]:
     """A vocabulary that has surely grown, by more than a padding token, which needs no training."""
-    if any(facts.words("spares-tokens") & frame.scope.module.words for frame in m.frames):
+    if any(m.file_has(facts.words("spares-tokens"), frame) for frame in m.frames):
         return []
     resizes = (
         mark for mark, target in m.history.targets(Replaced) if target is model and mark.by == "resize"

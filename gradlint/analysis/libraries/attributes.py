@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from difflib import get_close_matches
 
 from gradlint.analysis.domain import paths, structure
 from gradlint.analysis.domain.joins import join
@@ -98,9 +97,7 @@ def _note_futile_freeze(m: Machine, target: Value, name: str, value: Value, site
             m.record(Futile(site, m.path, "module"), target)
         elif isinstance(target, Tensor) and (owner := structure.weight_owner(target)):
             m.record(Futile(site, m.path, "data"), owner)
-    elif isinstance(target, Param) and (
-        name == "trainable" or get_close_matches(name, ["requires_grad"], 1, 0.8)
-    ):
+    elif isinstance(target, Param) and freezing.is_meant_to_freeze(name):
         m.record(Futile(site, m.path, "misspelt", name), target.owner)
 
 

@@ -11,7 +11,7 @@ from gradlint.analysis.libraries import generation, optimizers, tensors
 from gradlint.analysis.libraries.effects import LibraryCall, effect
 from gradlint.analysis.python import conditions
 from gradlint.analysis.python.machine import Arguments, Machine
-from gradlint.core.events import Backward, Certainty, CutKind, Step
+from gradlint.core.events import Certainty, CutKind, Step
 from gradlint.core.facts import Fact
 from gradlint.syntax import tree
 
@@ -103,6 +103,5 @@ def backward(
 ) -> Value:
     tensor = tensors.of(m, loss, site)
     generation.report(m, tensor, Step(site, says), Certainty.ALWAYS)
-    m.emit(Backward(site))
     m.mark(m.world, BackwardPass(site, m.path, tensor.node, says, retains, m.ambient.off, by, is_partial))
     return NONE

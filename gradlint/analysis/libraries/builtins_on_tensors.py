@@ -34,7 +34,7 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             asks = facts.of_attribute(attribute) in ("asks-deepspeed", "partition-metadata")
             return kinds.about_deepspeed() if asks else data()
         case "setattr", [Obj() as holder, _, value]:
-            exposure.escape(m, [holder, value], site)
+            exposure.expose(m, [holder, value], site)
             building.adopt(m, holder, value, site)
             return NONE
         case "fire.Fire" | "typer.run" | "absl.app.run", [Func() as main, *_]:

@@ -35,6 +35,7 @@ def call(m: Machine, name: str, args: Arguments) -> Value:
     if isinstance(first, Obj) and first.cls and first.type == owner:  # as in `Trainer.train(self)`
         return method(m, first, last, replace(args, positional=args.positional[1:]))
     if fact := releases.fact_for(m, name):
+        m.history.traits.update(fact.traits)
         described = LibraryCall(fact, name, args, Obj(Source.BUILT, type=name, site=args.site))
         if fact.effect in CONSTRUCTORS:
             CONSTRUCTORS[fact.effect](m, described)
@@ -56,7 +57,7 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
         if (fact := facts.for_call(receiver.type)) and fact.effect in CONSTRUCTORS:
             CONSTRUCTORS[fact.effect](m, LibraryCall(fact, receiver.type, args, receiver))
         else:
-            exposure.escape(m, args.values, args.site)
+            exposure.expose(m, args.values, args.site)
         return NONE
     if name == "zero_" and not receiver.node:  # it may be a tensor's gradient
         m.record(Zeroed(args.site, m.path, None))
@@ -69,6 +70,7 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
     if name in ("forward", "__call__") and receiver.is_module:
         return modules.call_layers(m, receiver, args)
     fact = releases.fact_for(m, f"{frameworks.type_of(receiver)}.{name}", name)
+    m.history.traits.update(fact.traits if fact else ())
     if (
         fact
         and fact.effect in CALLS
@@ -83,7 +85,7 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
         return tensor_api.method(m, receiver, name, args)
     if receiver.graph is Graph.NONE and not carried(args.values):
         return conditions.about(object()) if name in ("startswith", "endswith") else data()
-    exposure.escape(m, [receiver], args.site)
+    exposure.expose(m, [receiver], args.site)
     return unknown_calls.opaque(m, args, receiver, callee=None if receiver.node else receiver.part(name))
 
 

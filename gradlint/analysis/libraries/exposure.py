@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
-from gradlint.analysis.domain.marks import Escaped, Trainable
+from gradlint.analysis.domain.marks import Exposed, HandedOver, Trainable
 from gradlint.analysis.domain.structure import flattened
+from gradlint.analysis.domain.summary import ON_TENSORS, Does
 from gradlint.analysis.domain.values import Graph, Obj, Param, Source, Value, options
 from gradlint.analysis.libraries import kinds
 from gradlint.analysis.python.machine import Machine
 from gradlint.syntax import tree
 
 
-def escape(m: Machine, values: Iterable[Value], site: tree.Node) -> bool:
+def expose(m: Machine, values: Iterable[Value], site: tree.Node) -> bool:
     """Note that unknown code got these values, and say whether a module or parameter was among them."""
+    return _note(m, values, partial(Exposed, site, m.path))
+
+
+def hand_over(m: Machine, values: Iterable[Value], site: tree.Node, does: Does) -> None:
+    if does & ~(ON_TENSORS | Does.LAYERS | Does.GRAD_MODE | Does.GENERATE):
+        _note(m, values, partial(HandedOver, site, m.path, does))
+
+
+def _note(m: Machine, values: Iterable[Value], mark: Callable[[], Exposed]) -> bool:
     reached = []
     for value in flattened(values):
         if isinstance(value, Param):
@@ -29,7 +40,7 @@ def escape(m: Machine, values: Iterable[Value], site: tree.Node) -> bool:
                     or "step" in each.parts
                     or (each is value and each.source is Source.GIVEN and each.graph is Graph.UNKNOWN)
                 ):
-                    m.record(Escaped(site, m.path), each.wraps or each)
+                    m.record(mark(), each.wraps or each)
     for module in dict.fromkeys(reached):
-        m.mark(module, Escaped(site, m.path))
+        m.mark(module, mark())
     return bool(reached)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from difflib import get_close_matches
+
 from gradlint.analysis.domain import paths, structure
-from gradlint.analysis.domain.marks import By, Escaped, Mode, Trainable
+from gradlint.analysis.domain.marks import By, Exposed, Mode, Trainable
 from gradlint.analysis.domain.values import Cond, Const, Obj, Param, Value
 from gradlint.analysis.python.machine import Machine
-from gradlint.core import events
 from gradlint.syntax import tree
 
 
@@ -18,7 +19,7 @@ def is_evaluating(m: Machine, module: Obj) -> bool:
     changes = [
         mark
         for each in structure.below(holders[-1])
-        for kind in (Mode, Escaped)
+        for kind in (Mode, Exposed)
         for mark in m.marks(each, kind)
     ]
     last = max(changes, key=lambda mark: mark.time, default=None)
@@ -50,5 +51,8 @@ def set_trainable(m: Machine, target: Obj | Param, wanted: Value, site: tree.Nod
                 m.record(Trainable(site, path, None, whole), module)
     assert isinstance(module, Obj)
     m.mark(module, Trainable(site, path, value, whole, by, named=named))
-    if value is False:
-        m.emit(events.Freeze(site))
+
+
+def is_meant_to_freeze(attribute: str) -> bool:
+    """Whether setting it to False looks like a freeze."""
+    return attribute == "trainable" or bool(get_close_matches(attribute, ["requires_grad"], 1, 0.8))

@@ -11,11 +11,11 @@ from dataclasses import replace
 
 from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.joins import distinct_cuts
-from gradlint.analysis.domain.marks import Revived
+from gradlint.analysis.domain.marks import DeadLoss, Revived
 from gradlint.analysis.domain.values import Generated, Graph, Tensor, Value
 from gradlint.analysis.python.machine import Machine
 from gradlint.core import facts
-from gradlint.core.events import Certainty, DeadLoss, Site, Step
+from gradlint.core.events import Certainty, Site, Step
 from gradlint.core.finding import MOST_RELATED
 from gradlint.syntax import tree
 
@@ -119,7 +119,7 @@ def report(m: Machine, loss: Tensor, end: Step, is_loss: Certainty) -> None:
                 certainty = Certainty.UNSETTLED  # the two branches may never be taken together
             else:
                 certainty = Certainty.SOMETIMES
-            m.emit(DeadLoss(cut.site, whole, paths.weakest(certainty, is_loss), _way(cut, end)))
+            m.record(DeadLoss(cut.site, m.path, whole, paths.weakest(certainty, is_loss), _way(cut, end)))
 
 
 def _way(cut: Generated, end: Step) -> tuple[Step, ...]:

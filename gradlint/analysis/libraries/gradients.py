@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from gradlint.analysis.domain import paths, structure
-from gradlint.analysis.domain.marks import BackwardPass, Engine, Escaped, GradRead, Trainable
+from gradlint.analysis.domain.marks import BackwardPass, Engine, Exposed, GradRead, GradUse, Trainable
 from gradlint.analysis.domain.values import NONE, Grad, Node, Obj, Source, Value, options, unknown
 from gradlint.analysis.libraries import freezing, kinds, partitions
 from gradlint.analysis.python.machine import Machine
 from gradlint.core import facts
-from gradlint.core.events import Certainty, GradUse, Site, Step
+from gradlint.core.events import Certainty, Site, Step
 from gradlint.syntax import tree
 
 TESTED = object()  # on a tensor's `.grad`: it is compared with None
@@ -39,9 +39,10 @@ def use(m: Machine, grad: Grad, site: tree.Node, bears_none: bool = False, only_
     if cleared_by and bears_none and (only_clears or m.mentions(facts.words("full-gradient"))):
         return  # it needs no gradient, or has a fallback for DeepSpeed
     is_tested = (paths.Guard(parameter.identity, "requires_grad"), True) in known
-    m.emit(
+    m.record(
         GradUse(
             site,
+            m.path,
             parameter.site,
             grad.site,
             in_loop=not parameter.name and not parameter.picked,
@@ -58,7 +59,7 @@ def use(m: Machine, grad: Grad, site: tree.Node, bears_none: bool = False, only_
 def _is_plainly_trainable(m: Machine, module: Obj) -> bool:
     """Whether all of it was built in sight, where nothing has frozen it."""
     family = (*structure.above(module), *structure.below(module))
-    is_touched = any(m.marks(each, kind) for each in family for kind in (Trainable, Escaped))
+    is_touched = any(m.marks(each, kind) for each in family for kind in (Trainable, Exposed))
     return not is_touched and all(each.source is Source.BUILT for each in family)
 
 
@@ -100,7 +101,7 @@ def _freeze(m: Machine, module: Obj) -> tuple[Site | None, Certainty]:
     above, below = structure.above(module), structure.below(module)
     family = dict.fromkeys(each for ancestor in above for each in structure.below(ancestor))
     settings = [(each, mark) for each in family for mark in m.marks(each, Trainable)]
-    escapes = [mark for each in family for mark in m.marks(each, Escaped)]
+    escapes = [mark for each in family for mark in m.marks(each, Exposed)]
     first_backward = next(iter(m.marks(m.world, BackwardPass)), None)
     found: list[tuple[Site | None, Certainty]] = []
     for frozen, mark in sorted(settings, key=lambda setting: -setting[1].time):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.code import nodes_with
 from gradlint.analysis.domain.joins import sequence
 from gradlint.analysis.domain.marks import BadHook, Hooked
 from gradlint.analysis.domain.values import Cells, Func, Graph, Map, Node, Obj, Seq, Tensor, Value, options
@@ -45,7 +46,9 @@ def try_backward(m: Machine, backward: Func, holder: Obj) -> None:
             words = ("inputs", str(inputs)), ("gradients", str(max(returned)))
             m.record(BadHook(m.last_return, m.path, "too-few", words))
     elif facts.has_trait(holder.type, "no-backward-hook") and tensors.nodes_in(m, [result], backward.node):
-        every_call = (n for n in tree.descend(backward.scope.module.body) if isinstance(n, tree.Call))
+        every_call = (
+            n for n in nodes_with(m.code, backward.scope.module.file, "backward") if isinstance(n, tree.Call)
+        )
         is_called = any(getattr(n.function, "name", "") == "backward" and n.positional for n in every_call)
         if not is_called and "backward" not in backward.node.words:
             m.record(BadHook(backward.node, m.path, "never-called"))

@@ -97,6 +97,7 @@ def _stateless_module(m: Machine, call: LibraryCall) -> None:
 def _parameter(m: Machine, call: LibraryCall) -> Value:
     """It gets a module of its own, to be frozen by itself and partitioned only with its owner."""
     holder = Obj(Source.BUILT, type=structure.PARAMETER, site=call.site, is_module=True)
+    m.history.traits.add("makes-a-leaf")
     weight = Param(holder, "weight", call.site, object())
     if (wanted := call.given("trainable")) not in (None, Const(True)):
         freezing.set_trainable(m, weight, wanted or NONE, call.site)

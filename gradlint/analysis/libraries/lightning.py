@@ -11,13 +11,14 @@ from gradlint.analysis.domain.marks import (
     BadHook,
     By,
     Called,
-    Escaped,
+    Exposed,
     GradCall,
     Mode,
     Stepped,
     Trainable,
 )
 from gradlint.analysis.domain.structure import flattened
+from gradlint.analysis.domain.summary import TRAINS
 from gradlint.analysis.domain.values import (
     NONE,
     REST,
@@ -59,7 +60,7 @@ def _keeps_inference_mode(m: Machine, call: LibraryCall) -> Certainty | None:
     if strategies <= exceptions or devices <= exceptions or (devices == {"cpu"} and is_parallel):
         return None
     is_open = "" in strategies | devices or ("cpu" in devices and is_parallel)
-    is_named = exceptions & (strategies | devices) or "gloo" in m.frame.scope.module.words
+    is_named = exceptions & (strategies | devices) or m.file_has(["gloo"])
     return Certainty.UNSETTLED if is_open or is_named else Certainty.ALWAYS
 
 
@@ -83,7 +84,7 @@ def _fit(m: Machine, call: LibraryCall) -> Value:
         m.state.set(module.attrs, frameworks.CALLBACKS, call.receiver.attrs.get(frameworks.CALLBACKS, NONE))
         for callback in flattened([module.attrs[frameworks.CALLBACKS]]):
             if isinstance(callback, Obj) and facts.has_trait(callback.type, "changes-optimizers"):
-                exposure.escape(m, [module], call.site)
+                exposure.expose(m, [module], call.site)
         for name in sorted(facts.words("loss-hook", "evaluation-hook")):
             if frameworks.hook(module, name) and name.startswith(("training", "validation")):
                 frameworks.run_hook(m, module, name, call.site)
@@ -158,11 +159,11 @@ def _training_step(m: Machine, module: Obj, method: Func, args: Arguments) -> No
     done = m.history.kinds(before)
     lacks_key = isinstance(result, Map) and not {"loss", REST} & result.cells.keys()
     if (result == NONE or lacks_key) and Called in done:
-        trains_itself = done & {BackwardPass, GradCall, Stepped} or not m.history.is_complete
+        trains_itself = done & {BackwardPass, GradCall, Stepped} or m.history.hides(TRAINS)
         trains_itself = trains_itself or method.node.has(facts.words("backward", "optimizers"))
         if not (configure and made == NONE) and not trains_itself:
             last = m.last_return if lacks_key and m.last_return else method.node.body[-1]
-            is_sure = lacks_key or Escaped not in done  # code out of sight may train it
+            is_sure = lacks_key or Exposed not in done  # code out of sight may train it
             m.record(BadHook(last, m.path, "no-loss", is_sure=is_sure))
     elif m.last_return:
         says = f"returned from `{method.node.name}`, which Lightning back-propagates"

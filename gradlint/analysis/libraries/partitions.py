@@ -8,12 +8,12 @@ from typing import TypeVar
 
 from gradlint.analysis.domain import paths, structure
 from gradlint.analysis.domain.joins import unwrapped
-from gradlint.analysis.domain.marks import Engine, Escaped, Partitioned, Setup, Wrapped
+from gradlint.analysis.domain.marks import Engine, Exposed, Partitioned, Setup, WeightUse, Wrapped
 from gradlint.analysis.domain.values import Ambient, Mark, Obj, Param, Source, Value, options
 from gradlint.analysis.libraries import embeddings, kinds, zero_stage
 from gradlint.analysis.python.machine import Machine
 from gradlint.core import facts
-from gradlint.core.events import Certainty, Site, Step, WeightUse
+from gradlint.core.events import Certainty, Site, Step
 from gradlint.syntax import tree
 
 M = TypeVar("M", bound=Mark)
@@ -22,7 +22,7 @@ M = TypeVar("M", bound=Mark)
 def while_loading(m: Machine, site: tree.Node) -> Ambient:
     """`from_pretrained` builds under `zero.Init` if the latest setup on this path says so."""
     setups = list(m.ambient.partitions)
-    is_paused = any(facts.words("pause-zero-init") & frame.scope.module.words for frame in m.frames)
+    is_paused = any(m.file_has(facts.words("pause-zero-init"), frame) for frame in m.frames)
     for setup in reversed(m.marks(m.world, Setup)):
         # Some releases of accelerate partition here even when asked not to.
         sure = setup.certainty if setup.zero.init and not is_paused else Certainty.UNSETTLED
@@ -70,7 +70,7 @@ def deepspeed_arm(m: Machine, arm: tree.Block, other: tree.Block) -> paths.Path:
     """An arm is the author's way without ZeRO-3 if its sibling gathers, or it returns before a gather."""
     function, words = m.frame.function, facts.words("gather")
     if not arm or not (
-        function.node.has(words) if function else zero_stage.hints_at_zero3(m, m.frame.scope.module)
+        function.node.has(words) if function else zero_stage.hints_at_zero3(m, m.frame.scope.module.file)
     ):
         return paths.ANYWHERE
     if tree.mentions(words, other) or (isinstance(arm[-1], tree.Return) and not tree.mentions(words, arm)):
@@ -102,7 +102,7 @@ def use(m: Machine, weight: Param, how: str, site: tree.Node) -> None:
     elif m.ambient.in_forward and certainty is Certainty.UNSETTLED:
         return
     can_gather = not (weight.is_detached or m.ambient.in_forward) and _is_on_every_rank(m, weight.owner)
-    m.emit(WeightUse(site, how, _subject(m, weight.owner, certainty), certainty, why, can_gather))
+    m.record(WeightUse(site, m.path, how, _subject(m, weight.owner, certainty), certainty, why, can_gather))
 
 
 def _is_on_every_rank(m: Machine, module: Obj) -> bool:
@@ -119,17 +119,17 @@ def whole_use(m: Machine, module: Obj, how: str, site: tree.Node) -> None:
     """All of a module's weights are saved, loaded or copied."""
     found = emptiness(m, module)
     if found and found[0] is not Certainty.UNSETTLED and not m.mentions(facts.words("partition-metadata")):
-        m.emit(WeightUse(site, how, _subject(m, module, found[0]), *found))
+        m.record(WeightUse(site, m.path, how, _subject(m, module, found[0]), *found))
 
 
 def call(m: Machine, module: Obj, site: tree.Node) -> None:
     """A partitioned module can be called only once an engine has put its hooks on it."""
     if not _partitions(m, module) and not (module.label.startswith("()") and m.frame.function is None):
         return
-    if any(marks_above(m, module, kind) for kind in (Engine, Escaped)):
+    if any(marks_above(m, module, kind) for kind in (Engine, Exposed)):
         return
     if found := emptiness(m, module):
-        m.emit(WeightUse(site, "call", _subject(m, module, found[0]), *found))
+        m.record(WeightUse(site, m.path, "call", _subject(m, module, found[0]), *found))
 
 
 def _subject(m: Machine, module: Obj, certainty: Certainty) -> object:
@@ -171,7 +171,7 @@ def emptiness(
     if (stated := zero_stage.setting(m)) and stated.stage == 3 and is_foreign:
         return Certainty.UNSETTLED, stated.why
     unexplained = not (setups or m.launch) and (is_foreign or _is_only_gathered(m, module))
-    if (marks or unexplained) and zero_stage.hints_at_zero3(m, m.frame.scope.module):
+    if (marks or unexplained) and zero_stage.hints_at_zero3(m, m.frame.scope.module.file):
         return Certainty.UNSETTLED, ()
     return None
 
@@ -179,4 +179,4 @@ def emptiness(
 def _is_only_gathered(m: Machine, module: Obj) -> bool:
     """A loaded model in a file that gathers weights, though nothing in it turns ZeRO-3 on."""
     starts = facts.words("initialize", "zero-init", "arm-zero-init", "accelerator")
-    return module.source is Source.LOADED and not tree.mentions(starts, m.frame.scope.module.body)
+    return module.source is Source.LOADED and not m.file_has(starts)

@@ -10,8 +10,7 @@ from gradlint.core.finding import Span
 
 def pins(m: Machine, fact: Fact) -> tuple[Span, ...] | None:
     """If the project runs such a release, the places that say so."""
-    within = m.program.launches.pins.within
-    found = (within(package, fact.versions, m.script) for package in facts.packages_of(fact))
+    found = (m.code.pins(package, fact.versions, m.script) for package in facts.packages_of(fact))
     return next((places for places in found if places is not None), None)
 
 

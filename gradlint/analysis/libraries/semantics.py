@@ -58,6 +58,7 @@ class LibrarySemantics:
     attribute = staticmethod(attributes.read)
     set_attribute = staticmethod(attributes.write)
     operate = staticmethod(tensors.operate)
+    summarised = staticmethod(unknown_calls.summarised)
     assumed_in = staticmethod(partitions.deepspeed_arm)
     shown = staticmethod(tensors.shown)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.joins import sequence
-from gradlint.analysis.domain.marks import Collective, Engine, Escaped, MasterWritten, Setup, Wrapped
+from gradlint.analysis.domain.marks import Collective, Engine, HandedOver, MasterWritten, Setup, Wrapped
 from gradlint.analysis.domain.structure import flattened
 from gradlint.analysis.domain.values import (
     NONE,
@@ -58,7 +58,7 @@ def _initialize(m: Machine, call: LibraryCall) -> Value:
         m, engine, zero_stage.from_config(m, call.given("config") or data(), call.site), call.site
     )
     for optimizer in call.objects("optimizer"):
-        m.record(Escaped(call.site, m.path), optimizer)
+        m.record(HandedOver(call.site, m.path), optimizer)
     return sequence([engine, unknown(), data(), unknown()])
 
 

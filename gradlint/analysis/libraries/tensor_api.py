@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.joins import sequence
-from gradlint.analysis.domain.marks import Altered, Zeroed
+from gradlint.analysis.domain.marks import Altered, FieldRead, Zeroed
 from gradlint.analysis.domain.values import (
     NONE,
     PLAIN,
@@ -43,6 +43,8 @@ def attribute(m: Machine, holder: Tensor | Param | Grad, name: str, site: tree.N
     if isinstance(holder, Grad) and name == "data":
         return holder
     if isinstance(holder, Tensor):
+        if holder.node and name in facts.words("model-output"):
+            m.record(FieldRead(site, m.path, holder.node, name))
         if facts.of_attribute(name) == "model-output":
             return _output(holder, name)
         if name == "grad":
@@ -114,6 +116,8 @@ def _operation(m: Machine, call: LibraryCall) -> Value:
 
 def function(m: Machine, name: str, args: Arguments) -> Value:
     operands, kind = args.values, facts.of_operation(name)
+    if kind == "metadata" and (fact := facts.for_operation(name)):
+        m.history.traits.update(fact.traits)
     match kind, args.positional:
         case "stack", [Seq() as stacked, *_] if stacked.items.values:
             operands = list(stacked.items.values)

@@ -168,6 +168,7 @@ def released(m: Machine, value: Value, site: tree.Node) -> Value:
 def made_leaf(m: Machine, value: Value, site: tree.Node) -> Tensor:
     """`requires_grad` is switched on: an input becomes live, but a finished loss stays cut off."""
     tensor = of(m, value, site)
+    m.history.traits.add("makes-a-leaf")
     if tensor.node:
         m.record(Altered(site, m.path, tensor.node, "leaf"))
     source = Obj(Source.BUILT, type=LEAF, site=site)

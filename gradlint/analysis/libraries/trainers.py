@@ -6,7 +6,7 @@ from gradlint.analysis.domain.joins import sequence, unwrapped
 from gradlint.analysis.domain.marks import (
     BackwardPass,
     BadHook,
-    Escaped,
+    HandedOver,
     Mode,
     Optimizes,
     Setup,
@@ -14,6 +14,7 @@ from gradlint.analysis.domain.marks import (
     Zeroed,
 )
 from gradlint.analysis.domain.structure import carried, flattened
+from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import NONE, Const, Func, Obj, Param, Source, Value, data, options
 from gradlint.analysis.libraries import (
     adapters,
@@ -44,7 +45,7 @@ def _trainer(m: Machine, call: LibraryCall) -> None:
         adapters.inject(m, model, config, args.site)
     given = [each for each in flattened([call.given("optimizers") or NONE]) if isinstance(each, Obj)]
     for each in given:
-        m.record(Escaped(args.site, m.path), each)
+        m.record(HandedOver(args.site, m.path), each)
     m.state.set(
         trainer.attrs,
         frameworks.OPTIMIZERS,
@@ -118,7 +119,11 @@ def step_once(m: Machine, trainer: Obj, args: Arguments) -> None:
     own, marks = members.own(m, trainer, "training_step", args.site), len(m.history.every(BackwardPass))
     m.history.begin_repeated_call()
     result = m.method(trainer, "training_step", args)
-    if isinstance(own, Func) and len(m.history.every(BackwardPass)) == marks and m.history.is_complete:
+    if (
+        isinstance(own, Func)
+        and len(m.history.every(BackwardPass)) == marks
+        and not m.history.hides(Does.BACKWARD)
+    ):
         is_loss = any(each.is_loss or each.scalar for each in carried([result]))
         if is_loss and not any("backward" in word for word in own.node.words) and m.last_return:
             m.record(BadHook(m.last_return, m.path, "no-backward"))

@@ -6,8 +6,21 @@ from functools import partial
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.joins import sequence
+from gradlint.analysis.domain.marks import Skipped
 from gradlint.analysis.domain.structure import carried
-from gradlint.analysis.domain.values import Const, Obj, Param, Source, Value, data, options
+from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.values import (
+    NONE,
+    Const,
+    Func,
+    Obj,
+    Param,
+    Source,
+    Value,
+    data,
+    options,
+    unknown,
+)
 from gradlint.analysis.libraries import exposure, optimizers, tensors
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
@@ -26,7 +39,7 @@ def opaque(m: Machine, args: Arguments, receiver: Obj | None = None, callee: Obj
             tensors.shown(m, value, args.site)
     operands = [*values, *([receiver] if receiver and not callee else [])]
     result = tensors.through_unknown(m, operands, args.site, callee)
-    if exposure.escape(m, values, args.site) and isinstance(result, Obj):
+    if exposure.expose(m, values, args.site) and isinstance(result, Obj):
         result.attrs[structure.HOLDS] = sequence(values)
         optimizers.presume(m, result, args)
     return result
@@ -37,7 +50,21 @@ def member(m: Machine, module: Obj, name: str, args: Arguments) -> Value:
     for each in structure.candidates(module, name)[:MOST_CANDIDATES] if not args.values else ():
         m.either(partial(m.method, each, name, args), data)
     gets_data = any(not isinstance(option, Const) for value in args.values for option in options(value))
-    if gets_data and not exposure.escape(m, args.values, args.site):
+    if gets_data and not exposure.expose(m, args.values, args.site):
         return tensors.through_module(m, module.part(f"(){name}"), args.values, args.site)
-    exposure.escape(m, [module], args.site)
+    exposure.expose(m, [module], args.site)
     return module.part(f"(){name}")
+
+
+def summarised(m: Machine, function: Func, args: Arguments, does: Does) -> Value:
+    """A call into the project, known by its summary alone. It keeps the graph of its arguments."""
+    receiver = function.receiver
+    if does:
+        m.record(Skipped(args.site, m.path, does))
+    if isinstance(receiver, Obj) and receiver.is_module and function.node.name == "forward":
+        exposure.hand_over(m, [receiver], args.site, does)
+        return tensors.through_module(m, receiver, args.values, args.site)
+    exposure.hand_over(m, [receiver or NONE, *args.values], args.site, does)
+    return tensors.through_unknown(
+        m, args.values, args.site, receiver if isinstance(receiver, Obj) else unknown()
+    )

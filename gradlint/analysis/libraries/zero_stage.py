@@ -2,23 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
+from pathlib import Path as File
 
+from gradlint.analysis.domain.code import nodes_with
 from gradlint.analysis.domain.marks import Setup
-from gradlint.analysis.domain.values import (
-    NONE,
-    REST,
-    Cells,
-    Const,
-    Graph,
-    Map,
-    Namespace,
-    Obj,
-    Value,
-    data,
-    options,
-)
+from gradlint.analysis.domain.values import NONE, REST, Cells, Const, Graph, Map, Obj, Value, data, options
 from gradlint.analysis.libraries import kinds
 from gradlint.analysis.libraries.effects import LibraryCall, constructor, effect
 from gradlint.analysis.python.machine import Machine
@@ -27,7 +16,7 @@ from gradlint.core.events import Certainty, Step
 from gradlint.sources.launch import Zero
 from gradlint.syntax import tree
 
-ZERO3_FILE = re.compile(r"(?i)(zero|stage|\bz|_z)[-_]?3[^/]*\.(json|ya?ml)$")
+ZERO3_FILE = r"(?i)(zero|stage|\bz|_z)[-_]?3[^/]*\.(json|ya?ml)$"
 ANY_LAUNCH = ("accelerate", "--deepspeed", "argument")
 
 
@@ -35,7 +24,7 @@ def read_config(m: Machine, name: Value, is_meant: bool = False) -> Map | None:
     """A DeepSpeed file as a dict, so that the program's own edits to it count."""
     if not (isinstance(name, Const) and isinstance(name.value, str)):
         return None
-    found = m.program.launches.config(name.value, m.frame.scope.module.file, is_meant=is_meant)
+    found = m.code.config(name.value, m.frame.scope.module.file, is_meant)
     if found is None:
         return None
     zero = setting(m) or found[1]
@@ -142,20 +131,18 @@ def discarded(m: Machine, value: Value, site: tree.Node) -> None:
         m.mark(m.world, Setup(site, m.path, Zero(0, ()), Certainty.ALWAYS))
 
 
-def hints_at_zero3(m: Machine, module: Namespace) -> bool:
+def hints_at_zero3(m: Machine, file: File) -> bool:
     """Whether the file uses ZeRO-3's API, holds or names a stage-3 configuration, or lies beside one."""
-    if module.hints_at_zero3 is None:
-        launches = m.program.launches
-        api = facts.words("gather", "asks-zero3")
-        beside = (path.name for path in launches.project.configs.get(module.file.parent, ()))
-        module.hints_at_zero3 = (
-            bool(api & module.words)
-            or any(ZERO3_FILE.search(word) for word in module.words)
-            or ({"zero", "Init"} <= module.words)
-            or ("zero_optimization" in module.words and any(map(_is_stage_3, tree.descend(module.body))))
-            or any((found := launches.config(name, module.file)) and found[1].stage == 3 for name in beside)
+    if file not in m.zero3_hints:
+        code = m.code
+        m.zero3_hints[file] = (
+            code.has(file, tuple(sorted(facts.words("gather", "asks-zero3"))))
+            or bool(code.matching(file, ZERO3_FILE))
+            or (code.has(file, ("zero",)) and code.has(file, ("Init",)))
+            or any(map(_is_stage_3, nodes_with(code, file, "zero_optimization")))
+            or code.lies_beside_zero3(file)
         )
-    return module.hints_at_zero3
+    return m.zero3_hints[file]
 
 
 def _is_stage_3(node: tree.Node) -> bool:

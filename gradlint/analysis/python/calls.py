@@ -7,6 +7,7 @@ from functools import partial
 
 from gradlint.analysis.domain import ambients
 from gradlint.analysis.domain.joins import join_all, sequence
+from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import (
     NEVER,
     NONE,
@@ -35,11 +36,18 @@ from gradlint.analysis.domain.values import (
     data,
     unknown,
 )
-from gradlint.analysis.python import aliases, containers, generators, managers, members, stdlib, unwinding
+from gradlint.analysis.python import (
+    aliases,
+    containers,
+    following,
+    generators,
+    managers,
+    members,
+    stdlib,
+    unwinding,
+)
 from gradlint.analysis.python.machine import RESULT, Arguments, Frame, Machine
 from gradlint.syntax import tree
-
-DEEPEST = 30
 
 
 def call(m: Machine, callee: Value, args: Arguments) -> Value:
@@ -117,19 +125,21 @@ def instance(m: Machine, cls: Class, source: Source) -> Obj:
 
 
 def _function(m: Machine, function: Func, args: Arguments) -> Value:
-    node = function.node
-    recurs = [frame.function.node for frame in m.frames if frame.function].count(node)
-    is_wrapper = recurs and any(each.kind == "*" for each in node.parameters)  # one may wrap many functions
-    if recurs > 2 * is_wrapper or len(m.frames) > DEEPEST or m.exhausted:
-        m.history.is_complete &= bool(recurs)
-        return m.libraries.call(m, unknown(), args)
-    m.program.called.add(node)
-    return _follow(m, function, args)
+    limit = following.limit_for(m, function, args)
+    if limit is None:
+        is_recursive = any(frame.function and frame.function.node is function.node for frame in m.frames)
+        return m.libraries.summarised(
+            m, function, args, Does.NOTHING if is_recursive else following.summary(m, function)
+        )
+    m.followed[function.node] = function.scope.module.file
+    outer, m.limit, before = m.limit, limit, m.steps
+    result = _follow(m, function, args)
+    m.limit, m.spent[function.node] = outer, m.spent.get(function.node, 0) + m.steps - before
+    return result
 
 
 def _follow(m: Machine, function: Func, args: Arguments) -> Value:
     node = function.node
-    m.program.unpacked.add(node)
     m.libraries.entering(m, function, args.site)
     positional = [function.receiver, *args.positional] if function.receiver else args.positional
     scope = Scope(function.scope, function.scope.module)

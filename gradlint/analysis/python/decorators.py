@@ -16,14 +16,16 @@ from gradlint.syntax import tree
 
 def is_transparent(m: Machine, decorator: Func, site: tree.Node) -> bool:
     """Whether what it makes of a function always passes the same arguments on, and gives the same result."""
-    known, key = m.program.transparent, _key(decorator)
+    known, key = m.transparent, _key(decorator)
     if key not in known:
         known[key] = False
         names = decorator.scope.module.scope.cells
         defined = len(names)  # reading a name that is defined only later adds it
         with m.rehearsing():
             is_idle = not generators.depends_on_time(decorator.node) and _try_out(m, decorator, site)
-            known[key] = is_idle and not _calls_one_of(decorator.node, [*names][defined:])
+            known[key] = is_idle and not _calls_one_of(
+                decorator.node, [n for n in [*names][defined:] if isinstance(names[n], Obj)]
+            )
     return known[key]
 
 

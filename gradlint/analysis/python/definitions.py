@@ -41,8 +41,6 @@ def _function(m: Machine, node: tree.FunctionDef) -> Value:
             plain = function
     if node.name:
         m.functions[node] = plain
-        if plain.scope.parent and (outer := m.function):
-            outer.node.keep_body()  # functions are told apart by their nodes
     return function
 
 
@@ -83,6 +81,7 @@ def _class(m: Machine, node: tree.ClassDef) -> Class:
         ancestors=list(reversed(dict.fromkeys(reversed(ancestors)))),  # a shared base comes last
         type=next(filter(m.libraries.describes, names), names[0] if names else ""),
         is_foreign=bool(foreign) or any(each.is_foreign for each in ancestors),
+        file=m.frame.scope.module.file,
     )
     frame = Frame(Scope(m.frame.scope, m.frame.scope.module, made.cells), m.state.checkpoint(), owner=made)
     with m.entering(frame):

@@ -20,6 +20,7 @@ from gradlint.analysis.domain.values import (
     Grad,
     Graph,
     Map,
+    Namespace,
     Obj,
     Param,
     Pending,
@@ -53,23 +54,21 @@ def evaluate(m: Machine, node: tree.Node) -> Value:
     return EVALUATORS[type(node)](m, node)
 
 
-def look_up(m: Machine, name: str) -> Value:
-    if (found := m.frame.scope.look_up(name)) is not None:
-        return found
-    module = m.frame.scope.module
-    if (found := imports.starred(m, module, name)) is not None:
+def look_up(m: Machine, node: tree.Name) -> Value:
+    scope, name = m.frame.scope, node.id
+    if found := scope.look_up(name) or imports.global_name(m, scope.module, name, node):
         return found
     if hasattr(builtins, name):
         return Ref(f"builtins.{name}")
     if qualified := m.libraries.unimported(name):
         return Ref(qualified)
-    return module.scope.cells.setdefault(name, Obj())
+    return scope.module.scope.cells.setdefault(name, Obj())
 
 
 def deferred(m: Machine, node: tree.Node) -> Value:
     match node:
         case tree.Name():
-            return look_up(m, node.id)
+            return look_up(m, node)
         case tree.Call():
             return _call(m, node, may_wait=True)
         case tree.Comprehension([tree.Loop(iterable=tree.Node() as first)], is_lazy=True):
@@ -81,7 +80,7 @@ def deferred(m: Machine, node: tree.Node) -> Value:
 def _call(m: Machine, node: tree.Call, may_wait: bool = False) -> Value:
     if isinstance(node.function, tree.Attribute):
         name, receiver = node.function.name, evaluate(m, node.function.value)
-        if may_wait and (code := generators.code_of_member(receiver, name)):
+        if may_wait and (code := generators.code_of_member(_with_member(m, receiver, name, node), name)):
             return generators.of_call(code, partial(m.method, receiver, name), _arguments(m, node))
         if not (isinstance(receiver, Ref) and iterators.is_wrapper(m, f"{receiver.name}.{name}")):
             result = m.method(receiver, name, _arguments(m, node))
@@ -94,6 +93,12 @@ def _call(m: Machine, node: tree.Call, may_wait: bool = False) -> Value:
     if may_wait and isinstance(callee, Ref) and iterators.is_wrapper(m, callee.name):
         return iterators.wrapped(m, callee, _arguments(m, node, deferred))
     return m.call(callee, _arguments(m, node))
+
+
+def _with_member(m: Machine, holder: Value, name: str, site: tree.Node) -> Value:
+    if isinstance(holder, Namespace):
+        imports.global_name(m, holder, name, site)
+    return holder
 
 
 def _arguments(
@@ -286,7 +291,7 @@ def _note_variable(m: Machine, target: tree.Node, value: Value) -> None:
 
 
 EVALUATORS: dict[type, Callable[[Machine, Any], Value]] = {
-    tree.Name: lambda m, node: generators.forced(m, look_up(m, node.id)),
+    tree.Name: lambda m, node: generators.forced(m, look_up(m, node)),
     tree.Literal: lambda m, node: Const(node.value, node),
     tree.Attribute: lambda m, node: m.read(evaluate(m, node.value), node.name, node),
     tree.Subscript: lambda m, node: containers.item(

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from gradlint.analysis.domain import ambients, marks
+from gradlint.analysis.domain import ambients
 from gradlint.analysis.domain.joins import join_all, sequence
+from gradlint.analysis.domain.marks import Action, Called, Differentiation, Trainable
 from gradlint.analysis.domain.state import Checkpoint
 from gradlint.analysis.domain.values import (
     REST,
@@ -71,14 +72,12 @@ def takes_part_in_training(m: Machine, pending: Pending) -> bool:
         return False
     if pending.code and depends_on_time(pending.code):
         return True
-    events, ambient = len(m.program.events), m.ambient
+    ambient = m.ambient
     with m.rehearsing():
         start = m.state.checkpoint()
         made = pending.run_whole()
-        ahead = made.ran_early if isinstance(made, (Seq, Manager)) else RanEarly.NOTHING
-        answer = bool(ahead or _done(m, start, 0, ambient)) or marks.Called in m.history.kinds(0)
-    del m.program.events[events:]
-    return answer
+        early = made.ran_early if isinstance(made, (Seq, Manager)) else RanEarly.NOTHING
+        return bool(early or _done(m, start, 0, ambient)) or Called in m.history.kinds(0)
 
 
 def _done(m: Machine, start: Checkpoint, length: int, ambient: Ambient) -> RanEarly:
@@ -87,11 +86,11 @@ def _done(m: Machine, start: Checkpoint, length: int, ambient: Ambient) -> RanEa
     stored = (value for (cells, _), value in m.state.changes(start).items() if cells.born < start.time)
     if (
         m.ambient.off != ambient.off
-        or any(issubclass(kind, (marks.Differentiation, marks.Trainable)) for kind in kinds)
+        or any(issubclass(kind, (Differentiation, Trainable)) for kind in kinds)
         or any(isinstance(v, Manager) or (isinstance(v, (Tensor, Obj)) and v.node) for v in stored)
     ):
         return RanEarly.ANYTHING
-    return RanEarly.ACTIONS if any(issubclass(kind, marks.Action) for kind in kinds) else RanEarly.NOTHING
+    return RanEarly.ACTIONS if any(issubclass(kind, Action) for kind in kinds) else RanEarly.NOTHING
 
 
 def note_reading(m: Machine, source: Value) -> None:
@@ -133,20 +132,20 @@ def ran_whole(m: Machine, frame: Frame, length: int, outside: Ambient) -> Value:
     function, values = frame.function, [value for value, _ in frame.yields]
     assert function
     is_manager = function.kind == "contextmanager"
-    ahead = _done(m, frame.start, frame.paused if is_manager else length, outside)
+    early = _done(m, frame.start, frame.paused if is_manager else length, outside)
     m.ambient = ambients.resumed(outside, m.ambient)
     if not is_manager:
         leaks = not function.managers and any(ambient.off != outside.off for _, ambient in frame.yields)
         switches = leaks or SWITCH in function.node.words
-        return replace(sequence(values, exact=False), ran_early=RanEarly.ANYTHING if switches else ahead)
+        return replace(sequence(values, exact=False), ran_early=RanEarly.ANYTHING if switches else early)
     if not values:
         return unknown()
     inside = join_all(ambient for _, ambient in frame.yields)
     assert isinstance(inside, Ambient)
     grad = None if inside.off == outside.off else inside.off or True
-    at_exit = tuple(m.history.withdraw(marks.Action, frame.paused))
+    at_exit = tuple(m.history.withdraw(Action, frame.paused))
     made = Manager(grad, inside.gathered, inside.read_only, inside.partitions, join_all(values))
-    return replace(made, at_exit=at_exit, ran_early=ahead)
+    return replace(made, at_exit=at_exit, ran_early=early)
 
 
 SWITCH = "set_grad_enabled"

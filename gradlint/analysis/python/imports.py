@@ -1,76 +1,116 @@
-"""Imports: the project's own modules are run, and everything else is known by name."""
+"""Imports. Of a project's module, only the statements run that a name needs. Libraries are known by name."""
 
 from __future__ import annotations
 
 from pathlib import Path as File
 
 from gradlint.analysis.domain import paths
-from gradlint.analysis.domain.values import Ambient, Const, Namespace, Ref, Value, unknown
+from gradlint.analysis.domain.history import History
+from gradlint.analysis.domain.marks import HandedOver
+from gradlint.analysis.domain.values import Ambient, Const, Mark, Namespace, Ref, Value, unknown
 from gradlint.analysis.python.machine import Frame, Machine
 from gradlint.syntax import tree
+from gradlint.syntax.outline import Imported
+
+STEPS_PER_IMPORT = 2_000
 
 
 def run(m: Machine, node: tree.Import) -> None:
-    if node.name is None:
-        name = node.module if node.alias else node.module.partition(".")[0]
-        m.bind(node.alias or name, _module(m, name, 0))
-    elif node.name == "*":
-        m.frame.scope.module.starred.append(_module(m, node.module, node.level))
+    importer = m.frame.scope.module
+    if node.name == "*":
+        importer.starred.append(_module(m, node.module, node.level, importer))
+    elif node.name:
+        m.bind(node.alias or node.name, _imported(m, (node.module, node.level, node.name), importer, node))
     else:
-        value = m.read(_module(m, node.module, node.level), node.name, node)
-        m.bind(node.alias or node.name, value)
+        name = node.module if node.alias else node.module.partition(".")[0]
+        m.bind(node.alias or name, _module(m, name, 0, importer))
 
 
-def member(m: Machine, module: Namespace, name: str) -> Value:
-    if (found := module.scope.cells.get(name)) is not None:
+def member(m: Machine, module: Namespace, name: str, site: tree.Node) -> Value:
+    if (found := global_name(m, module, name, site, is_starred=False)) is not None:
         return found
-    is_package = module.file.name == "__init__.py"
-    if is_package and (file := m.program.launches.project.find_module(name, 1, module.file, m.script)):
+    if module.file.name == "__init__.py" and (file := m.code.module(name, 1, module.file, m.script)):
         return load(m, file)
-    return starred(m, module, name) or unknown()
+    return global_name(m, module, name, site) or unknown()
 
 
-def starred(m: Machine, module: Namespace, name: str, seen: tuple[Namespace, ...] = ()) -> Value | None:
-    for source in reversed(module.starred):
+def global_name(
+    m: Machine, module: Namespace, name: str, site: tree.Node, is_starred: bool = True
+) -> Value | None:
+    cells = module.scope.cells
+    if name not in cells and name not in module.sought:
+        module.sought.add(name)
+        if imported := m.code.imported(module.file, name):
+            cells[name] = _imported(m, imported, module, site)
+        else:
+            _define_aside(m, module, name)
+    return cells.get(name) or (_starred(m, module, name, site, set()) if is_starred else None)
+
+
+def load(m: Machine, path: File) -> Namespace:
+    file = path if path.suffix in (".py", ".ipynb") or path == m.script else path / "__init__.py"
+    if file not in m.modules:
+        m.modules[file] = Namespace(file)
+        m.modules[file].scope.cells["__name__"] = Const(file.stem)
+    return m.modules[file]
+
+
+def define(m: Machine, module: Namespace, name: str) -> None:
+    """Run the statements that give the name its value, once, and apart from what holds around the call."""
+    due = [
+        each for each in m.code.needed_for(module.file, name, module.is_script) if each not in module.has_run
+    ]
+    module.has_run.update(due)
+    if not due:
+        return
+    before = m.frames, m.steps, m.limit, m.repeats, m.last_return, m.path, m.ambient
+    with m.state.permanently():
+        m.frames, m.steps, m.limit, m.repeats = [], 0, STEPS_PER_IMPORT, 1
+        m.path, m.ambient = paths.ANYWHERE, Ambient()
+        try:
+            with m.entering(Frame(module.scope, m.state.checkpoint())):
+                for each in due:
+                    m.run(each.block)
+        finally:
+            m.frames, m.steps, m.limit, m.repeats, m.last_return, m.path, m.ambient = before
+
+
+def _define_aside(m: Machine, module: Namespace, name: str) -> None:
+    """A real run has done this long before, so it is no part of the present history."""
+    history, m.history = m.history, History()
+    try:
+        define(m, module, name)
+    finally:
+        history, m.history = m.history, history
+    for mark, target in history.targets(Mark):
+        if target.is_module:
+            m.record(HandedOver(mark.site, m.path), target)
+
+
+def _imported(m: Machine, imported: Imported, importer: Namespace, site: tree.Node) -> Value:
+    module, level, name = imported
+    found = _module(m, module, level, importer)
+    if name is None:
+        return found
+    return member(m, found, name, site) if isinstance(found, Namespace) else m.read(found, name, site)
+
+
+def _starred(m: Machine, module: Namespace, name: str, site: tree.Node, seen: set[Namespace]) -> Value | None:
+    seen.add(module)
+    listed = (_module(m, source, level, module) for source, level, _ in m.code.starred(module.file))
+    for source in reversed([*listed, *module.starred]):
         if isinstance(source, Namespace) and source not in seen:
-            if found := source.scope.cells.get(name) or starred(m, source, name, (*seen, module)):
+            found = global_name(m, source, name, site, is_starred=False)
+            if found := found or _starred(m, source, name, site, seen):
                 return found
         elif isinstance(source, Ref) and name[0].isupper() and m.libraries.describes(f"{source.name}.{name}"):
             return Ref(f"{source.name}.{name}")
     return None
 
 
-def load(m: Machine, path: File) -> Namespace:
-    """Run a module's top level, once, as nothing around the import could affect it."""
-    file = path if path.suffix == ".py" else path / "__init__.py"
-    if file in m.modules:
-        return m.modules[file]
-    source = m.program.load(file) if file == path else tree.File()
-    module = m.modules[file] = Namespace(file, source.body, source.words)
-    module.scope.cells["__name__"] = Const(file.stem)
-    before = m.frames, m.steps, m.repeats, m.importing, m.path, m.ambient
-    with m.state.permanently():
-        m.frames, m.steps, m.repeats, m.importing, m.path, m.ambient = (
-            [],
-            0,
-            1,
-            True,
-            paths.ANYWHERE,
-            Ambient(),
-        )
-        try:
-            with m.entering(Frame(module.scope, m.state.checkpoint())):
-                m.run(module.body)
-        finally:
-            m.frames, m.steps, m.repeats, m.importing, m.path, m.ambient = before
-    return module
-
-
-def _module(m: Machine, name: str, level: int) -> Value:
-    importer = m.frame.scope.module.file
+def _module(m: Machine, name: str, level: int, importer: Namespace) -> Value:
     if not level and m.libraries.is_library(name):
         return Ref(name)
-    file = m.program.launches.project.find_module(name, level, importer, m.script)
-    if file:
+    if file := m.code.module(name, level, importer.file, m.script):
         return load(m, file)
     return unknown() if level else Ref(name)

@@ -111,7 +111,7 @@ def _rounds(m: Machine, iterable: Value | None, body: Reader, site: tree.Node) -
     # Functions that are called one after another are phases, not rounds.
     is_schedule = exact and all(isinstance(each, (Func, Partial)) for each in rounds)
     in_order = exact or len(rounds) == 1
-    is_twice = not exact and len(rounds) == 1 and m.repeats < 4 and not m.exhausted
+    is_twice = not exact and len(rounds) == 1 and m.repeats < 4 and m.is_training and not m.exhausted
     rounds *= 1 + is_twice
 
     start, path, repeats, yielded = m.state.checkpoint(), m.path, m.repeats, len(m.frame.yields)

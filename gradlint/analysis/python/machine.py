@@ -8,14 +8,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path as File
-from typing import NamedTuple, Protocol, TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
 from gradlint.analysis.domain import paths
+from gradlint.analysis.domain.code import Code
 from gradlint.analysis.domain.history import History
 from gradlint.analysis.domain.joins import join_all
 from gradlint.analysis.domain.marks import Asserted
 from gradlint.analysis.domain.paths import Path
 from gradlint.analysis.domain.state import Changes, Checkpoint, State
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import (
     NONE,
     Ambient,
@@ -34,13 +36,12 @@ from gradlint.analysis.domain.values import (
     Value,
     data,
 )
-from gradlint.core.events import Certainty, Event
+from gradlint.core.events import Certainty
 from gradlint.core.facts import Fact
-from gradlint.sources.launch import Launches, Zero
+from gradlint.sources.launch import Zero
 from gradlint.syntax import tree
 
 M = TypeVar("M", bound=Mark)
-STEPS_PER_ENTRY = 40_000  # statements; past them, calls are no longer followed
 STEPS_PER_REHEARSAL = 500
 MARKS = object()
 RESULT = object()
@@ -100,38 +101,6 @@ class Frame:
     tries: list[OpenTry] = field(default_factory=list)  # those that have a handler
 
 
-class Extent(NamedTuple):
-    """How much has happened so far."""
-
-    steps: int
-    marks: int
-    events: int
-
-
-@dataclass(slots=True)
-class Experience:
-    """What the calls of one function have come to."""
-
-    is_routine: bool = True
-    entries: int = 0
-    last_entry: int = 0  # by the time of its start
-    calls: int = 0
-    steps: int = 0
-
-
-@dataclass
-class Program:
-    """What all the machines of one run share."""
-
-    launches: Launches
-    load: Callable[[File], tree.File]
-    review: Callable[[History], Iterable[Event]]  # is shown each entry as it ends
-    events: list[tuple[Event, int | None]] = field(default_factory=list)  # with the cell that was running
-    called: set[tree.FunctionDef] = field(default_factory=set)
-    unpacked: set[tree.FunctionDef] = field(default_factory=set)  # those called whose bodies are in memory
-    transparent: dict[Hashable, bool] = field(default_factory=dict)  # what is known of decorators
-
-
 class Machine(ABC):
     """The state of a run under one launch.
 
@@ -140,18 +109,20 @@ class Machine(ABC):
     """
 
     def __init__(
-        self, program: Program, libraries: Libraries, launch: Zero | None = None, only_launch: bool = True
+        self, code: Code, libraries: Libraries, script: File, launch: Zero | None, is_only_launch: bool
     ) -> None:
-        self.program = program
-        self.libraries = libraries
+        self.code, self.libraries, self.script = code, libraries, script
         self.launch = launch
-        self.launch_certainty = Certainty.ALWAYS if only_launch else Certainty.SOMETIMES
+        self.launch_certainty = Certainty.ALWAYS if is_only_launch else Certainty.SOMETIMES
         self.state = State()
         self.modules: dict[File, Namespace] = {}
         self.functions: dict[tree.FunctionDef, Func] = {}  # all that have been defined
-        self.experience: dict[tree.FunctionDef, Experience] = {}
+        self.followed: dict[tree.FunctionDef, File] = {}
+        self.cut_short: set[tree.FunctionDef] = set()  # the budget ran out in them
+        self.transparent: dict[Hashable, bool] = {}  # what is known of decorators
+        self.zero3_hints: dict[File, bool] = {}
         self.frames: list[Frame] = []
-        self.begin(None)
+        self.begin(0)
 
     @abstractmethod
     def evaluate(self, node: tree.Node, /) -> Value: ...
@@ -180,28 +151,23 @@ class Machine(ABC):
         scope = self.frame.scope
         self.state.set(scope.outer.get(name, scope).cells, name, value)
 
-    def begin(self, script: File | None) -> None:
-        self.script = script
-        self.cell: int | None = None
+    def begin(self, budget: int, cares_about: Does = ANYTHING) -> None:
+        """Start a unit. A call that does none of what it `cares_about` need not be followed."""
         self.world = Obj(attrs=Cells([(Assumed, Assumed(paths.ANYWHERE)), (Ambient, Ambient())]))
-        self.history = History(self.modules)
-        self.steps = 0
+        self.history = History()
+        self.steps, self.limit = 0, budget  # in statements; past the limit, calls give way to their summaries
+        self.budget, self.cares_about = budget, cares_about
+        self.spent: dict[tree.FunctionDef, int] = {}  # of the steps, in each function and what it calls
         self.repeats = 1  # how many times over the open loops run their bodies
         self.last_return: tree.Node | None = None
-        self.importing = False
-        self.is_in_a_script = False
 
     @property
     def frame(self) -> Frame:
         return self.frames[-1]
 
     @property
-    def extent(self) -> Extent:
-        return Extent(self.steps, len(self.history), len(self.program.events))
-
-    @property
     def exhausted(self) -> bool:
-        return self.steps > STEPS_PER_ENTRY
+        return self.steps > self.limit
 
     @property
     def path(self) -> Path:
@@ -237,18 +203,20 @@ class Machine(ABC):
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
         """What runs inside has a history and a budget of its own, and is then undone."""
-        before, start = (self.history, self.steps, self.last_return), self.state.checkpoint()
-        self.history, self.steps = History(self.modules), STEPS_PER_ENTRY - STEPS_PER_REHEARSAL
+        before, start = (self.history, self.steps, self.limit, self.last_return), self.state.checkpoint()
+        self.history, self.steps, self.limit = History(), 0, STEPS_PER_REHEARSAL
         try:
             yield
         finally:
             self.state.undo(start)
-            self.history, self.steps, self.last_return = before
+            self.history, self.steps, self.limit, self.last_return = before
 
-    def emit(self, event: Event) -> None:
-        # A module's top level is an entry of its own; only a launch can make it run differently.
-        if not self.importing or self.launch:
-            self.program.events.append((event, self.cell))
+    def mentions(self, words: frozenset[str]) -> bool:
+        """Whether the running function has one of the words, or the running file if no function runs."""
+        return self.function.node.has(words) if self.function else self.file_has(words)
+
+    def file_has(self, words: Iterable[str], frame: Frame | None = None) -> bool:
+        return self.code.has((frame or self.frame).scope.module.file, tuple(sorted(words)))
 
     def mark(self, target: Obj, mark: Mark) -> None:
         earlier = cast(Marks, target.attrs.setdefault(MARKS, NO_MARKS)).marks
@@ -277,15 +245,6 @@ class Machine(ABC):
     def function(self) -> Func | None:
         """The innermost that is running."""
         return next((frame.function for frame in reversed(self.frames) if frame.function), None)
-
-    def mentions(self, words: frozenset[str]) -> bool:
-        """Whether the running function, or the top level of the running file, has one of the words."""
-        if function := self.function:
-            return function.node.has(words)
-        code = [
-            s for s in self.frame.scope.module.body if not isinstance(s, (tree.FunctionDef, tree.ClassDef))
-        ]
-        return tree.mentions(words, code)
 
     def each_option(self, value: Either, run: Callable[[Value], Value]) -> Value:
         """What happens to one option does not happen in the same run as what happens to another."""
@@ -327,6 +286,11 @@ class Machine(ABC):
         self.state.fork(*map(collecting, arms))
         return join_all(results) if results else data()
 
+    @property
+    def is_training(self) -> bool:
+        """Whether the unit may have a backward pass."""
+        return Does.BACKWARD in self.cares_about
+
 
 class Libraries(Protocol):
     """What Python's semantics ask about values that are not Python's own. None leaves a case to Python."""
@@ -354,6 +318,9 @@ class Libraries(Protocol):
 
     def inherited(self, m: Machine, receiver: Obj | Class, name: str, args: Arguments) -> Value:
         """A method that the source does not define."""
+
+    def summarised(self, m: Machine, function: Func, args: Arguments, does: Does) -> Value:
+        """A call of the project's that is not followed."""
 
     def entering(self, m: Machine, function: Func, site: tree.Node) -> None: ...
 

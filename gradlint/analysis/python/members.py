@@ -37,7 +37,7 @@ def read(m: Machine, holder: Value, name: str, site: tree.Node) -> Value:
         case Ref():
             return Ref(f"{holder.name}.{name}")
         case Namespace():
-            return generators.forced(m, imports.member(m, holder, name))
+            return generators.forced(m, imports.member(m, holder, name, site))
         case Class() | Super():
             return own(m, holder, name, site) or unknown()
         case Map() if holder.is_record and name in holder.cells:
@@ -52,6 +52,8 @@ def read(m: Machine, holder: Value, name: str, site: tree.Node) -> Value:
 def own(m: Machine, holder: Obj | Class | Super, name: str, site: tree.Node) -> Value | None:
     """An attribute that the source sets or defines, bound as Python binds it."""
     if isinstance(holder, Obj) and (name in holder.attrs or not holder.cls):
+        if holder.cls and holder.is_module and holder is not m.frame.receiver:
+            m.history.note_read(site, holder)
         return holder.attrs.get(name)
     receiver = holder.receiver if isinstance(holder, Super) else holder
     cls = receiver if isinstance(receiver, Class) else receiver.cls if isinstance(receiver, Obj) else None

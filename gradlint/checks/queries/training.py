@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from enum import IntEnum
 from functools import cache, cached_property
-from typing import TypeVar
+from pathlib import Path as File
+from typing import Any, TypeVar, cast
 
 from gradlint.analysis.domain import paths, structure
+from gradlint.analysis.domain.code import Code
 from gradlint.analysis.domain.history import History
 from gradlint.analysis.domain.marks import (
     Adopted,
@@ -15,8 +17,9 @@ from gradlint.analysis.domain.marks import (
     Called,
     Copied,
     Differentiation,
-    Escaped,
+    Exposed,
     GradRead,
+    HandedOver,
     Loaded,
     Optimizes,
     Stepped,
@@ -24,13 +27,15 @@ from gradlint.analysis.domain.marks import (
     Written,
     Zeroed,
 )
+from gradlint.analysis.domain.summary import TRAINS, Does
 from gradlint.analysis.domain.values import NONE, Mark, Node, Obj, Param, Source
 from gradlint.analysis.libraries import building, kinds, tensors
 from gradlint.checks.queries import graph
-from gradlint.checks.queries.common import Moment, may, must
+from gradlint.checks.queries.moments import Moment, may, must
 from gradlint.core import facts
 
 M = TypeVar("M", bound=Mark)
+T = TypeVar("T")
 
 
 class Holds(IntEnum):
@@ -41,8 +46,10 @@ class Holds(IntEnum):
 
 
 class Training:
-    def __init__(self, history: History) -> None:
-        self.history = history
+    def __init__(self, history: History, code: Code, file: File, script: File, has_doubts: bool) -> None:
+        self.history, self.code, self.file, self.script = history, code, file, script
+        self.exposure = Exposed if has_doubts else HandedOver  # the marks that may have changed an object
+        self._answers: dict[object, Any] = {}
         self.certain = graph.Certain()
         self.above: Callable[[Obj], list[Obj]] = cache(structure.above)
         self.holds: Callable[[Obj, Obj], Holds] = cache(self._holds)
@@ -51,6 +58,12 @@ class Training:
         self.consumers: Callable[[Differentiation], list[Obj]] = cache(self._consumers)
         self._indexes: dict[type, tuple[dict[Obj, list[Mark]], dict[Obj, list[Mark]]]] = {}
 
+    def once(self, query: Callable[[Training], Iterable[T]]) -> list[T]:
+        """The answer to a query that several checks share."""
+        if query not in self._answers:
+            self._answers[query] = list(query(self))
+        return cast(list[T], self._answers[query])
+
     @cached_property
     def passes(self) -> list[BackwardPass]:
         return self.history.every(BackwardPass)
@@ -58,21 +71,21 @@ class Training:
     @property
     def is_whole_program(self) -> bool:
         """Whether what the history lacks did not happen."""
-        return self.history.is_script and self.history.is_complete
+        return self.history.is_closed and not self.history.hides(TRAINS | Does.TRAINER | Does.FREEZE)
 
-    def has_word(self, *words: str) -> bool:
-        """Whether one stands in the project's files that have been imported."""
-        return any(not module.words.isdisjoint(words) for module in self.history.modules.values())
+    def files(self) -> list[File]:
+        """The unit's own, and those that it imports."""
+        return self.code.all_imports(self.file, self.script)
 
-    def mentions(self, word: str, in_part: bool = False) -> int:
-        """How often an attribute or a literal in those files is this word, or holds it."""
-        return sum(
-            count
-            for module in self.history.modules.values()
-            if word in module.words or (in_part and any(word in each for each in module.words))
-            for text, count in module.mentions.items()
-            if text == word or (in_part and word in text)
-        )
+    def uses(self, trait: str) -> bool:
+        """Whether the unit makes a library call that has this trait."""
+        return trait in self.history.traits
+
+    def last_backward(self, now: Moment) -> BackwardPass | None:
+        return next((each for each in self.history.before(BackwardPass, now.time) if may(each, now)), None)
+
+    def next_backward(self, now: Moment) -> BackwardPass | None:
+        return next((each for each in self.history.after(BackwardPass, now.time) if may(each, now)), None)
 
     # Modules
 
@@ -95,7 +108,7 @@ class Training:
 
     def _vague(self, kind: type[Mark], module: Obj) -> Iterable[Mark]:
         for target, marks in self._index(kind)[0].items():
-            if (target.is_module or kind is not Escaped) and self._may_be_alias(target, module):
+            if (target.is_module or not issubclass(kind, Exposed)) and self._may_be_alias(target, module):
                 yield from marks
 
     def _may_be_alias(self, one: Obj, other: Obj) -> bool:
@@ -120,9 +133,9 @@ class Training:
         return any(each.cls and each in self.above(part)[1:] for each in structure.modules_in(given or NONE))
 
     def is_in_sight(self, module: Obj, *moments: Moment) -> bool:
-        """Whether the entry made the module and, on the way to the moments, showed it to no unknown code."""
+        """Whether the unit made the module and, on the way to the moments, showed it to no unknown code."""
         is_made = all(not _is_lost(each) for each in self.above(module) if not each.parent)
-        is_shown = any(may(each, *moments) for each in self.near(Escaped, module))
+        is_shown = any(may(each, *moments) for each in self.near(self.exposure, module))
         return is_made and module.born > self.history.start and not is_shown
 
     def is_made_for(self, call: Called, layer: Obj) -> bool:
@@ -164,7 +177,7 @@ class Training:
         holders = self.above(next(target for mark, target in self.history.targets(Trainable) if mark is last))
         changes: list[Mark] = [
             *(mark for mark in self.near(Trainable, module) if mark.value is not False or not mark.whole),
-            *self.near(Escaped, module),
+            *self.near(self.exposure, module),
             *(
                 m
                 for m in self.near(Adopted, module)
@@ -242,7 +255,7 @@ class Training:
     def _consumers(self, backward: Differentiation) -> list[Obj]:
         """The optimizers that may apply what this line computes."""
         same = [each for each in self.passes if each.site is backward.site]
-        found = [each for each in self.optimizers if self.on(Escaped, each)] if same else []
+        found = [each for each in self.optimizers if self.on(Exposed, each)] if same else []
         for step in self.history.every(Stepped):
             earlier = [each for each in same if each.time < step.time and may(each, step)]
             if earlier and step.optimizer not in found:

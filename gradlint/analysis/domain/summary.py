@@ -1,0 +1,49 @@
+"""A function's summary: the kinds of thing that it, or anything that it calls, may do to gradients."""
+
+from enum import Flag, auto
+
+
+class Does(Flag):
+    NOTHING = 0
+    BACKWARD = auto()
+    STEP = auto()
+    ZERO = auto()
+    CLIP = auto()  # or unscale
+    OPTIMIZE = auto()  # it makes an optimizer
+    TRAINER = auto()  # it names the class of a framework that owns the training loop
+    FIT = auto()  # it calls a method with the name of one that starts such a loop
+    FRAMEWORK = TRAINER | FIT
+    FORWARD = auto()  # it has code that a framework may call for the loss
+    READ_GRAD = auto()
+    FREEZE = auto()  # it sets `requires_grad`, either way
+    ADAPT = auto()
+    CHECKPOINT = auto()
+    CUT = auto()
+    GRAD_MODE = auto()
+    IDLE_MANAGER = auto()  # it makes a manager of grad mode in a statement of its own
+    GENERATE = auto()
+    LOSS = auto()  # it computes one, or reduces a tensor to a scalar
+    SUM = auto()  # it may return one
+    OVERWRITE = auto()
+    BUILD = auto()  # it makes layers
+    LAYERS = auto()  # it makes them, or uses attributes that hold them
+    COLLECT = auto()  # it uses an attribute that may hold a list or a dict
+    WEIGHTS = auto()  # it takes a module's
+    PARAMETERS = auto()  # it goes over them
+    DEEPSPEED = auto()
+    DISTRIBUTE = auto()  # it wraps a model, or calls a collective
+    RANK = auto()  # it asks which one it is on
+
+
+ANYTHING = ~Does.NOTHING
+TRAINS = Does.BACKWARD | Does.STEP | Does.ZERO | Does.CLIP | Does.OPTIMIZE
+
+
+# These come to nothing in code that has no tensor.
+ON_TENSORS = (
+    Does.CUT | Does.LOSS | Does.SUM | Does.OVERWRITE | Does.COLLECT | Does.FORWARD | Does.FIT | Does.RANK
+)
+
+
+def may_train(does: Does) -> bool:
+    return Does.BACKWARD in does or Does.FRAMEWORK in does

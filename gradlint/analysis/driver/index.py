@@ -1,0 +1,150 @@
+"""All that the analysis learns of the project comes from here, one question at a time.
+
+The questions are logged. A result holds for as long as each of its questions has the same answer.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path as File
+from typing import Any, TypeVar, cast
+
+from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.driver.source import Piece, SourceFile
+from gradlint.analysis.driver.summaries import Summaries
+from gradlint.core import facts
+from gradlint.core.finding import Span
+from gradlint.sources.launch import Config, Launches
+from gradlint.syntax.outline import Imported
+
+Question = tuple[Any, ...]  # the name of a method, and its arguments
+Q = TypeVar("Q", bound=Callable[..., object])
+SETS_UP = Does.BUILD | Does.OPTIMIZE | Does.FREEZE | Does.DEEPSPEED
+
+
+def question(method: Q) -> Q:
+    @wraps(method)
+    def ask(self: Index, *arguments: object) -> object:
+        self.asked.add(key := (method.__name__, *arguments))
+        if key not in self._answers:
+            asked, self.asked = self.asked, set()  # what the answer rests on is no question of the caller's
+            try:
+                self._answers[key] = method(self, *arguments)
+            finally:
+                self.asked = asked
+        return self._answers[key]
+
+    return cast(Q, ask)
+
+
+class Index:
+    def __init__(self, launches: Launches, read: Callable[[File], SourceFile]) -> None:
+        self._launches, self._project = launches, launches.project
+        self._read = read
+        self._sources: dict[File, SourceFile] = {}
+        self._answers: dict[Question, object] = {}
+        self.asked: set[Question] = set()
+        self._summaries = Summaries(self.source, self._project.find_module)
+
+    def source(self, path: File) -> SourceFile:
+        """A folder stands for a package with no code of its own."""
+        if path not in self._sources:
+            is_folder = path not in self._project.written.chunks and self._project.disk.is_folder(path)
+            self._sources[path] = SourceFile(path / "__init__.py", []) if is_folder else self._read(path)
+        return self._sources[path]
+
+    def answer(self, asked: Question) -> str:
+        return repr(getattr(self, asked[0])(*asked[1:]))
+
+    # Code
+
+    @question
+    def module(self, name: str, level: int, importer: File, script: File | None) -> File | None:
+        return self._project.find_module(name, level, importer, script)
+
+    @question
+    def imported(self, file: File, name: str) -> Imported | None:
+        return self.source(file).imported(name)
+
+    @question
+    def starred(self, file: File) -> list[Imported]:
+        return self.source(file).imports.get("*", [])
+
+    @question
+    def needed_for(self, file: File, name: str, is_running: bool) -> list[Piece]:
+        """In a file that `is_running` as a script, only a statement that can wait is left to run."""
+        source = self.source(file)
+        return [each for each in source.needed_for(name) if not is_running or source.can_wait(each)]
+
+    @question
+    def set_up(self, file: File) -> list[str]:
+        """The variables of a top level that may hold models and optimizers."""
+        source = self.source(file)
+        return [name for name in sorted(source.variables) if self._summaries.of((source, name)) & SETS_UP]
+
+    @question
+    def imports(self, file: File, script: File | None) -> list[File]:
+        """The project's files that it imports itself."""
+        found = []
+        for module, level, name in (
+            each for targets in self.source(file).imports.values() for each in targets
+        ):
+            if level or not facts.is_library(module):
+                names = (module, f"{module}.{name}".lstrip(".")) if name else (module,)
+                found += [self.module(each, level, file, script) for each in names]
+        return sorted({each for each in found if each and each.suffix == ".py"})
+
+    @question
+    def all_imports(self, file: File, script: File | None) -> list[File]:
+        """The file, and the project's files that it imports however indirectly."""
+        found, seen = [file], {file}
+        for each in found:
+            found += (fresh := [other for other in self.imports(each, script) if other not in seen])
+            seen.update(fresh)
+        return found
+
+    @question
+    def has(self, file: File, words: tuple[str, ...]) -> bool:
+        return not self.source(file).words.isdisjoint(words)
+
+    @question
+    def matching(self, file: File, pattern: str) -> list[str]:
+        """Those of its words in which the pattern is found."""
+        return sorted(filter(re.compile(pattern).search, self.source(file).words))
+
+    @question
+    def code_with(self, file: File, word: str) -> list[Piece]:
+        return [piece for piece in self.source(file).pieces if word in piece.words]
+
+    @question
+    def content(self, file: File) -> str:
+        """A digest of it."""
+        return self._project.disk.digest(self._project.written.home(file))
+
+    # Summaries
+
+    @question
+    def summary(self, file: File, name: str) -> Does:
+        return self._summaries.of((self.source(file), name))
+
+    @question
+    def own_summary(self, file: File, name: str) -> Does:
+        """Without what it calls."""
+        return self._summaries.own((self.source(file), name))
+
+    # Launches
+
+    @question
+    def config(self, name: str, mentioned_in: File, is_meant: bool) -> Config | None:
+        return self._launches.config(name, mentioned_in, is_meant=is_meant)
+
+    @question
+    def lies_beside_zero3(self, file: File) -> bool:
+        names = (path.name for path in self._project.configs.get(file.parent, ()))
+        return any((found := self._launches.config(name, file)) and found[1].stage == 3 for name in names)
+
+    @question
+    def pins(self, library: str, versions: str, script: File | None) -> tuple[Span, ...] | None:
+        return self._launches.pins.within(library, versions, script)

@@ -1,0 +1,59 @@
+"""Calling a function whose caller is out of sight."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gradlint.analysis.domain.marks import Returned
+from gradlint.analysis.domain.structure import carried
+from gradlint.analysis.domain.values import Class, Func, Obj, Source, Value
+from gradlint.analysis.libraries import frameworks, generation, hooks, tensors
+from gradlint.analysis.python import calls
+from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.core import facts
+from gradlint.core.events import Certainty, Step
+from gradlint.syntax import tree
+
+
+def is_hook(function: Func) -> bool:
+    return function.owner is not None and function.node.name in facts.words(*frameworks.HOOKS)
+
+
+def instance(m: Machine, cls: Class, site: tree.Node) -> Obj:
+    holder = calls.construct(m, cls, Arguments(site, spread=Obj()))
+    holder.source = Source.GIVEN
+    m.ambient = replace(m.ambient, in_forward=holder.is_module)
+    return holder
+
+
+def run(m: Machine, function: Func, holder: Obj | None) -> None:
+    node, m.last_return = function.node, None
+    m.history.begin_repeated_call()
+    was_followed = node in m.followed
+    if holder and frameworks.hook(holder, node.name):
+        frameworks.start_engine(m, holder, node)
+        frameworks.run_hook(m, holder, node.name, node)
+    else:
+        if holder and node.name == "backward":
+            hooks.try_backward(m, function, holder)
+        receiver = {"staticmethod": None, "classmethod": function.owner}.get(function.kind, holder)
+        _note_result(
+            m, node, holder, m.call(replace(function, receiver=receiver), Arguments(node, spread=Obj()))
+        )
+    if not was_followed:  # this was no caller
+        m.followed.pop(node, None)
+
+
+def _note_result(m: Machine, function: tree.FunctionDef, holder: Obj | None, result: Value) -> None:
+    """What a function returns is taken for a loss if a loss function made it, or a hook's name says so."""
+    loss = frameworks.loss_in(m, result, function)
+    is_named_hook = function.name in facts.words("compute-loss", "loss-hook")
+    is_loss = is_named_hook or any(tensor.is_loss for tensor in carried([loss]))
+    if not m.last_return:
+        return
+    says = f"returned from `{function.name}` as a loss"
+    if is_loss:
+        generation.report(m, tensors.of(m, loss, function), Step(m.last_return, says), Certainty.UNSETTLED)
+    is_hook = is_named_hook or (function.name == "forward" and bool(holder and holder.is_module))
+    for each in tensors.nodes_in(m, [loss if is_loss else result], function):
+        m.record(Returned(m.last_return, m.path, each, says, is_loss=is_loss, is_hook=is_hook))

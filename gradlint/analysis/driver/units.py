@@ -1,0 +1,173 @@
+"""The units of one file: its top level, and each function by itself, on unknown arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path as File
+from typing import NamedTuple
+
+from gradlint.analysis.domain.history import History
+from gradlint.analysis.domain.summary import ANYTHING, ON_TENSORS, TRAINS, Does, may_train
+from gradlint.analysis.domain.values import Class, Const, Func, Namespace, Obj, clock
+from gradlint.analysis.driver import lone_functions
+from gradlint.analysis.driver.index import Index
+from gradlint.analysis.driver.source import SourceFile
+from gradlint.analysis.libraries import signs, zero_stage
+from gradlint.analysis.python import imports
+from gradlint.analysis.python.machine import Frame, Machine
+from gradlint.core import facts
+from gradlint.syntax import tree
+
+SCRIPT_STEPS = 12_000
+TRAINING_STEPS = 3_000  # for a function that trains
+OTHER_STEPS = 600
+STEPS_PER_OWN_STATEMENT = 4  # so that a long unit has enough for its own loops
+# Where nothing trains, a finding rests on a cut, a weight or a gradient that the unit can see.
+SEEN_WITHOUT_TRAINING = ~(TRAINS | Does.FRAMEWORK | Does.LAYERS) | Does.OPTIMIZE
+
+
+SEEN_IN_A_CONSTRUCTOR = SEEN_WITHOUT_TRAINING & ~(
+    ON_TENSORS | Does.GRAD_MODE | Does.GENERATE | Does.DISTRIBUTE
+)
+
+
+class Unit(NamedTuple):
+    """What is known of one before it runs."""
+
+    name: str  # empty for a top level
+    own: Does  # by its own code
+    does: Does  # with all that it calls
+
+
+@dataclass
+class Judge:
+    """Runs the units of a file under one launch, and shows each one's history to `review`."""
+
+    index: Index
+    m: Machine
+    file: File
+    can_matter: Callable[[Unit], bool]
+    review: Callable[[History, Unit], None]
+    failures: list[Exception] = field(default_factory=list)
+
+    def judge(self, as_script: bool) -> None:
+        m, source = self.m, self.index.source(self.file)
+        due = [name for name in source.functions if self.can_matter(self._unit(name))]
+        is_hidden = any(not source.needed_for(name.partition(".")[0]) for name in due)  # behind the guard
+        top_level = self._unit("")
+        if as_script and (is_hidden or self.can_matter(top_level._replace(own=top_level.does))):
+            module = Namespace(self.file, is_script=True)
+            self._attempt(partial(self._script, module, source, top_level))
+        else:
+            module = imports.load(m, self.file)
+        for name in dict.fromkeys(name.partition(".")[0] for name in due):
+            self._attempt(partial(imports.define, m, module, name))
+        done: set[tree.FunctionDef] = set()
+        while defined := [
+            f for node, f in m.functions.items() if node not in done and f.scope.module is module
+        ]:
+            done.update(each.node for each in defined)  # running these may define nested ones
+            for group in _callers_first([each for each in defined if self.can_matter(self._unit_of(each))]):
+                self._attempt(partial(self._alone, group))
+
+    def _unit(self, name: str) -> Unit:
+        own, does = self.index.own_summary(self.file, name), self.index.summary(self.file, name)
+        around = signs.of_method_name(name.rpartition(".")[2]) if "." in name else Does.NOTHING
+        if self.m.launch or zero_stage.hints_at_zero3(self.m, self.file):
+            does |= Does.DEEPSPEED
+        return Unit(name, own | around, does | around)
+
+    def _unit_of(self, function: Func) -> Unit:
+        if later := function.node.later:
+            return self._unit(later.outline.name)
+        return Unit(
+            key_of(function.node),
+            signs.of_words(function.node.words) | signs.of_method_name(function.node.name),
+            ~(TRAINS | Does.FRAMEWORK),
+        )
+
+    def _attempt(self, work: Callable[[], None]) -> None:
+        """Run it and forget what it did. A fault of the interpreter's costs only this unit."""
+        self.m.begin(OTHER_STEPS)
+        start = self.m.state.checkpoint()
+        try:
+            work()
+        except Exception as error:
+            self.failures.append(error)
+        self.m.state.undo(start)
+
+    def _script(self, module: Namespace, source: SourceFile, unit: Unit) -> None:
+        m = self.m
+        m.begin(SCRIPT_STEPS, ANYTHING if may_train(unit.does) else SEEN_WITHOUT_TRAINING)
+        module.scope.cells["__name__"] = Const("__main__")
+        for file in self.index.imports(self.file, m.script):
+            for name in self.index.set_up(file):
+                imports.define(m, imports.load(m, file), name)
+        stopped = []
+        with m.entering(Frame(module.scope, m.state.checkpoint())) as frame:
+            for cell, block in source.script():
+                m.history.cells.append((next(clock), cell))
+                m.limit += STEPS_PER_OWN_STATEMENT * len(block)
+                if cell not in stopped and not m.run(block):  # a cell that raises does not stop the next
+                    stopped.append(cell)
+        m.state.keep(module.scope.cells, frame.start)
+        m.history.is_script = m.history.is_closed = True
+        self.review(m.history, unit)
+
+    def _alone(self, functions: list[Func]) -> None:
+        """Run a function, or some methods of one class on one instance."""
+        m, holder = self.m, None
+        with m.entering(Frame(functions[0].scope, m.state.checkpoint())):
+            for function in functions:
+                unit = self._unit_of(function)
+                if not self._needs_a_run(function.node):
+                    continue
+                if function.owner and not holder:
+                    holder = self._instance(function.owner, function, [*map(self._unit_of, functions)])
+                if function.node.name != "__init__":
+                    start, length = m.state.checkpoint(), len(m.history)
+                    _allow(m, may_train(unit.does), function.node)
+                    lone_functions.run(m, function, holder)
+                    self.review(m.history, unit)
+                    m.state.undo(start)
+                    m.history.rewind(length)
+
+    def _instance(self, cls: Class, method: Func, units: list[Unit]) -> Obj:
+        m, name = self.m, f"{units[0].name.rpartition('.')[0]}.__init__"
+        _allow(m, any(may_train(each.does) for each in units), method.node)
+        if not may_train(self.index.summary(self.file, name)):
+            m.cares_about = SEEN_IN_A_CONSTRUCTOR
+        holder = lone_functions.instance(m, cls, method.node)
+        self.review(m.history, Unit(name, Does.NOTHING, Does.NOTHING))
+        return holder
+
+    def _needs_a_run(self, function: tree.FunctionDef) -> bool:
+        """One that a caller has followed needs none, unless it trains or was not followed to its end."""
+        if function not in self.m.followed or function in self.m.cut_short:
+            return True
+        return bool(function.later and self.index.own_summary(self.file, key_of(function)) & TRAINS)
+
+
+def key_of(function: tree.FunctionDef) -> str:
+    """Its name within its file."""
+    return function.later.outline.name if function.later else f"<nested>.{function.name}"
+
+
+def _allow(m: Machine, trains: bool, function: tree.FunctionDef) -> None:
+    size = function.later.outline.size if function.later else 0
+    m.steps, m.spent, m.cares_about = 0, {}, ANYTHING if trains else SEEN_WITHOUT_TRAINING
+    m.limit = m.budget = TRAINING_STEPS + STEPS_PER_OWN_STATEMENT * size if trains else OTHER_STEPS + size
+
+
+def _callers_first(functions: list[Func]) -> Iterable[list[Func]]:
+    """In groups by class. One that a caller has followed seldom needs a run of its own."""
+    mentioned = {word for each in functions for word in each.node.words if word != each.node.name}
+    mentioned |= facts.words("compute-loss")  # the framework's `training_step` calls it
+    groups: dict[Class | Func, list[Func]] = {}
+    for function in sorted(
+        functions, key=lambda f: (not lone_functions.is_hook(f), f.node.name in mentioned)
+    ):
+        groups.setdefault(function.owner or function, []).append(function)
+    return groups.values()

@@ -1,0 +1,101 @@
+"""Whether a call is followed, or its summary applied.
+
+A summary does not say in which order things are done, nor to which argument. So a call that bears on
+gradients is followed while the budget lasts.
+"""
+
+from __future__ import annotations
+
+from gradlint.analysis.domain.structure import flattened
+from gradlint.analysis.domain.summary import ANYTHING, ON_TENSORS, TRAINS, Does
+from gradlint.analysis.domain.values import Class, Cond, Const, Func, Graph, Obj, Ref, Source, Tensor, Value
+from gradlint.analysis.python.machine import Arguments, Machine
+
+DEEPEST = 30
+SHORT = 6  # statements; following is then as quick, and tells more
+HELPER_STEPS, MODEL_STEPS = 100, 1_000
+RESERVE = 400  # statements for a call that trains, when its caller has none left
+
+
+def summary(m: Machine, function: Func) -> Does:
+    """A nested function has none of its own."""
+    later = function.node.later
+    return m.code.summary(function.scope.module.file, later.outline.name) if later else ANYTHING
+
+
+def limit_for(m: Machine, function: Func, args: Arguments) -> int | None:
+    """The count of steps up to which the call may follow its own calls; None if it is not followed.
+
+    It gets only a share of what is left, so that it cannot starve the calls after it.
+    """
+    node = function.node
+    recurs = [frame.function.node for frame in m.frames if frame.function].count(node)
+    is_wrapper = recurs and any(each.kind == "*" for each in node.parameters)  # one may wrap many functions
+    if recurs > 2 * is_wrapper or len(m.frames) > DEEPEST:
+        return None
+    if node.later and node.later.outline.size > SHORT and not _bears_on_gradients(m, function, args):
+        return None
+    if node.later and m.spent.get(node, 0) > HELPER_STEPS and m.spent[node] > _budget(summary(m, function)):
+        return None
+    left = m.limit - m.steps
+    if left >= RESERVE:
+        return m.limit - left // 4
+    if m.steps < 2 * m.budget and node.later and summary(m, function) & m.cares_about & TRAINS:
+        return m.steps + RESERVE
+    if left >= 0:
+        return m.limit
+    m.cut_short.update(frame.function.node for frame in m.frames if frame.function)
+    return None
+
+
+def _budget(does: Does) -> float:
+    """For all the calls of one function in one unit."""
+    if does & (TRAINS | Does.FREEZE | Does.READ_GRAD):
+        return float("inf")
+    return MODEL_STEPS if does & (Does.LAYERS | Does.LOSS | Does.GRAD_MODE) else HELPER_STEPS
+
+
+def _bears_on_gradients(m: Machine, function: Func, args: Arguments) -> bool:
+    does, receiver = summary(m, function) & m.cares_about, function.receiver
+    if does & ~ON_TENSORS or function.node.name == "__init__" or function.node.is_generator:
+        return True
+    if isinstance(receiver, Obj) and receiver.cls and receiver.cls is not function.owner:
+        overrides = (
+            f for name, f in receiver.cls.cells.items() if isinstance(f, Func) and name in function.node.words
+        )
+        if any(_matters(m, each, does) for each in overrides):
+            return True
+    held = (
+        [receiver.attrs[n] for n in function.node.words if n in receiver.attrs]
+        if isinstance(receiver, Obj)
+        else []
+    )
+    is_module = isinstance(receiver, Obj) and receiver.is_module
+    return (is_module and m.is_training) or any(
+        _matters(m, each, does) for each in flattened([*args.values, *held])
+    )
+
+
+def _matters(m: Machine, value: Value, does: Does) -> bool:
+    """Whether code that works only on what it is given may do something with this value."""
+    match value:
+        case Const() | Cond() | Ref():
+            return False
+        case Func():
+            return bool(summary(m, value) & m.cares_about)
+        case Obj(cls=Class() as cls) | (Class() as cls) if (
+            m.code.summary(cls.file, cls.node.name) & m.cares_about & ~ON_TENSORS
+        ):
+            return True
+        case Class():
+            return False
+        case Obj(node=None, is_module=False):
+            is_settings = value.graph is Graph.NONE
+            return not is_settings and (value.source is Source.BUILT or bool(does & (Does.CUT | Does.LOSS)))
+        case Obj() | Tensor():
+            return (
+                m.is_training
+                or bool(does & (Does.CUT | Does.LOSS | Does.OVERWRITE))
+                or bool(getattr(value, "cuts", ()))
+            )
+    return True

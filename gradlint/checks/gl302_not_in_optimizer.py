@@ -1,0 +1,41 @@
+"""GL302: a module gets gradients that no optimizer applies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.analysis.domain.marks import Grouped, Optimizes
+from gradlint.analysis.domain.structure import flattened
+from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.values import NONE, Param
+from gradlint.analysis.libraries import optimizers
+from gradlint.checks.faults import SOMETIMES, Fault, fault
+from gradlint.checks.queries import holdings, left_out
+from gradlint.checks.queries.moments import may
+from gradlint.checks.queries.training import Training
+from gradlint.checks.registry import Need, check, in_a_framework
+
+
+@check("GL302", Need(Does.OPTIMIZE), in_a_framework(Does.OPTIMIZE))
+def not_in_optimizer(t: Training) -> Iterator[Fault]:
+    yield from (each for each in t.once(left_out.faults) if each.message != "copy")
+    yield from _lost_groups(t)
+
+
+def _lost_groups(t: Training) -> Iterator[Fault]:
+    settings = t.history.every(Optimizes)
+    given = {group: setting for setting in settings for group in setting.groups}
+    lists = {group.cells.get(optimizers.PARAMS) for group in given}
+    marks = t.history.every(Grouped)
+    for mark in marks:
+        listed = mark.group.cells.get(optimizers.PARAMS, NONE)
+        if mark.group in given or listed in lists:
+            continue
+        beside = [
+            given[each.group]
+            for each in marks
+            if each.call_began == mark.call_began and each.group in given and may(each, mark)
+        ]
+        has_parameters = any(isinstance(each, Param) for each in flattened([listed]))
+        if beside and has_parameters and all(each.time > mark.time for each in beside):
+            yield fault("group", mark.site, SOMETIMES, (beside[0].site, holdings.MADE))

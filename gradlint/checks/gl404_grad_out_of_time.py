@@ -1,0 +1,49 @@
+"""GL404: `.grad` is read before backward, or after it was cleared."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.analysis.domain.marks import Asserted, Differentiation, GradRead, Stepped, Zeroed
+from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.values import Obj
+from gradlint.checks.faults import SOMETIMES, Fault, fault
+from gradlint.checks.queries.moments import may, must
+from gradlint.checks.queries.training import Holds, Training
+from gradlint.checks.registry import Need, check, in_a_framework
+
+
+@check("GL404", Need(Does.READ_GRAD), in_a_framework(Does.READ_GRAD))
+def grad_out_of_time(t: Training) -> Iterator[Fault]:
+    for read, module in t.history.targets(GradRead):
+        if not (read.is_shown or t.history.hides(Does.BACKWARD | Does.TRAINER, end=read.time)):
+            yield from _out_of_time(t, read, module)
+
+
+def _out_of_time(t: Training, read: GradRead, module: Obj) -> Iterator[Fault]:
+    last = t.last_backward(read)
+    zeroes = t.history.between(Zeroed, last.time if last else 0, read.time)
+    if any(each.subject is None for each in zeroes):
+        return
+    for zero in zeroes:
+        subject = zero.subject
+        assert subject
+        is_trainers = not subject.type and t.holds(subject, module) is Holds.SOME
+        covers = subject in t.above(module) or t.holds(subject, module) is Holds.ALL or is_trainers
+        is_hidden = any(zero.time < each.time < read.time for each in t.near(t.exposure, module))
+        is_computed = t.history.between(Differentiation, zero.time, read.time)
+        if zero.keeps_tensors and last and _expects_zeros(t, read):
+            return
+        if covers and must(zero, read) and not (is_hidden or is_computed) and t.passes:
+            yield fault("cleared", read.site, SOMETIMES, (zero.site, zero.says))
+            return
+    first = t.trained_after(read, module)
+    if first and not last and t.is_whole_program and t.is_in_sight(module) and must(read, first):
+        yield fault("early", read.site, SOMETIMES, (first.site, "the first backward is here"))
+
+
+def _expects_zeros(t: Training, read: GradRead) -> bool:
+    """Whether the zeros are checked, or filled by hand for a step, before the next backward pass."""
+    until = next((each.time for each in t.passes if each.time > read.time), float("inf"))
+    uses = (each for kind in (Asserted, Stepped) for each in t.history.between(kind, read.time, until))
+    return any(may(each, read) for each in uses)

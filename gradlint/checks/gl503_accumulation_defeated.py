@@ -1,0 +1,43 @@
+"""GL503: `zero_grad` throws away the gradients that are being accumulated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.analysis.domain.marks import Accumulates, BackwardPass, GradRead, Stepped, Zeroed
+from gradlint.checks.faults import SOMETIMES, Fault, fault
+from gradlint.checks.queries import updates
+from gradlint.checks.queries.moments import may, must
+from gradlint.checks.queries.training import Training
+from gradlint.checks.registry import check
+
+
+@check("GL503")
+def accumulation_defeated(t: Training) -> Iterator[Fault]:
+    for backward, step in t.once(updates.by_hand):
+        yield from _accumulation(t, backward, step)
+
+
+def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[Fault]:
+    history = t.history
+    this = history.round_of(backward.time)
+    if not this or history.between(GradRead, this.start, this.end):
+        return
+    if any(each.loop is this.loop and each.start > this.start for each in history.rounds):
+        return  # a flag that guards `zero_grad` has its first value in the first round
+    blocks = history.between(Accumulates, this.start, backward.time)
+    for zero in history.between(Zeroed, this.start, this.end):
+        if not (t.clears(zero, step.optimizer) and must(zero, backward)):
+            continue
+        way = (backward.site, backward.says), (step.site, updates.STEPS)
+        if step.time in this and any(updates.is_periodic(claim) for claim, _ in step.path - backward.path):
+            if all(may(each, step) for each in t.steps(step.optimizer) if each.time in this):
+                yield fault("periodic", zero.site, SOMETIMES, *way)
+        elif step.time in this and blocks and blocks[-1].time < zero.time < backward.time:
+            yield fault("accelerate", zero.site, SOMETIMES, *way)
+        elif step.time in this and blocks and zero.subject and zero.subject.is_module:
+            yield fault("model", zero.site, SOMETIMES, *way)
+        elif this.loop and this.repeats and step.time > this.loop.end and zero.time < backward.time:
+            is_stepped_inside = history.between(Stepped, this.loop.start, this.loop.end)
+            if not is_stepped_inside and history.round_of(step.time, backward.time):
+                yield fault("inner-loop", zero.site, SOMETIMES, *way)

@@ -1,0 +1,66 @@
+"""GL603: a tensor that backward needs is changed in place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.analysis.domain import paths
+from gradlint.analysis.domain.marks import Altered, Called, Differentiation, Returned
+from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.values import Node
+from gradlint.checks.faults import ALWAYS, SOMETIMES, Fault, fault
+from gradlint.checks.queries import graph, stale_graphs
+from gradlint.checks.queries.moments import may, must
+from gradlint.checks.queries.training import Training
+from gradlint.checks.registry import Need, check
+from gradlint.core import facts
+
+
+@check("GL603", Need(Does.OVERWRITE, only_in="forward"))
+def saved_tensor_overwritten(t: Training) -> Iterator[Fault]:
+    writes = [mark for mark in t.history.every(Altered) if mark.how == "write" and not mark.node.cut]
+    savers: dict[Node, list[Node]] = {}
+    for called in t.history.every(Called) if writes else ():
+        if facts.has_trait(called.node.name, "saves-input") and len(called.node.inputs) == 1:
+            savers.setdefault(called.node.inputs[0], []).append(called.node)
+    for write in writes:
+        if (paths.TRAINING, False) in write.path:
+            continue
+        node = write.node
+        is_one_tensor = node.effect not in ("unknown", "given", "join", "layer") or facts.has_trait(
+            node.name, "saves-input"
+        )
+        users = [
+            each
+            for each in savers.get(node, ())
+            if is_one_tensor and each.time < write.time and must(each, write) and t.requires_grad(each)
+        ]
+        if graph.saves_output(node) and any(_is_trainable_part(t, each) for each in t.attached(node)):
+            users.insert(0, node)
+        for saver in users:
+            later = (
+                each
+                for each in t.history.between(Differentiation, write.time, float("inf"))
+                if may(each, write)
+            )
+            if end := next((each for each in later if saver in t.attached(each.loss)), None):
+                if isinstance(end, Returned) and not end.is_hook:
+                    continue
+                says = (
+                    "this saves its result for backward"
+                    if saver is node
+                    else "this layer saves it for backward"
+                )
+                is_sure = (
+                    saver is node and not isinstance(end, Returned) and stale_graphs.saves_tensors(t, node)
+                )
+                certainty = ALWAYS if is_sure else SOMETIMES
+                yield fault("overwritten", write.site, certainty, (saver.site, says))
+                break
+
+
+def _is_trainable_part(t: Training, node: Node) -> bool:
+    """A layer or weight, or an attribute of a module that is called on tensors."""
+    if node.source is None or node.effect in ("given", "leaf") or t.freeze(node.source, node):
+        return False
+    return node.effect != "unknown" or (bool(node.inputs) and any(o.is_module for o in node.source.owners))

@@ -1,0 +1,30 @@
+"""GL803: a call that needs every rank runs on some only."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.analysis.domain import paths
+from gradlint.analysis.domain.marks import Collective
+from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.values import Const
+from gradlint.analysis.libraries import kinds
+from gradlint.checks.faults import SOMETIMES, Fault, fault
+from gradlint.checks.queries.training import Training
+from gradlint.checks.registry import Need, check
+
+
+@check("GL803", Need(Does.RANK, Does.DISTRIBUTE), Need(Does.RANK, Does.DEEPSPEED | Does.WEIGHTS))
+def collective_on_one_rank(t: Training) -> Iterator[Fault]:
+    calls = t.history.every(Collective)
+    for call in calls:
+        for claim, truth in call.path:
+            others = (each for each in calls if each.name == call.name and (claim, not truth) in each.path)
+            if _tells_ranks_apart(claim) and not any(others):
+                yield fault("one-rank", call.site, SOMETIMES, name=call.name)
+
+
+def _tells_ranks_apart(claim: object) -> bool:
+    if isinstance(claim, paths.Equals):
+        return kinds.is_rank(claim.subject) and claim.constant == Const(0)
+    return kinds.is_rank(claim)

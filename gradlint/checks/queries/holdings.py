@@ -1,0 +1,102 @@
+"""What an optimizer holds that is frozen, or that the model no longer has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.marks import Adopted, By, Optimizes, Replaced, Trainable
+from gradlint.analysis.domain.values import Mark, Obj, Param, Source
+from gradlint.checks.faults import ALWAYS, SOMETIMES, Fault, fault
+from gradlint.checks.queries import training
+from gradlint.checks.queries.moments import may
+from gradlint.checks.queries.training import Training
+
+MADE = "the optimizer takes its parameters here"
+
+
+def frozen_by(t: Training, by: By) -> Iterator[Fault]:
+    return (found for optimizer in t.optimizers for cause, found in _frozen(t, optimizer) if cause is by)
+
+
+def outdated(t: Training) -> Iterator[Fault]:
+    return (found for setting in t.history.every(Optimizes) for found in _outdated(t, setting))
+
+
+def _frozen(t: Training, optimizer: Obj) -> Iterator[tuple[By, Fault]]:
+    """Frozen parameters in an optimizer are harmless, unless they are all it has or a library froze them."""
+    settings = t.settings(optimizer)
+    held = [each for setting in settings for each in setting.parameters]
+    moments: list[Mark] = [*t.steps(optimizer)] or [*settings[:1]] * all(map(training.is_filtered, held))
+    if not (held and moments):
+        return
+    freezes = [[t.freeze(each.owner, now) for now in moments] for each in held]
+    is_closed = not any(each.tensors or (each.is_open and optimizer.type) for each in settings)
+    is_all = is_closed and all(map(all, freezes)) and (optimizer.type or optimizer.source is Source.BUILT)
+    for parameter, (freeze, *others) in zip(held, freezes, strict=True):
+        if (
+            freeze
+            and all(others)
+            and (is_all or (freeze.by is not By.USER and not training.is_filtered(parameter)))
+        ):
+            way = (settings[0].site, "nothing is left to train here" if is_all else MADE)
+            certainty = ALWAYS if is_all and not freeze.cause else SOMETIMES
+            yield (
+                freeze.by,
+                fault(
+                    "all" if is_all else "part",
+                    freeze.site,
+                    certainty,
+                    (freeze.cause, "the setting comes from here"),
+                    way,
+                    what=t.name(parameter.owner),
+                ),
+            )
+
+
+def _outdated(t: Training, setting: Optimizes) -> Iterator[Fault]:
+    """What happens to a model between the making of its optimizer and a step."""
+    for parameter in setting.parameters if not setting.is_open else ():
+        for mark, module, message in _changes(t, setting, parameter):
+            steps = [each for each in t.steps(setting.optimizer) if each.time > mark.time and may(each, mark)]
+            later = [each.optimizer for each in t.history.between(Optimizes, mark.time, float("inf"))]
+            if steps and may(mark, setting) and not t.held(module, later) and t.trained_after(mark, module):
+                yield fault(
+                    message,
+                    mark.site,
+                    (mark.certainty if isinstance(mark, Replaced) else None) or SOMETIMES,
+                    (setting.site, MADE),
+                    (steps[0].site, "and steps here"),
+                )
+
+
+def _changes(t: Training, setting: Optimizes, held: Param) -> Iterator[tuple[Mark, Obj, str]]:
+    def since(mark: Mark, module: Obj) -> bool:
+        return mark.time > setting.time and (held.owner in t.above(module) or module in t.above(held.owner))
+
+    def is_mended(replaced: Replaced, module: Obj) -> bool:
+        """Whether a weight that the optimizer has is tied to it, or put back."""
+        donors = (each.donor for each in t.on(Replaced, module) if each.time >= replaced.time)
+        return any(each and each.born < setting.time and t.holds(setting.optimizer, each) for each in donors)
+
+    for replaced, module in t.history.targets(Replaced):
+        if (
+            replaced.certainty
+            and since(replaced, module)
+            and not (
+                replaced.by == "assignment" and (is_mended(replaced, module) or t.freeze(module, replaced))
+            )
+        ):
+            yield replaced, module, replaced.by
+    for adopted, module in t.history.targets(Adopted):
+        is_new = adopted.child.born > setting.time and held.owner in t.above(module)
+        if is_new and not adopted.path <= setting.path:  # it may be built only once, and that was earlier
+            is_new = not any(
+                each.site is adopted.site for each in t.history.between(Adopted, 0, setting.time)
+            )
+        layers = filter(t.is_fresh, structure.below(adopted.child) if is_new else ())
+        if any(training.is_filtered(held) or not t.on(Trainable, each) for each in layers):
+            yield adopted, adopted.child, "added"
+    for thaw, module in t.history.targets(Trainable) if training.is_filtered(held) else ():
+        if thaw.value and since(thaw, module) and t.freeze(module, setting):
+            yield thaw, module, "unfrozen"

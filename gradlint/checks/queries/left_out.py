@@ -1,0 +1,126 @@
+"""Modules that get a gradient, and are in no optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.marks import (
+    BackwardPass,
+    Called,
+    Copied,
+    Differentiation,
+    GradRead,
+    Listed,
+    Stepped,
+    Stored,
+    Trainable,
+    Zeroed,
+)
+from gradlint.analysis.domain.values import Obj
+from gradlint.checks.faults import SOMETIMES, Fault, fault
+from gradlint.checks.queries import graph
+from gradlint.checks.queries.training import Holds, Training
+
+
+def faults(t: Training) -> Iterator[Fault]:
+    if t.is_whole_program:
+        for backward in t.passes:
+            if not backward.is_partial:
+                yield from _left_out(t, backward)
+
+
+def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
+    consumers = t.consumers(backward)
+    used = [
+        node.source for node in graph.predictions(backward.loss) if node.source and node.effect != "given"
+    ]
+    attached = t.sources(backward.loss)
+    idle = [each for each in consumers if not any(t.holds(each, source) for source in attached)]
+    in_containers = {
+        module for mark in t.history.every(Stored) for module in structure.modules_in(mark.value)
+    }
+    # Where only an input is optimized, as in style transfer, the network is meant to stay as it is.
+    trains_layers = any(each.parameters or not each.tensors for one in consumers for each in t.settings(one))
+    for module in dict.fromkeys(used) if consumers else ():
+        if module not in attached or t.held(module, t.optimizers) or t.may_be_frozen(module):
+            continue
+        if not t.is_in_sight(module) or t.near(GradRead, module):
+            continue
+        if _is_probed(t, module, backward, trains_nothing=len(idle) == len(consumers)):
+            continue
+        made = t.settings((idle or consumers)[0])[0]
+        copies = [each for each in t.on(Copied, module) if t.held(each.original, idle) >= Holds.SOME]
+        if copies:
+            way = (made.site, "the optimizer holds the original"), (backward.site, backward.says)
+            yield fault("copy", copies[0].site, SOMETIMES, *way)
+        elif (
+            len(idle) == len(consumers)
+            and not t.reads_tensor_gradients
+            and (t.is_fresh(module) or not graph.boundary(backward.loss))
+        ):
+            yield fault(
+                "wrong",
+                made.site,
+                SOMETIMES,
+                (backward.site, backward.says),
+                what=_outermost(t, module)[0],
+            )
+        elif (
+            trains_layers
+            and t.is_fresh(module)
+            and in_containers.isdisjoint(t.above(module))
+            and _is_kept(t, module, backward)
+        ):
+            name, place = _outermost(t, module)
+            yield fault(
+                "missing",
+                made.site,
+                SOMETIMES,
+                (place.site, "made here"),
+                (backward.site, backward.says),
+                what=name,
+            )
+
+
+def _is_probed(t: Training, module: Obj, backward: BackwardPass, trains_nothing: bool) -> bool:
+    """Whether the pass goes through the module only for the gradient of an input or an activation."""
+    reads = [each for each in t.history.between(GradRead, backward.time, float("inf")) if each.result]
+    attached = t.attached(backward.loss)
+    if not (any(each.node in (None, *attached) for each in reads) or t.uses("hooks-gradients")):
+        return False
+    if trains_nothing:  # then another pass must serve the optimizer
+        return any(t.held(each, t.optimizers) for other in t.passes for each in t.sources(other.loss))
+    step = next(iter(t.history.between(Stepped, backward.time, float("inf"))), backward)
+    zeroes = t.history.between(Zeroed, backward.time, step.time)
+    return any(each.subject in t.above(module) for each in zeroes)
+
+
+def _is_kept(t: Training, module: Obj, backward: BackwardPass) -> bool:
+    """What is made anew at each step, or a parameter that nothing registers, has a rule of its own."""
+    this = t.history.round_of(backward.time)
+    is_converted = any(
+        module in t.sources(getattr(mark.value, "node", None)) for mark in t.history.every(Stored)
+    )
+    is_made_anew = (this and module.born in this) or any(
+        t.is_made_for(c, module) for c in t.on(Called, module)
+    )
+    return not (is_made_anew or is_converted)
+
+
+def _outermost(t: Training, module: Obj) -> tuple[str, Obj]:
+    found = [each for each in t.above(module) if each.is_module and not t.held(each, t.optimizers)]
+    largest = found[-1] if found else module
+    return t.name(largest), largest
+
+
+def is_neglected(t: Training, layer: Obj) -> bool:
+    """A new layer that is in use, and that nothing freezes or optimizes."""
+    return (
+        t.is_fresh(layer)
+        and t.is_in_sight(layer)
+        and not t.on(Listed, layer)
+        and not t.on(Trainable, layer)
+        and t.held(layer, t.optimizers) <= Holds.MAYBE
+        and any(layer in t.sources(mark.loss) for mark in t.history.every(Differentiation))
+    )

@@ -1,0 +1,16 @@
+"""Whether two things that happened belong to one run."""
+
+from gradlint.analysis.domain import paths
+from gradlint.analysis.domain.values import Mark, Node
+
+Moment = Mark | Node
+
+
+def may(one: Moment, *others: Moment) -> bool:
+    """Whether one run can have both."""
+    return not any(paths.contradicts(one.path, other.path) for other in others)
+
+
+def must(one: Moment, *others: Moment) -> bool:
+    """Whether a run that has the others has this one too."""
+    return one.path <= paths.ANYWHERE.union(*(other.path for other in others))

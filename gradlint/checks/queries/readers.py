@@ -1,0 +1,45 @@
+"""Whether code that has not run may use an attribute of an object."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.analysis.domain.values import Obj
+from gradlint.checks.queries.training import Training
+from gradlint.syntax import tree
+
+
+def may_be_read(t: Training, holder: Obj, name: str) -> bool:
+    """Wherever the name stands, except as a target, or on something that is known to be another object."""
+    lineage = (
+        {(each.file, each.node.name) for each in (holder.cls, *holder.cls.ancestors)} if holder.cls else set()
+    )
+    reads = [(site, each) for site, each in t.history.reads if site.name == name]
+    elsewhere = {site.span() for site, _ in reads} - {site.span() for site, each in reads if each is holder}
+    for file in dict.fromkeys([*t.files(), *(file for file, _ in lineage)]):
+        for top in (node for piece in t.code.code_with(file, name) for node in piece.block):
+            is_unrelated = isinstance(top, tree.ClassDef) and (file, top.name) not in lineage
+            others = set(_on_self(top, name)) if is_unrelated else set()
+            if any(each not in others and each.span() not in elsewhere for each in _reads(top, name)):
+                return True
+    return False
+
+
+def _reads(top: tree.Node, name: str) -> Iterator[tree.Node]:
+    nodes = list(tree.descend(top))
+    targets = {
+        target for node in nodes if isinstance(node, (tree.Assign, tree.Declare)) for target in node.targets
+    }
+    for node in nodes:
+        is_attribute = isinstance(node, tree.Attribute) and node.name == name and node not in targets
+        if is_attribute or (isinstance(node, tree.Literal) and node.value == name):
+            yield node
+
+
+def _on_self(cls: tree.Node, name: str) -> Iterator[tree.Node]:
+    for method in (
+        each for each in tree.descend(cls) if isinstance(each, tree.FunctionDef) and each.parameters
+    ):
+        for node in _reads(method, name):
+            if getattr(getattr(node, "value", None), "id", None) == method.parameters[0].name:
+                yield node

@@ -1,0 +1,89 @@
+"""Backward passes through a graph that an earlier pass has freed, or that a step has outdated."""
+
+from collections.abc import Iterator
+
+from gradlint.analysis.domain.marks import Altered, BackwardPass, Futile, Stepped
+from gradlint.analysis.domain.values import Node
+from gradlint.checks.faults import ALWAYS, Fault, fault
+from gradlint.checks.queries import graph
+from gradlint.checks.queries.moments import may, must
+from gradlint.checks.queries.training import Holds, Training
+
+MOST_EARLIER = 6  # backward passes that one is compared with
+
+
+def with_message(t: Training, *messages: str) -> Iterator[Fault]:
+    return (each for each in t.once(_review) if each.message in messages)
+
+
+def _review(t: Training) -> Iterator[Fault]:
+    released = {mark.node for mark in t.history.every(Altered) if mark.how == "detach"}
+    for number, backward in enumerate(t.passes):
+        if not backward.is_partial and released.isdisjoint(t.attached(backward.loss)):
+            earlier = reversed(t.passes[max(number - MOST_EARLIER, 0) : number])
+            freed = (found for first in earlier for found in _freed(t, first, backward))
+            yield from filter(None, [next(freed, None) or next(_stepped_since(t, backward), None)])
+
+
+def saves_tensors(t: Training, node: Node) -> bool:
+    if graph.saves_output(node):
+        return any(map(t.requires_grad, t.certain.shared(node)))
+    return node.effect == "layer" and t.requires_grad(node)
+
+
+def _freed(t: Training, first: BackwardPass, second: BackwardPass) -> Iterator[Fault]:
+    # A conditional backward may run twice, unless it is the last of several that keep the graph.
+    may_recur = (
+        first.site is second.site and may(first, second) and not any(each.retains for each in t.passes)
+    )
+    if first.retains or not (must(first, second) or may_recur):
+        return
+    for node in t.certain.shared(first.loss, second.loss):
+        if node.time < first.time and saves_tensors(t, node):
+            if _may_be_reset(t, node, second):
+                return
+            this = t.history.round_of(node.time, first.time)
+            if (
+                first.site is second.site
+                and this
+                and this.loop
+                and second.time not in this
+                and second.time in this.loop
+            ):
+                futile = [m for m in t.history.between(Futile, node.time, second.time) if m.how == "detach"]
+                hint = [
+                    (each.site, "this returns a detached tensor, which is thrown away") for each in futile[:1]
+                ]
+                yield fault("carried", node.site, ALWAYS, *hint, (second.site, second.says))
+            else:
+                way = (first.site, "this frees the graph"), (node.site, "both losses come from this call")
+                yield fault("loop" if first.site is second.site else "twice", second.site, ALWAYS, *way)
+
+
+def _may_be_reset(t: Training, node: Node, backward: BackwardPass) -> bool:
+    """A module may hold the state, and unknown code may have cleared it."""
+    escapes = (each for source in t.sources(node) for each in t.near(t.exposure, source))
+    return any(node.time < each.time < backward.time for each in escapes)
+
+
+def _stepped_since(t: Training, backward: BackwardPass) -> Iterator[Fault]:
+    """A layer saves its weight if its input needs a gradient."""
+    for node in t.certain.shared(backward.loss):
+        if node.effect != "layer" or not node.source:
+            continue
+        for step in t.history.between(Stepped, node.time, backward.time):
+            if (
+                step.optimizer.cls
+                or t.holds(step.optimizer, node.source) < Holds.ALL
+                or not must(step, backward)
+            ):
+                continue
+            has_gradient = any(
+                t.reaches(each, node.source) for each in t.history.between(BackwardPass, node.time, step.time)
+            )
+            is_deep = not node.name.startswith("torch.nn.") or any(
+                t.requires_grad(each) for earlier in node.inputs for each in t.certain.shared(earlier)
+            )
+            if has_gradient and is_deep and t.requires_grad(node) and not _may_be_reset(t, node, backward):
+                way = (node.site, "this call saved the old weights"), (backward.site, "and this needs them")
+                yield fault("stepped", step.site, ALWAYS, *way)

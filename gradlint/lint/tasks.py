@@ -1,0 +1,52 @@
+"""What a worker is asked to do, and what it answers. Each task is a pure function of the project's text."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from gradlint.core.finding import Finding, Span
+from gradlint.lint.cache import Cache
+from gradlint.sources.documents import Chunk
+from gradlint.sources.launch import Launches, Zero
+
+FunctionName = tuple[str, str]  # its file, and its name there
+
+
+@dataclass(eq=False)
+class Setting:
+    """What all the tasks of one run share."""
+
+    launches: Launches
+    cache: Cache
+    is_program: bool  # it is about to be traced
+
+
+@dataclass(frozen=True)
+class Task:
+    """Judge one file."""
+
+    file: Path
+    script: Path  # the file itself, or one that imports it
+    launches: tuple[Zero | None, ...]  # the script's
+    chunks: list[Chunk] | None = field(default=None, repr=False)  # where they are at hand
+    lethal: dict[Path, str] = field(default_factory=dict)  # files that a worker has died on, and how
+
+
+class Claim(NamedTuple):
+    finding: Finding
+    alone_in: FunctionName | None = None  # the function that gave it, with no caller in sight
+
+
+@dataclass
+class Outcome:
+    claims: list[Claim] = field(default_factory=list)
+    followed: list[FunctionName] = field(default_factory=list)  # from a caller
+    imports: list[Path] = field(default_factory=list)  # to be judged under the script's launches too
+    has_failed: bool = False
+    disk_answers: dict[tuple[str, str], str] = field(default_factory=dict)
+    # For a program, as in `Survey`:
+    freezes: list[Span] = field(default_factory=list)
+    training_cells: list[int] = field(default_factory=list)
+    driving_cells: dict[Span, int] = field(default_factory=dict)

@@ -1,0 +1,390 @@
+"""A text's outline: its top-level statements and its functions, with their places and what they mention.
+
+It decides which code is worth libcst's time. The standard `ast` makes it, at a fifth of the cost.
+"""
+
+from __future__ import annotations
+
+import ast
+import warnings
+from typing import Any, NamedTuple
+
+LONGEST_WORD = 200
+# Words that stand for syntax. No identifier or string is taken for one, since each has a space.
+RETURNS_A_SUM, OVERWRITES, COMPARES, COLLECTS = "return a + b", "a += b", "a == b", "self.a = [b]"
+SUM, RESULT = "a + b", "the result"  # stand among variables, for where a value comes from and goes to
+QUOTE = "'"  # marks a string among the words, and sorts before any identifier
+SET_FALSE = " = False"  # follows the name of an attribute
+DISCARDED = " ()"  # follows a name whose call is a statement of its own
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+CONTAINERS = (ast.List, ast.Tuple, ast.Dict, ast.ListComp, ast.DictComp)
+Position = tuple[int, int]  # the row from 1, and the column in UTF-8 bytes
+Imported = tuple[str, int, str | None]  # the module, the level, and the name after `from module import`
+
+
+class Refusal(Exception):
+    """A text is not Python that can be read. The message gives the cause."""
+
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(cause)
+        self.row = row
+
+
+class Mentions(NamedTuple):
+    words: list[str]  # attributes and keywords
+    texts: list[str]  # short strings
+    names: list[str]  # such as "nn.Linear", unless they start from a local variable
+    members: list[str]  # of `self` and `super()`
+
+
+class Function(NamedTuple):
+    """One that is not inside another."""
+
+    name: str  # "f", or "C.m"
+    start: Position  # of its body
+    end: Position
+    size: int  # in statements
+    is_generator: bool
+    mentions: Mentions
+
+
+class Statement(NamedTuple):
+    """One of the top level, or several that share a row."""
+
+    rows: tuple[int, int]
+    kind: str  # "import", "definition", "main" (the `if __name__` guard), "whole" (all of a text), or ""
+    binds: list[str]
+    mentions: Mentions  # outside its functions
+    functions: list[Function]
+    classes: dict[str, list[str]]  # with their bases
+    attributes: dict[str, Mentions]  # for "C.a", what the methods of C put there
+
+
+class Outline(NamedTuple):
+    statements: list[Statement]
+    imports: dict[str, list[Imported]]  # by the name that is bound, in any scope; "*" too
+
+
+def outline(text: str) -> Outline | None:
+    """None where the running Python refuses the text. Then libcst, which knows newer syntax, decides."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about the checked code
+            module = ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+    groups: list[list[ast.stmt]] = []
+    for node in module.body:
+        if groups and node.lineno == groups[-1][-1].end_lineno:
+            groups[-1].append(node)
+        else:
+            groups.append([node])
+    imports: dict[str, list[Imported]] = {}
+    return Outline([_statement(group, imports) for group in groups if not _is_text(group)], imports)
+
+
+def restored(statements: Any, imports: Any) -> Outline:
+    """From JSON."""
+    return Outline(
+        [
+            Statement(
+                tuple(rows),
+                kind,
+                binds,
+                Mentions(*mentions),
+                [Function(*each[:-1], Mentions(*each[-1])) for each in functions],  # type: ignore[call-arg]
+                classes,
+                {name: Mentions(*each) for name, each in attributes.items()},
+            )
+            for rows, kind, binds, mentions, functions, classes, attributes in statements
+        ],
+        {name: [*map(tuple, targets)] for name, targets in imports.items()},
+    )
+
+
+def _statement(nodes: list[ast.stmt], imports: dict[str, list[Imported]]) -> Statement:
+    found = Statement(
+        (_first_row(nodes[0]), nodes[-1].end_lineno or 0), "", [], Mentions([], [], [], []), [], {}, {}
+    )
+    scan = _Scan(found, imports)
+    scan.walk(nodes)
+    binds = scan.bound | {name for name in scan.changed if name not in imports}
+    return found._replace(kind=_kind(nodes), binds=sorted(binds), mentions=scan.mentions())
+
+
+def _kind(nodes: list[ast.stmt]) -> str:
+    match nodes:
+        case [ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef()]:
+            return "definition"
+        case [ast.If(ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]), orelse=[])]:
+            return "main"
+        case [ast.If(body=body, orelse=[])] if _kind(body) == "import":
+            return "import"
+    return "import" if all(isinstance(node, (ast.Import, ast.ImportFrom)) for node in nodes) else ""
+
+
+def _is_text(nodes: list[ast.stmt]) -> bool:
+    return all(isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) for node in nodes)
+
+
+def _first_row(node: ast.stmt) -> int:
+    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+
+
+def _dotted(node: ast.AST) -> str:
+    if isinstance(node, ast.Attribute):
+        return (holder := _dotted(node.value)) and f"{holder}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+class _Scan:
+    """Collects what the code of one scope mentions. It reads every node of a project, so it is kept lean."""
+
+    def __init__(self, into: Statement, imports: dict[str, list[Imported]], owner: str = "") -> None:
+        self.into, self.imports = into, imports
+        self.owner = owner  # the class around it
+        self.receiver: str | None = None  # in a function: the name of `self`, or ""
+        self.words: list[str] = []
+        self.names: list[str] = []
+        self.members: list[str] = []
+        self.bound: set[str] = set()
+        self.changed: set[str] = set()  # names whose attributes or items are assigned
+        self.outer: set[str] = set()  # by `global`
+        self.flows: dict[str, list[str]] = {}  # for each variable, the names in what is assigned to it
+        self.size, self.is_generator = 0, False
+
+    def mentions(self, since: tuple[int, int, int] = (0, 0, 0)) -> Mentions:
+        words, names, members = self.words[since[0] :], set(self.names[since[1] :]), self.members[since[2] :]
+        if self.receiver is not None:
+            local = {name for name in self.bound - self.outer if name not in self.imports}
+            names = {name for name in names if name.partition(".")[0] not in local}
+        distinct = sorted(set(words))
+        texts = [word[1:] for word in distinct if word[0] == QUOTE]
+        return Mentions(distinct[len(texts) :], texts, sorted(names - {SUM}), sorted(set(members)))
+
+    def walk(self, nodes: list[Any]) -> None:
+        pending = list(nodes)
+        while pending:
+            node = pending.pop()
+            kind = type(node)
+            if kind is ast.Name:
+                if type(node.ctx) is ast.Load:
+                    self.names.append(node.id)
+                else:
+                    self.bound.add(node.id)
+            elif kind is ast.Constant:
+                if type(text := node.value) is str and len(text) <= LONGEST_WORD and " " not in text:
+                    self.words.append(QUOTE + text)
+            elif kind in PARTS:
+                read, fields = PARTS[kind]
+                if read is None or not read(self, node, pending):
+                    for name in fields:
+                        part = getattr(node, name)
+                        pending += part if type(part) is list else (part,)
+            elif kind is str:  # a name that a pattern or a handler binds
+                self.bound.add(node)
+
+    # A method that is named after a class of `ast` says whether it has dealt with the node's parts.
+
+    def Attribute(self, node: Any, pending: list[Any]) -> bool:
+        is_read, parts = type(node.ctx) is ast.Load, []
+        while type(node) is ast.Attribute:
+            parts.append(node.attr)
+            node = node.value
+        self.words += parts
+        if type(node) is not ast.Name:
+            if type(node) is ast.Call and getattr(node.func, "id", "") == "super":
+                self.members.append(parts[-1])
+            pending.append(node)
+        elif node.id != self.receiver:
+            self.names.append(".".join([node.id, *reversed(parts)]))
+            if not is_read:
+                self.changed.add(node.id)
+        elif is_read or len(parts) > 1:
+            self.members.append(parts[-1])
+        return True
+
+    def Subscript(self, node: ast.Subscript, _: object) -> None:
+        if type(node.ctx) is not ast.Load:
+            self.words.append(OVERWRITES)
+            if isinstance(node.value, ast.Name):
+                self.changed.add(node.value.id)
+
+    def keyword(self, node: ast.keyword, _: object) -> None:
+        if node.arg:
+            self.words.append(node.arg)
+
+    def BinOp(self, node: ast.BinOp, _: object) -> None:
+        if type(node.op) in (ast.Add, ast.Sub):
+            self.names.append(SUM)
+
+    def Compare(self, node: ast.Compare, _: object) -> None:
+        if type(node.ops[0]) not in (ast.Is, ast.IsNot, ast.In, ast.NotIn):
+            self.words.append(COMPARES)
+
+    def Global(self, node: ast.Global, _: object) -> None:
+        self.outer.update(node.names)
+
+    def Yield(self, *_: object) -> None:
+        self.is_generator = True
+
+    YieldFrom = Yield
+
+    def If(self, node: Any, pending: list[Any]) -> bool:
+        """A comparison that is only tested makes no tensor."""
+        self.size += 1
+        tests = [node.test]
+        for test in tests:
+            if type(test) is ast.BoolOp:
+                tests += test.values
+            else:
+                pending += [test.left, *test.comparators] if type(test) is ast.Compare else [test]
+        for part in (getattr(node, "body", []), getattr(node, "orelse", [])):
+            pending += part if type(part) is list else [part]
+        return True
+
+    While = IfExp = Assert = If
+
+    def Expr(self, node: ast.Expr, _: object) -> None:
+        self.size += 1
+        if isinstance(node.value, ast.Call) and (name := _dotted(node.value.func)):
+            self.names.append(name + DISCARDED)
+            if isinstance(node.value.func, ast.Attribute) and node.value.func.attr in ("append", "extend"):
+                self._note_attribute(node.value.func.value, node.value.args, is_container=True)
+
+    def AugAssign(self, node: ast.AugAssign, pending: list[Any]) -> bool:
+        self.size += 1
+        self.words.append(OVERWRITES)
+        self.names.append(name := _dotted(node.target) or SUM)
+        self.flows.setdefault(name, []).append(SUM)
+        pending.append(node.target)
+        self._note_flow(node.target, node.value)
+        return True
+
+    def Return(self, node: ast.Return, _: object) -> bool:
+        self.size += 1
+        self._note_flow(ast.Name(RESULT), node.value)
+        return True
+
+    def _note_flow(self, target: ast.expr, value: ast.expr | None) -> None:
+        """Of a dict, only the entry that frameworks take for the loss counts."""
+        names, words = len(self.names), len(self.words)
+        self.walk([value])
+        if isinstance(target, ast.Subscript) and getattr(target.slice, "value", None) == "loss":
+            target = target.value
+        if isinstance(target, ast.Name) and (
+            not isinstance(value, ast.Dict) or f"{QUOTE}loss" in self.words[words:]
+        ):
+            self.flows.setdefault(target.id, []).extend(self.names[names:])
+
+    def returns_a_sum(self) -> bool:
+        reached = [RESULT]
+        for name in reached:
+            reached += self.flows.pop(name.partition(".")[0], ())
+        return not {SUM, "sum"}.isdisjoint(reached)
+
+    def Assign(self, node: ast.Assign | ast.AnnAssign, pending: list[Any]) -> bool:
+        self.size += 1
+        value, targets = node.value, node.targets if isinstance(node, ast.Assign) else [node.target]
+        pending += targets
+        if isinstance(target := targets[0], ast.Attribute):
+            if isinstance(value, ast.Constant) and value.value is False:
+                self.words.append(target.attr + SET_FALSE)
+            is_container = isinstance(value, CONTAINERS) or _dotted(getattr(value, "func", node)) in (
+                "list",
+                "dict",
+            )
+            if self._note_attribute(target, [value], is_container or isinstance(value, ast.Name)):
+                return True
+        elif isinstance(target, ast.Subscript):
+            self._note_attribute(target.value, [value], is_container=True)
+        self._note_flow(target, value)
+        return True
+
+    AnnAssign = Assign
+
+    def _note_attribute(self, target: ast.expr, values: list[Any], is_container: bool) -> bool:
+        """If the target is an attribute of `self`, read the values, and note that it may hold them."""
+        if not (isinstance(target, ast.Attribute) and self.receiver == getattr(target.value, "id", None)):
+            return False
+        since = len(self.words), len(self.names), len(self.members)
+        self.words += [COLLECTS] * is_container
+        self.walk(values)
+        earlier = self.into.attributes.setdefault(f"{self.owner}.{target.attr}", Mentions([], [], [], []))
+        for known, more in zip(earlier, self.mentions(since), strict=True):
+            known += more
+        return True
+
+    def Import(self, node: ast.Import | ast.ImportFrom, _: object) -> bool:
+        for alias in node.names:
+            name = alias.asname or alias.name.partition(".")[0]
+            target: Imported = (alias.name if alias.asname else name, 0, None)
+            if isinstance(node, ast.ImportFrom):
+                target = node.module or "", node.level, alias.name
+                self.words.append(alias.name)
+            if target not in self.imports.setdefault(name, []):
+                self.imports[name].append(target)
+            self.bound.add(name)
+        return True
+
+    ImportFrom = Import
+
+    def ClassDef(self, node: ast.ClassDef, pending: list[Any]) -> bool:
+        self.bound.add(node.name)
+        if self.receiver is not None:
+            return False
+        name = f"{self.owner}.{node.name}".lstrip(".")
+        bases = (base.value if isinstance(base, ast.Subscript) else base for base in node.bases)
+        self.into.classes[name] = [*filter(None, map(_dotted, bases))]
+        inner = _Scan(self.into, self.imports, name)
+        inner.words, inner.names = self.words, self.names
+        inner.walk([*node.bases, *node.body])
+        return True
+
+    def FunctionDef(self, node: ast.FunctionDef, pending: list[Any]) -> bool:
+        self.bound.add(node.name)
+        if self.receiver is not None:
+            self.words.append(node.name)
+            return self.Lambda(node, pending)
+        arguments = node.args
+        self.walk([*node.decorator_list, *arguments.defaults, *arguments.kw_defaults])
+        inner = _Scan(self.into, self.imports, self.owner)
+        first = [*arguments.posonlyargs, *arguments.args][:1]
+        inner.receiver = first[0].arg if first and self.owner else ""
+        inner.walk([arguments, *node.decorator_list, *node.body])
+        inner.words += [RETURNS_A_SUM] * inner.returns_a_sum()
+        start, end = (
+            (_first_row(node.body[0]), node.body[0].col_offset),
+            (node.end_lineno or 0, node.end_col_offset or 0),
+        )
+        name = f"{self.owner}.{node.name}".lstrip(".")
+        self.into.functions.append(
+            Function(name, start, end, inner.size, inner.is_generator, inner.mentions())
+        )
+        return True
+
+    AsyncFunctionDef = FunctionDef
+
+    def Lambda(self, node: Any, pending: list[Any]) -> bool:
+        """Its code counts as that of the scope around it, but its `yield` and its variables do not."""
+        is_generator, bound = self.is_generator, set(self.bound)
+        body = node.body if type(node.body) is list else [node.body]
+        self.walk([node.args, *getattr(node, "decorator_list", ()), *body])
+        self.is_generator, self.bound = is_generator, bound
+        return True
+
+    def comprehension(self, node: ast.comprehension, pending: list[Any]) -> bool:
+        pending += [node.iter, *node.ifs]
+        return True
+
+    def arg(self, node: ast.arg, _: object) -> bool:
+        """Naming a class in an annotation runs none of its code."""
+        self.bound.add(node.arg)
+        return True
+
+
+PARTS = {
+    kind: (getattr(_Scan, name, None), [each for each in kind._fields if each not in ("ctx", "op", "ops")])
+    for name, kind in vars(ast).items()
+    if isinstance(kind, type) and issubclass(kind, ast.AST)
+}

@@ -1,0 +1,64 @@
+"""A chunk, parsed piece by piece: top-level statements without their functions' bodies, or one body."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from gradlint.sources.documents import Chunk
+from gradlint.syntax import tree
+from gradlint.syntax.outline import Function, Mentions, Outline, Position, Statement
+from gradlint.syntax.places import Places
+
+HOLDER = "if 1:"  # stands above a body, which so keeps its indents
+
+
+def outline_by_libcst(chunk: Chunk) -> Outline:
+    """For syntax that is newer than the running Python's: all of it is one statement. Raises `Refusal`."""
+    from gradlint.syntax import parsing
+
+    words = parsing.words(chunk.python)
+    return Outline(
+        [Statement((1, len(chunk.python_rows)), "whole", words, Mentions(words, [], [], []), [], {}, {})], {}
+    )
+
+
+def top_level(chunk: Chunk, statements: list[Statement]) -> tree.Block:
+    """Each function's body is left out, and is parsed when it is first read."""
+    functions = sorted(
+        (each for statement in statements for each in statement.functions), key=lambda f: f.start
+    )
+    rows = {
+        n: chunk.python_rows[n - 1]
+        for first, last in (s.rows for s in statements)
+        for n in range(first, last + 1)
+    }
+    ends = {}
+    for function in functions:
+        first, last = function.start[0], function.end[0]
+        rows[first] = f"{_before(chunk, function.start)}pass"
+        ends[first] = last, len(_before(chunk, function.end))
+        for row in range(first + 1, last + 1):
+            del rows[row]
+    bodies = [tree.Body(each, partial(_body, chunk, each)) for each in functions]
+    return _lowered(Places(chunk, "\n".join(rows.values()), [*rows], ends), bodies)
+
+
+def _body(chunk: Chunk, function: Function) -> tree.Block:
+    first, last, header = function.start[0], function.end[0], _before(chunk, function.start)
+    rows = [HOLDER, *chunk.python_rows[first - 1 : last]]
+    if header.strip():  # the body starts on the row of the `def`
+        rows[1] = " " * len(header) + rows[1][len(header) :]
+    (holder,) = _lowered(Places(chunk, "\n".join(rows), [first, *range(first, last + 1)]), [])
+    assert isinstance(holder, tree.If)
+    return holder.then
+
+
+def _before(chunk: Chunk, position: Position) -> str:
+    row, column = position
+    return chunk.python_rows[row - 1].encode(errors="surrogatepass")[:column].decode(errors="surrogatepass")
+
+
+def _lowered(places: Places, bodies: list[tree.Body]) -> tree.Block:
+    from gradlint.syntax import parsing  # libcst takes a while to import, and a cached run needs none
+
+    return parsing.lowered(places.text, places, bodies)
