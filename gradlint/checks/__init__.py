@@ -7,7 +7,6 @@ from pkgutil import iter_modules
 
 from gradlint.analysis.domain.code import Code
 from gradlint.analysis.domain.history import History
-from gradlint.analysis.domain.marks import Exposed
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import RanEarly
 from gradlint.analysis.driver.units import Unit
@@ -33,16 +32,20 @@ def can_matter(unit: Unit) -> bool:
 
 
 def review(history: History, code: Code, file: Path, script: Path) -> list[Fault]:
-    """Unknown code is first taken to be harmless. A fault that it could undo is then only `possible`."""
+    """Unknown code is first taken to be harmless. A fault that it could undo is then only `possible`.
+
+    One that was no more than that anyway rests on two guesses, and is dropped.
+    """
     if not len(history):
         return []
     trusting, doubting = (Training(history, code, file, script, has_doubts) for has_doubts in (False, True))
     faults = []
     for name, check in CHECKS.items():
         if found := list(check.find(trusting)):
-            sure = {each.site for each in (check.find(doubting) if history.every(Exposed) else found)}
+            sure = {each.site for each in (check.find(doubting))}
             if name.startswith(IN_DOUBT[history.ran_early]):
-                sure = {each.site for each in found if each.mark}
+                found = [each if each.mark else replace(each, certainty=UNSETTLED) for each in found]
+            found = [each for each in found if each.site in sure or each.certainty is not UNSETTLED]
             faults += [
                 replace(each, code=name, certainty=each.certainty if each.site in sure else UNSETTLED)
                 for each in found

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gradlint.analysis.domain.marks import BackwardPass, Stepped, Zeroed
 from gradlint.analysis.domain.summary import Does
-from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
+from gradlint.analysis.domain.values import Mark
+from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import updates
-from gradlint.checks.queries.moments import may
+from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
 
@@ -22,21 +24,26 @@ def missing_zero_grad(t: Training) -> Iterator[Fault]:
 def _never_cleared(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[Fault]:
     history, optimizer = t.history, step.optimizer
     this = history.round_of(backward.time, step.time)
-    if not (
-        this
-        and this.loop
-        and this is history.round_of(step.time)
-        and not history.hides(Does.ZERO, this.loop.start, this.loop.end)
-    ):
+    if not (this and this.loop and this.repeats and this is history.round_of(step.time)):
         return
     loop, is_known = this.loop, bool(t.settings(optimizer))
-    rounds = [each for each in history.rounds if each.loop is loop]
-    if not this.repeats or not all(any(s.time in each for s in t.steps(optimizer)) for each in rounds):
+    if not all(
+        any(s.optimizer is optimizer for s in history.between(Stepped, each.start, each.end))
+        for each in loop.rounds
+    ):
         return
-    if optimizer.born > loop.start and (is_known or optimizer.label.startswith("[")):
+    if optimizer.born > loop.start and (is_known or optimizer.label.startswith("[") or not optimizer.parent):
+        return  # each round has another
+    zeroes = history.between(Zeroed, loop.start, loop.end)
+    if any(t.may_clear(each, optimizer) and may(each, step) for each in zeroes):
         return
-    zeroes = history.between(Zeroed, loop.start, loop.end) if is_known else history.every(Zeroed)
-    is_hidden = updates.is_out_of_sight(t, optimizer, loop.start if is_known else 0, loop.end)
-    if not (is_hidden or any(t.may_clear(each, optimizer) and may(each, step) for each in zeroes)):
-        certainty = SOMETIMES if is_known else UNSETTLED
-        yield fault("missing", step.site, certainty, (backward.site, backward.says))
+    for each in history.between(BackwardPass, this.start, step.time):
+
+        def counts(mark: Mark, each: BackwardPass = each) -> bool:
+            return may(mark, each) and must(mark, each, step)
+
+        if may(each, step) and not updates.may_be_done_unseen(
+            t, Does.ZERO, optimizer, loop.start, loop.end, counts
+        ):
+            yield replace(fault("missing", step.site, SOMETIMES, (each.site, each.says)), lacks=Does.ZERO)
+            return

@@ -8,7 +8,7 @@ from gradlint.analysis.domain.marks import BackwardPass, Stepped, Zeroed
 from gradlint.analysis.domain.summary import Does
 from gradlint.checks.faults import ALWAYS, Fault, fault
 from gradlint.checks.queries import updates
-from gradlint.checks.queries.moments import must
+from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
 
@@ -21,17 +21,20 @@ def zero_grad_before_step(t: Training) -> Iterator[Fault]:
 
 def _cleared_too_soon(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[Fault]:
     history, optimizer = t.history, step.optimizer
-    zeroes = history.between(Zeroed, backward.time, step.time)
-    is_applied = any(backward.time < each.time < step.time for each in t.steps(optimizer))
-    if is_applied or any(each.subject is None for each in zeroes):  # gradients may be set by hand
-        return
-    if updates.is_out_of_sight(t, optimizer, backward.time, step.time) or history.hides(
-        Does.BACKWARD | Does.STEP, backward.time, step.time
+    if any(
+        each.optimizer is optimizer and may(each, step)
+        for each in history.between(Stepped, backward.time, step.time)
     ):
-        return
-    for zero in zeroes:
+        return  # they have been applied
+    for zero in history.between(Zeroed, backward.time, step.time):
         this = history.round_of(zero.time, step.time)
         is_same_round = not this or backward.time in this or len(t.steps(optimizer)) == 1
-        if is_same_round and t.clears(zero, optimizer) and must(zero, backward, step):
+        if not (is_same_round and t.clears(zero, optimizer) and must(zero, backward, step)):
+            continue
+        is_set_by_hand = any(each.subject is None for each in history.between(Zeroed, zero.time, step.time))
+        if not (
+            is_set_by_hand
+            or updates.may_be_done_unseen(t, Does.BACKWARD | Does.READ_GRAD, optimizer, zero.time, step.time)
+        ):
             way = (backward.site, backward.says), (step.site, updates.STEPS)
             yield fault("between", zero.site, ALWAYS, *way)

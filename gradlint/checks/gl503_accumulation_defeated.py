@@ -23,7 +23,7 @@ def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterato
     this = history.round_of(backward.time)
     if not this or history.between(GradRead, this.start, this.end):
         return
-    if any(each.loop is this.loop and each.start > this.start for each in history.rounds):
+    if this.loop and this is not this.loop.rounds[-1]:
         return  # a flag that guards `zero_grad` has its first value in the first round
     blocks = history.between(Accumulates, this.start, backward.time)
     for zero in history.between(Zeroed, this.start, this.end):

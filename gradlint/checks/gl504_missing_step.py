@@ -3,35 +3,100 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from gradlint.analysis.domain.marks import BackwardPass, GradRead, Written, Zeroed
-from gradlint.checks.faults import SOMETIMES, Fault, fault
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.marks import BackwardPass, Engine, GradRead, HandedOver, Zeroed
+from gradlint.analysis.domain.structure import flattened
+from gradlint.analysis.domain.summary import ANYTHING, Does
+from gradlint.analysis.domain.values import NONE, Mark, Obj
+from gradlint.analysis.libraries import kinds
+from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
+from gradlint.checks.queries import updates
+from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import check
 
 
 @check("GL504")
 def missing_step(t: Training) -> Iterator[Fault]:
-    stepped = [each for each in t.optimizers if t.steps(each)]
-    if not t.is_whole_program or not all(map(t.settings, stepped)):
+    if t.history.every(Engine) or t.reads_tensor_gradients or t.uses("hooks-gradients"):
         return
-    for optimizer in t.optimizers:
-        if optimizer in stepped or t.on(t.exposure, optimizer) or not (settings := t.settings(optimizer)):
-            continue
-        zeroes = [each for each in t.history.every(Zeroed) if t.clears(each, optimizer)]
-        for zero in zeroes:
-            this = t.history.round_of(zero.time)
-            for backward in t.history.between(BackwardPass, this.start, this.end) if this else ():
-                trained = [
-                    each for each in t.sources(backward.loss) if t.holds(optimizer, each) >= Holds.SOME
-                ]
-                is_updated = any(
-                    t.held(each, stepped)
-                    or t.near(GradRead, each)
-                    or (t.near(Written, each) and not t.is_fresh(each))
-                    for each in trained
+    for optimizer, zero in _cleared_in_vain(t):
+        this = t.history.round_of(zero.time)
+        start, end = (this.start, this.end) if this else (0, float("inf"))
+        for backward in t.history.between(BackwardPass, start, end):
+            if (
+                may(backward, zero)
+                and updates.is_plain(t, backward)
+                and _is_wasted(t, optimizer, zero, backward)
+            ):
+                made = t.settings(optimizer)[:1]
+                way = (backward.site, backward.says), (zero.site, zero.says)
+                is_sure = (this and this.repeats) or t.is_whole_program or _is_kept_by_its_class(t, optimizer)
+                found = fault(
+                    "missing", made[0].site if made else zero.site, SOMETIMES if is_sure else UNSETTLED, *way
                 )
-                if trained and not is_updated and not t.reads_tensor_gradients:
-                    way = (backward.site, backward.says), (zero.site, zero.says)
-                    yield fault("missing", settings[0].site, SOMETIMES, *way)
-                    break
+                yield replace(found, lacks=Does.STEP if this else ANYTHING)
+                break
+
+
+def _cleared_in_vain(t: Training) -> Iterator[tuple[Obj, Zeroed]]:
+    """Optimizers that never step. One of unknown make is told by being cleared, and by computing nothing."""
+    idle = [each for each in t.optimizers if not t.steps(each)]
+    seen = set()
+    for zero in t.history.every(Zeroed):
+        subject = zero.subject
+        cleared = [each for each in idle if t.clears(zero, each) and kinds.is_optimizer(each)]
+        if subject and not (
+            cleared or subject.is_module or subject.cls or t.steps(subject) or updates.is_called(t, subject)
+        ):
+            cleared = [subject]
+        for optimizer in cleared:
+            if (optimizer, zero.site) not in seen:
+                seen.add((optimizer, zero.site))
+                yield optimizer, zero
+
+
+def _is_wasted(t: Training, optimizer: Obj, zero: Zeroed, backward: BackwardPass) -> bool:
+    """Whether nothing else applies or reads the gradients that the optimizer clears."""
+    this = t.history.round_of(zero.time)
+    start, end = (this.loop.start, this.loop.end) if this and this.loop else (0, float("inf"))
+    sources = t.sources(backward.loss)
+    is_known = all(not each.is_open for each in t.settings(optimizer)) and bool(t.settings(optimizer))
+    trained = [
+        each for each in sources if t.holds(optimizer, each) >= (Holds.SOME if is_known else Holds.MAYBE)
+    ]
+    if not trained or any(t.near(GradRead, each) for each in trained):
+        return False
+    if any(_may_stand_in(t, each, optimizer, trained) for each in t.optimizers if t.steps(each)):
+        return False
+
+    def counts(mark: Mark) -> bool:
+        return may(mark, backward) and (must(mark, zero, backward) or not must(zero, backward))
+
+    is_taken_over = any(each.does is ANYTHING for each in t.on(HandedOver, optimizer))
+    return not (
+        is_taken_over
+        or updates.may_be_done_unseen(t, Does.STEP | Does.READ_GRAD, optimizer, start, end, counts)
+    )
+
+
+def _may_stand_in(t: Training, stepped: Obj, idle: Obj, trained: list[Obj]) -> bool:
+    """Whether what is stepped may be the idle optimizer itself, its wrapper, or one for the same weights."""
+    if stepped in t.above(idle) or idle in t.above(stepped) or stepped.is_module:
+        return True
+    is_cleared = bool(t.on(Zeroed, stepped))
+    if t.settings(stepped) and (kinds.is_optimizer(stepped) or is_cleared):
+        is_exact = t.settings(idle) and not any(each.is_open for each in t.settings(stepped))
+        return not is_exact or all(t.holds(stepped, each) for each in trained)
+    if stepped.label.startswith("[") or idle.label.startswith("[") or is_cleared:
+        return True
+    made_of = structure.lineage(stepped)[0].attrs.get(structure.HOLDS, NONE)
+    return any(step.by_scaler for step in t.steps(stepped)) or (t.has_doubts and idle in flattened([made_of]))
+
+
+def _is_kept_by_its_class(t: Training, optimizer: Obj) -> bool:
+    """Whether it is an attribute of an object none of whose methods steps anything."""
+    holders = (each.cls for each in t.above(optimizer)[1:] if each.cls)
+    return any(Does.STEP not in t.code.summary(each.file, each.node.name) for each in holders)

@@ -12,11 +12,12 @@ from typing import Any
 from gradlint import checks
 from gradlint.analysis.domain.history import History
 from gradlint.analysis.domain.marks import BackwardPass, By, Trainable
+from gradlint.analysis.domain.summary import TRAINS, Does
 from gradlint.analysis.driver.index import Index
 from gradlint.analysis.driver.units import Judge, Unit, key_of
 from gradlint.analysis.libraries.semantics import LibrarySemantics
 from gradlint.analysis.python.interpreter import Interpreter
-from gradlint.checks.faults import Fault
+from gradlint.checks.faults import UNSETTLED, Fault
 from gradlint.core.catalog import rule
 from gradlint.core.finding import Finding
 from gradlint.lint import results
@@ -67,15 +68,17 @@ class Judging:
             asked, followed, imports, claims = map(json.loads, rows)
             if all(self._fingerprint(tuple(map(_argument, each))) == answer for *each, answer in asked):
                 kept = [
-                    Claim(results.finding_of(**finding), name and tuple(name)) for finding, name in claims
+                    Claim(results.finding_of(**each), name and tuple(name), to) for each, name, to in claims
                 ]
-                return Outcome(kept, [*map(tuple, followed)], [*map(Path, imports)])
+                return Outcome(
+                    kept, [(tuple(name), actions) for name, actions in followed], [*map(Path, imports)]
+                )
         outcome = self._judge(task)
         if not outcome.has_failed:
             placed = {Path(span.filename) for claim in outcome.claims for span in claim.finding.spans}
             questions = self._index.asked | {("content", file) for file in placed}
             asked = [[*each, self._fingerprint(each)] for each in questions]
-            claims = [(asdict(finding), name) for finding, name in outcome.claims]
+            claims = [(asdict(finding), *rest) for finding, *rest in outcome.claims]
             parts = asked, outcome.followed, [*map(str, outcome.imports)], claims
             cache.put(
                 slot, [json.dumps(each, default=lambda path: {"path": str(path)}) for each in parts], *key
@@ -105,7 +108,7 @@ class Judging:
                 judge = Judge(index, machine, task.file, checks.can_matter, review)
                 judge.judge(as_script=task.file == task.script)
                 outcome.followed += [
-                    (str(file), key_of(node))
+                    ((str(file), key_of(node)), machine.seen.get(node, Does.NOTHING).value)
                     for node, file in machine.followed.items()
                     if node not in machine.cut_short
                 ]
@@ -117,7 +120,7 @@ class Judging:
             outcome.imports = index.all_imports(task.file, task.script)[1:]
         findings = self._with_fixes([fault for fault, _ in found])
         names = ((str(task.file), unit.name) if unit.name else None for _, unit in found)
-        outcome.claims += map(Claim, findings, names)
+        outcome.claims += map(Claim, findings, names, (_yields_to(fault) for fault, _ in found))
         outcome.claims = list(dict.fromkeys(outcome.claims))
         return outcome
 
@@ -133,6 +136,12 @@ class Judging:
             replace(each, fix=fix_for(each, fault, files))
             for each, fault in zip(findings, faults, strict=True)
         ]
+
+
+def _yields_to(fault: Fault) -> int | None:
+    """A caller knows more than the function alone. But a fault that lies within the function stands."""
+    stands = fault.is_local and fault.certainty is not UNSETTLED and fault.lacks in TRAINS & ~Does.OPTIMIZE
+    return fault.lacks.value if stands else None
 
 
 def _note_for_the_tracer(history: History, faults: list[Fault], outcome: Outcome) -> None:

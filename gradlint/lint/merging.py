@@ -5,23 +5,38 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from gradlint.core.finding import Finding, Severity
-from gradlint.lint.tasks import Claim, Outcome
+from gradlint.core.finding import Finding
+from gradlint.lint.tasks import Claim, FunctionName, Outcome
 
 
 def findings(outcomes: list[Outcome]) -> Iterator[Finding]:
     """A line gets one, the gravest."""
-    followed = {name for outcome in outcomes for name in outcome.followed}
+    seen: dict[FunctionName, int] = {}
+    for name, actions in (each for outcome in outcomes for each in outcome.followed):
+        seen[name] = seen.get(name, 0) | actions
+    claims = [claim for outcome in outcomes for claim in outcome.claims]
+    yield from (claim.finding for claim in claims if claim.finding.code.startswith("GL0"))
+    claims = [
+        each for each in claims if not (each.finding.code.startswith("GL0") or _is_overruled(each, seen))
+    ]
+    told_by_callers = {
+        place for each in claims if each.alone_in not in seen for place in _places(each.finding)
+    }
     by_line: dict[object, list[Claim]] = {}
-    for claim in (claim for outcome in outcomes for claim in outcome.claims):
-        finding = claim.finding
-        if finding.code.startswith("GL0"):
-            yield finding
-        elif not (
-            finding.severity is Severity.POSSIBLE and claim.alone_in in followed
-        ):  # its callers settle it
-            by_line.setdefault(finding.span.order[:3], []).append(claim)
+    for claim in claims:
+        if not (claim.yields_to and claim.alone_in in seen and told_by_callers & _places(claim.finding)):
+            by_line.setdefault(claim.finding.span.order[:3], []).append(claim)
     yield from map(_gravest, by_line.values())
+
+
+def _is_overruled(claim: Claim, seen: dict[FunctionName, int]) -> bool:
+    if claim.alone_in is None or claim.alone_in not in seen:
+        return False
+    return claim.yields_to is None or bool(claim.yields_to & seen[claim.alone_in])
+
+
+def _places(finding: Finding) -> set[object]:
+    return {(finding.code, span.order[:3]) for span in finding.spans}
 
 
 def _gravest(claims: Iterable[Claim]) -> Finding:

@@ -37,12 +37,17 @@ class Task:
 class Claim(NamedTuple):
     finding: Finding
     alone_in: FunctionName | None = None  # the function that gave it, with no caller in sight
+    yields_to: int | None = (
+        None  # a caller that follows it decides: always, or if it sees one of these actions
+    )
 
 
 @dataclass
 class Outcome:
     claims: list[Claim] = field(default_factory=list)
-    followed: list[FunctionName] = field(default_factory=list)  # from a caller
+    followed: list[tuple[FunctionName, int]] = field(
+        default_factory=list
+    )  # from a caller, with the actions seen
     imports: list[Path] = field(default_factory=list)  # to be judged under the script's launches too
     has_failed: bool = False
     disk_answers: dict[tuple[str, str], str] = field(default_factory=dict)

@@ -17,7 +17,6 @@ QUOTE = "'"  # marks a string among the words, and sorts before any identifier
 SET_FALSE = " = False"  # follows the name of an attribute
 DISCARDED = " ()"  # follows a name whose call is a statement of its own
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-CONTAINERS = (ast.List, ast.Tuple, ast.Dict, ast.ListComp, ast.DictComp)
 Position = tuple[int, int]  # the row from 1, and the column in UTF-8 bytes
 Imported = tuple[str, int, str | None]  # the module, the level, and the name after `from module import`
 
@@ -131,6 +130,18 @@ def _first_row(node: ast.stmt) -> int:
     return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
 
 
+def _is_unregistered(value: ast.expr | None) -> bool:
+    """Whether it may be a plain container, or something that is made and then converted."""
+    match value:
+        case ast.Call(ast.Name("list" | "tuple" | "dict" | "OrderedDict") | ast.Attribute(ast.Call())):
+            return True
+        case ast.IfExp(body=then, orelse=otherwise) | ast.BinOp(left=then, right=otherwise):
+            return _is_unregistered(then) or _is_unregistered(otherwise)
+        case ast.List(parts) | ast.Tuple(parts) if parts:
+            return not all(isinstance(part, ast.Constant) for part in parts)
+    return isinstance(value, (ast.List, ast.Dict, ast.ListComp, ast.DictComp))
+
+
 def _dotted(node: ast.AST) -> str:
     if isinstance(node, ast.Attribute):
         return (holder := _dotted(node.value)) and f"{holder}.{node.attr}"
@@ -151,6 +162,8 @@ class _Scan:
         self.changed: set[str] = set()  # names whose attributes or items are assigned
         self.outer: set[str] = set()  # by `global`
         self.flows: dict[str, list[str]] = {}  # for each variable, the names in what is assigned to it
+        self.containers: set[str] = set()  # variables
+        self.stored: set[str] = set()  # those that become attributes of `self`
         self.size, self.is_generator = 0, False
 
     def mentions(self, since: tuple[int, int, int] = (0, 0, 0)) -> Mentions:
@@ -287,14 +300,12 @@ class _Scan:
         self.size += 1
         value, targets = node.value, node.targets if isinstance(node, ast.Assign) else [node.target]
         pending += targets
-        if isinstance(target := targets[0], ast.Attribute):
+        if isinstance(target := targets[0], ast.Name) and _is_unregistered(value):
+            self.containers.add(target.id)
+        if isinstance(target, ast.Attribute):
             if isinstance(value, ast.Constant) and value.value is False:
                 self.words.append(target.attr + SET_FALSE)
-            is_container = isinstance(value, CONTAINERS) or _dotted(getattr(value, "func", node)) in (
-                "list",
-                "dict",
-            )
-            if self._note_attribute(target, [value], is_container or isinstance(value, ast.Name)):
+            if self._note_attribute(target, [value], _is_unregistered(value)):
                 return True
         elif isinstance(target, ast.Subscript):
             self._note_attribute(target.value, [value], is_container=True)
@@ -309,6 +320,7 @@ class _Scan:
             return False
         since = len(self.words), len(self.names), len(self.members)
         self.words += [COLLECTS] * is_container
+        self.stored.update(each.id for each in values if isinstance(each, ast.Name))
         self.walk(values)
         earlier = self.into.attributes.setdefault(f"{self.owner}.{target.attr}", Mentions([], [], [], []))
         for known, more in zip(earlier, self.mentions(since), strict=True):
@@ -352,6 +364,7 @@ class _Scan:
         first = [*arguments.posonlyargs, *arguments.args][:1]
         inner.receiver = first[0].arg if first and self.owner else ""
         inner.walk([arguments, *node.decorator_list, *node.body])
+        inner.words += [COLLECTS] * bool(inner.containers & inner.stored)
         inner.words += [RETURNS_A_SUM] * inner.returns_a_sum()
         start, end = (
             (_first_row(node.body[0]), node.body[0].col_offset),

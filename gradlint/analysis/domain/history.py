@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from gradlint.analysis.domain.marks import Exposed, Skipped
+from gradlint.analysis.domain.marks import Exposed, Skipped, Unresolved
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Mark, Obj, RanEarly, clock
 from gradlint.core.events import Site
@@ -27,6 +27,7 @@ class Stretch:
     start: int = field(default_factory=clock.__next__)
     end: float = float("inf")
     loop: Stretch | None = None  # of a round
+    rounds: list[Stretch] = field(default_factory=list)  # of a loop
     repeats: bool = False  # another round like it may follow
 
     def __contains__(self, time: int) -> bool:
@@ -58,7 +59,7 @@ class History:
 
     def is_eventful(self, since: int = 0) -> bool:
         """Whether more has happened after this length than that unknown code was handed something."""
-        return not self.kinds(since) <= {Exposed}
+        return not self.kinds(since) <= {Exposed, Unresolved}
 
     def add(self, mark: Mark, target: Obj | None) -> None:
         self._marks.append((mark, target))
@@ -84,7 +85,13 @@ class History:
         this = Stretch(site, loop=loop, repeats=True)
         yield
         this.end, loop.end = next(clock), next(clock)
+        self.add_round(this)
+
+    def add_round(self, this: Stretch) -> None:
+        """Once it has ended."""
+        assert this.loop
         self.rounds.append(this)
+        this.loop.rounds.append(this)
 
     def begin_repeated_call(self) -> None:
         self.repeated_calls.append(next(clock))

@@ -90,6 +90,13 @@ class HandedOver(Exposed):
 
 
 @dataclass(frozen=True, eq=False)
+class Unresolved(Mark):
+    """A method is called on an object whose class is not known, and may be one of the project's."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
 class Skipped(Mark):
     """A call into the project is not followed, and may do what its summary says."""
 
@@ -164,6 +171,7 @@ class Differentiation(Mark):
 @dataclass(frozen=True, eq=False)
 class BackwardPass(Differentiation):
     by: str = "tensor"  # or "engine", "accelerate" or "framework"
+    engine: Obj | None = None  # what is given the loss, where that is not known to be DeepSpeed's
     is_partial: bool = False  # it goes only as far as some named tensors
 
 
@@ -252,17 +260,22 @@ class Spent(Mark):
 class Action(Mark):
     """What is done to gradients between one backward and the next."""
 
+    does = Does.CLIP
+
 
 @dataclass(frozen=True, eq=False)
 class Stepped(Action):
+    does = Does.STEP
     optimizer: Obj
     by_scaler: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Zeroed(Action):
+    does = Does.ZERO
     subject: Obj | None  # an optimizer or a module; None where single gradients are set by hand
     says: str = "the gradients are cleared here"
+    is_selective: bool = False  # only the parameters whose names pass a test
     keeps_tensors: bool = False  # they may be zeros now, and not None
 
 

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.driver.source import Piece, SourceFile
 from gradlint.analysis.driver.summaries import Summaries
+from gradlint.analysis.libraries import signs
 from gradlint.core import facts
 from gradlint.core.finding import Span
 from gradlint.sources.launch import Config, Launches
@@ -148,3 +149,10 @@ class Index:
     @question
     def pins(self, library: str, versions: str, script: File | None) -> tuple[Span, ...] | None:
         return self._launches.pins.within(library, versions, script)
+
+    @question
+    def summary_of_methods(self, file: File, script: File | None, name: str) -> Does:
+        """Of all that have this name, in the file and in what it imports."""
+        sources = map(self.source, self.all_imports(file, script))
+        every = ((source, f"{cls}.{name}") for source in sources for cls in source.classes)
+        return signs.union(self._summaries.of(each) for each in every if each[1] in each[0].functions)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradlint.analysis.domain.marks import Returned
-from gradlint.analysis.domain.structure import carried
-from gradlint.analysis.domain.values import Class, Func, Obj, Source, Value
+from gradlint.analysis.domain.structure import carried, flattened
+from gradlint.analysis.domain.values import Class, Const, Func, Obj, Source, Tensor, Value
 from gradlint.analysis.libraries import frameworks, generation, hooks, tensors
-from gradlint.analysis.python import calls
+from gradlint.analysis.python import calls, generators
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
 from gradlint.core.events import Certainty, Step
@@ -20,6 +20,8 @@ def is_hook(function: Func) -> bool:
 
 
 def instance(m: Machine, cls: Class, site: tree.Node) -> Obj:
+    initialiser = cls.cells.get("__init__")
+    m.alone = initialiser.node if isinstance(initialiser, Func) else None
     holder = calls.construct(m, cls, Arguments(site, spread=Obj()))
     holder.source = Source.GIVEN
     m.ambient = replace(m.ambient, in_forward=holder.is_module)
@@ -27,9 +29,9 @@ def instance(m: Machine, cls: Class, site: tree.Node) -> Obj:
 
 
 def run(m: Machine, function: Func, holder: Obj | None) -> None:
-    node, m.last_return = function.node, None
+    node = m.alone = function.node
+    m.last_return, m.history.is_closed = None, False
     m.history.begin_repeated_call()
-    was_followed = node in m.followed
     if holder and frameworks.hook(holder, node.name):
         frameworks.start_engine(m, holder, node)
         frameworks.run_hook(m, holder, node.name, node)
@@ -40,12 +42,13 @@ def run(m: Machine, function: Func, holder: Obj | None) -> None:
         _note_result(
             m, node, holder, m.call(replace(function, receiver=receiver), Arguments(node, spread=Obj()))
         )
-    if not was_followed:  # this was no caller
-        m.followed.pop(node, None)
+    m.alone = None
 
 
 def _note_result(m: Machine, function: tree.FunctionDef, holder: Obj | None, result: Value) -> None:
     """What a function returns is taken for a loss if a loss function made it, or a hook's name says so."""
+    is_plain = not (holder or function.later is None or generators.depends_on_time(function))
+    m.history.is_closed = is_plain and all(isinstance(each, (Const, Tensor)) for each in flattened([result]))
     loss = frameworks.loss_in(m, result, function)
     is_named_hook = function.name in facts.words("compute-loss", "loss-hook")
     is_loss = is_named_hook or any(tensor.is_loss for tensor in carried([loss]))

@@ -54,7 +54,9 @@ def write(m: Machine, holder: Value, name: str, value: Value, site: tree.Node) -
     if name == "grad":
         if isinstance(value, Grad):  # it is handed to another model
             m.record(GradRead(site, m.path, is_shown=True), value.parameter.owner)
-        m.record(Zeroed(site, m.path, None))
+        tests = freezing.selection(m, holder) if isinstance(holder, Param) else paths.ANYWHERE
+        is_selective = any(truth and isinstance(claim, paths.Contains) for claim, truth in tests)
+        m.record(Zeroed(site, m.path, None, is_selective=is_selective))
     match holder:
         case Param() if name == "requires_grad":
             freezing.set_trainable(m, holder, value, site)

@@ -56,7 +56,7 @@ def _backward(m: Machine, call: LibraryCall) -> Value:
         by = "tensor"
     elif not (receiver.is_module or receiver.type):  # it may be a tensor, and the argument its gradient
         loss = tensors.through_unknown(m, [receiver, loss], call.site) if receiver.node else loss
-    called_backward(m, loss, call.fact, call.args, by)
+    called_backward(m, loss, call.fact, call.args, by, receiver if by == "engine" else None)
     if optimizers.SCALES in receiver.attrs:
         m.record(Scaled(call.site, m.path))
     return NONE
@@ -86,10 +86,12 @@ def _retains(fact: Fact, args: Arguments) -> bool:
     return bool(args.spread) or flag not in (NONE, Const(False))
 
 
-def called_backward(m: Machine, loss: Value, fact: Fact, args: Arguments, by: str = "tensor") -> Value:
+def called_backward(
+    m: Machine, loss: Value, fact: Fact, args: Arguments, by: str = "tensor", engine: Obj | None = None
+) -> Value:
     """One that names its `inputs` leaves the rest of the graph alone, and so may not free it."""
     is_partial = (args.role(fact, "inputs") or args.keywords.get("inputs", NONE)) != NONE
-    return backward(m, loss, args.site, BACKWARD, by, is_partial or _retains(fact, args), is_partial)
+    return backward(m, loss, args.site, BACKWARD, by, is_partial or _retains(fact, args), is_partial, engine)
 
 
 def backward(
@@ -100,8 +102,12 @@ def backward(
     by: str,
     retains: bool = False,
     is_partial: bool = False,
+    engine: Obj | None = None,
 ) -> Value:
     tensor = tensors.of(m, loss, site)
     generation.report(m, tensor, Step(site, says), Certainty.ALWAYS)
-    m.mark(m.world, BackwardPass(site, m.path, tensor.node, says, retains, m.ambient.off, by, is_partial))
+    node = tensor.node
+    if node and node.effect == "unknown" and node.name == "scale" and len(node.inputs) == 1:
+        node = node.inputs[0]  # by its use, a scaler has made it
+    m.mark(m.world, BackwardPass(site, m.path, node, says, retains, m.ambient.off, by, engine, is_partial))
     return NONE

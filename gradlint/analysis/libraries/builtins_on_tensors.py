@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import NONE, Const, Func, Graph, Obj, Tensor, Value, data, unknown
 from gradlint.analysis.libraries import building, exposure, kinds, partitions, tensors, zero_stage
 from gradlint.analysis.python.machine import Arguments, Machine
@@ -34,7 +35,7 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             asks = facts.of_attribute(attribute) in ("asks-deepspeed", "partition-metadata")
             return kinds.about_deepspeed() if asks else data()
         case "setattr", [Obj() as holder, _, value]:
-            exposure.expose(m, [holder, value], site)
+            exposure.hand_over(m, [holder, value], site, Does.BUILD)
             building.adopt(m, holder, value, site)
             return NONE
         case "fire.Fire" | "typer.run" | "absl.app.run", [Func() as main, *_]:

@@ -6,9 +6,23 @@ from dataclasses import replace
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.joins import sequence
-from gradlint.analysis.domain.marks import Loaded, Zeroed
+from gradlint.analysis.domain.marks import Loaded, Unresolved, Zeroed
 from gradlint.analysis.domain.structure import carried
-from gradlint.analysis.domain.values import NONE, Cells, Class, Graph, Map, Obj, Seq, Source, Value, data
+from gradlint.analysis.domain.values import (
+    NONE,
+    Cells,
+    Class,
+    Const,
+    Graph,
+    Map,
+    Obj,
+    Param,
+    Seq,
+    Source,
+    Tensor,
+    Value,
+    data,
+)
 from gradlint.analysis.libraries import (
     building,
     exposure,
@@ -44,7 +58,7 @@ def call(m: Machine, name: str, args: Arguments) -> Value:
             return result
     if name.partition(".")[0] == "torch":
         return tensors.through_unknown(m, args.values, args.site)
-    result = unknown_calls.opaque(m, args)
+    result = unknown_calls.opaque(m, args, is_exposing=not unknown_calls.is_harmless(name))
     if isinstance(result, Obj) and result.graph is Graph.UNKNOWN:
         result.type = name.removesuffix(".from_pretrained")
     return result
@@ -79,19 +93,33 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
         return result
     if kinds.effect_of(receiver.type) == "trainer" and name in ("evaluate", "predict"):
         frameworks.start_engine(m, receiver, args.site)
+    if m.is_training and not (fact or receiver.type or receiver.node):
+        m.record(Unresolved(args.site, m.path, name))
     if receiver.is_module and not receiver.cls:
         return unknown_calls.member(m, receiver, name, args)
     if _is_tensor_method(receiver, name):
         return tensor_api.method(m, receiver, name, args)
     if receiver.graph is Graph.NONE and not carried(args.values):
         return conditions.about(object()) if name in ("startswith", "endswith") else data()
-    exposure.expose(m, [receiver], args.site)
-    return unknown_calls.opaque(m, args, receiver, callee=None if receiver.node else receiver.part(name))
+    is_exposing = not (
+        (fact and fact.effect == "step" and all(map(_is_number, args.values)))
+        or unknown_calls.is_harmless(receiver.type)
+    )
+    if is_exposing:
+        exposure.expose(m, [receiver], args.site)
+    return unknown_calls.opaque(
+        m, args, receiver, None if receiver.node else receiver.part(name), is_exposing
+    )
 
 
 def _note_assertion(m: Machine, name: str, args: Arguments) -> None:
     if name.startswith("assert"):  # as torch, NumPy and unittest name theirs
         m.note_assertion(args.site)
+
+
+def _is_number(value: Value) -> bool:
+    """As a scheduler is given."""
+    return isinstance(value, (Const, Tensor)) or (isinstance(value, Obj) and value.graph is not Graph.UNKNOWN)
 
 
 def _is_tensor_method(receiver: Obj, name: str) -> bool:
@@ -138,6 +166,14 @@ def _record(m: Machine, call: LibraryCall) -> Value | None:
 
 @effect("data")
 def _data(m: Machine, call: LibraryCall) -> Value:
+    return data()
+
+
+@effect("report")
+def _report(m: Machine, call: LibraryCall) -> Value:
+    for value in call.args.values:
+        if not isinstance(value, Param):
+            tensors.shown(m, value, call.site)
     return data()
 
 

@@ -8,14 +8,14 @@ from functools import partial
 from gradlint.analysis.domain.marks import Exposed, HandedOver, Trainable
 from gradlint.analysis.domain.structure import flattened
 from gradlint.analysis.domain.summary import ON_TENSORS, Does
-from gradlint.analysis.domain.values import Graph, Obj, Param, Source, Value, options
+from gradlint.analysis.domain.values import Graph, Obj, Param, Source, Value
 from gradlint.analysis.libraries import kinds
 from gradlint.analysis.python.machine import Machine
 from gradlint.syntax import tree
 
 
 def expose(m: Machine, values: Iterable[Value], site: tree.Node) -> bool:
-    """Note that unknown code got these values, and say whether a module or parameter was among them."""
+    """Note that unknown code got these values, and say whether it got a model, parameters or an optimizer."""
     return _note(m, values, partial(Exposed, site, m.path))
 
 
@@ -25,22 +25,26 @@ def hand_over(m: Machine, values: Iterable[Value], site: tree.Node, does: Does) 
 
 
 def _note(m: Machine, values: Iterable[Value], mark: Callable[[], Exposed]) -> bool:
-    reached = []
+    """A single weight is given to be used or initialized, which changes nothing here."""
+    modules: dict[Obj, None] = {}
+    others: dict[Obj, None] = {}
     for value in flattened(values):
-        if isinstance(value, Param):
-            reached.append(value.owner)
+        if isinstance(value, Param) and not value.name:
+            modules[value.owner] = None
         elif isinstance(value, Obj) and (value.is_module or m.marks(value, Trainable)):
-            reached.append(value.wraps or value)
-        elif isinstance(value, Obj):
-            held = [each for inner in value.attrs.values() for each in options(inner)] if value.attrs else ()
-            for each in (value, *held):
-                if isinstance(each, Obj) and (
-                    each.is_module
-                    or (each.type and kinds.is_optimizer(each))
-                    or "step" in each.parts
-                    or (each is value and each.source is Source.GIVEN and each.graph is Graph.UNKNOWN)
-                ):
-                    m.record(mark(), each.wraps or each)
-    for module in dict.fromkeys(reached):
+            modules[value.wraps or value] = None
+        elif isinstance(value, Obj) and value.graph is Graph.UNKNOWN:
+            if _may_be_an_optimizer(value) or (value.source is Source.GIVEN and not value.node):
+                others[value] = None
+            for each in flattened(value.attrs.values(), depth=1):
+                if isinstance(each, Obj) and (each.is_module or _may_be_an_optimizer(each)):
+                    others[each.wraps or each] = None
+    for module in modules:
         m.mark(module, mark())
-    return bool(reached)
+    for other in others:
+        m.record(mark(), other)
+    return bool(modules) or any(map(_may_be_an_optimizer, others))
+
+
+def _may_be_an_optimizer(value: Obj) -> bool:
+    return bool(value.type and kinds.is_optimizer(value)) or kinds.USED_AS_OPTIMIZER in value.attrs

@@ -30,6 +30,9 @@ def asks_deepspeed(value: Value | None) -> bool:
     return isinstance(value, Either) and any(map(asks_deepspeed, value.options))
 
 
+USED_AS_OPTIMIZER = object()  # a key among the attributes of what is stepped or cleared
+
+
 def effect_of(type_name: str) -> str:
     fact = facts.for_call(type_name) if type_name else None
     return fact.effect if fact else ""

@@ -13,12 +13,13 @@ from gradlint.analysis.domain.marks import (
     Called,
     Exposed,
     GradCall,
+    HandedOver,
     Mode,
     Stepped,
     Trainable,
 )
 from gradlint.analysis.domain.structure import flattened
-from gradlint.analysis.domain.summary import TRAINS
+from gradlint.analysis.domain.summary import ANYTHING, TRAINS
 from gradlint.analysis.domain.values import (
     NONE,
     REST,
@@ -84,7 +85,7 @@ def _fit(m: Machine, call: LibraryCall) -> Value:
         m.state.set(module.attrs, frameworks.CALLBACKS, call.receiver.attrs.get(frameworks.CALLBACKS, NONE))
         for callback in flattened([module.attrs[frameworks.CALLBACKS]]):
             if isinstance(callback, Obj) and facts.has_trait(callback.type, "changes-optimizers"):
-                exposure.expose(m, [module], call.site)
+                exposure.hand_over(m, [module], call.site, ANYTHING)
         for name in sorted(facts.words("loss-hook", "evaluation-hook")):
             if frameworks.hook(module, name) and name.startswith(("training", "validation")):
                 frameworks.run_hook(m, module, name, call.site)
@@ -163,7 +164,7 @@ def _training_step(m: Machine, module: Obj, method: Func, args: Arguments) -> No
         trains_itself = trains_itself or method.node.has(facts.words("backward", "optimizers"))
         if not (configure and made == NONE) and not trains_itself:
             last = m.last_return if lacks_key and m.last_return else method.node.body[-1]
-            is_sure = lacks_key or Exposed not in done  # code out of sight may train it
+            is_sure = lacks_key or done.isdisjoint({Exposed, HandedOver})  # code out of sight may train it
             m.record(BadHook(last, m.path, "no-loss", is_sure=is_sure))
     elif m.last_return:
         says = f"returned from `{method.node.name}`, which Lightning back-propagates"

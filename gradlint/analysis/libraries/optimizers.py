@@ -34,7 +34,7 @@ from gradlint.syntax import tree
 
 PARAMS = "params"
 DISABLED = object()  # on a scaler
-PRESUMED_STEP = object()  # on what may be an optimizer
+PRESUMED_STEP, PRESUMED_SETTING = object(), object()  # on what may be an optimizer
 ACCUMULATES = object()  # on an accelerator
 SCALES = object()  # on an accelerator
 
@@ -69,12 +69,24 @@ def listed_in(m: Machine, part: Obj) -> list[Value]:
 
 
 def presume(m: Machine, made: Obj, args: Arguments) -> None:
-    """What an unknown call makes of a list of parameters may be an optimizer, and is one if it steps."""
-    listed = args.positional[0] if args.positional else args.keywords.get(PARAMS)
-    if listed and any(isinstance(each, Seq) for each in options(listed)):
-        found = _contents(m, listed, None)
-        if parameters := tuple(each for each in found if isinstance(each, Param)):
-            m.record(Optimizes(args.site, m.path, made, parameters, (), (), is_open=True))
+    """What an unknown call makes of parameters may be an optimizer; of a model, if it is used as one."""
+    found = [each for value in args.values for each in _contents(m, value, None)]
+    if parameters := tuple(each for each in found if isinstance(each, Param)):
+        m.record(Optimizes(args.site, m.path, made, parameters, (), (), is_open=True))
+    elif models := [each.wraps or each for each in found if isinstance(each, Obj) and each.is_module]:
+        parameters = tuple(Param(each, "", args.site, object(), picked=True) for each in models)
+        made.attrs[PRESUMED_SETTING] = Marks(
+            (Optimizes(args.site, m.path, made, parameters, (), (), is_open=True),)
+        )
+
+
+def _note_use(m: Machine, optimizer: Obj) -> None:
+    if optimizer.is_module:
+        return
+    presumed = optimizer.attrs.get(PRESUMED_SETTING)
+    if isinstance(presumed, Marks) and kinds.USED_AS_OPTIMIZER not in optimizer.attrs:
+        m.record(presumed.marks[0])
+    optimizer.attrs[kinds.USED_AS_OPTIMIZER] = NONE
 
 
 def hold(m: Machine, optimizer: Obj, listed: Value, site: tree.Node) -> None:
@@ -112,7 +124,8 @@ def _nested(m: Machine, listed: Value, depth: int) -> Iterator[Value]:
         yield unknown()
     elif isinstance(listed, Either):
         for option in listed.options:
-            yield from _nested(m, option, depth) if option != NONE else ()
+            if option != NONE:
+                yield from _nested(m, option, depth)
     elif isinstance(listed, Map):
         yield listed
         yield from _nested(m, listed.cells.get(PARAMS) or listed.cells.get(REST, unknown()), depth - 1)
@@ -137,16 +150,19 @@ def _step(m: Machine, call: LibraryCall) -> Value | None:
     elif given:
         stepped = [each for each in options(given[0]) if isinstance(each, Obj)]
         if not (_is_scaler(receiver) or any(map(kinds.is_optimizer, stepped))):
-            for each in stepped if len(given) == 1 else ():
-                _presume_step(m, Stepped(call.site, m.path, each, by_scaler=True))
+            if len(given) == 1:
+                for each in stepped:
+                    _presume_step(m, Stepped(call.site, m.path, each, by_scaler=True))
             return None
         for each in stepped:
+            _note_use(m, each)
             m.record(Stepped(call.site, m.path, each, by_scaler=DISABLED not in receiver.attrs))
         return data()
     if receiver.source is Source.BUILT and not (
         kinds.is_optimizer(receiver) or receiver.is_module or receiver.cls
     ):
         return data()
+    _note_use(m, receiver)
     m.record(Stepped(call.site, m.path_given(receiver), receiver))
     return data()
 
@@ -168,6 +184,7 @@ def _zero_grad(m: Machine, call: LibraryCall) -> Value:
     receiver = call.receiver
     if isinstance(presumed := receiver.attrs.get(PRESUMED_STEP), Marks) and not m.marks(receiver, Zeroed):
         m.record(presumed.marks[-1])
+    _note_use(m, receiver)
     keeps = call.flag("drops", default=True) is not True
     m.history.has_left_zeros |= keeps
     m.mark(receiver, Zeroed(call.site, m.path_given(receiver), receiver, keeps_tensors=keeps))

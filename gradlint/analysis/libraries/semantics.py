@@ -30,6 +30,7 @@ from gradlint.analysis.libraries import (
     building,
     builtins_on_tensors,
     dispatch,
+    exposure,
     generation,
     gradients,
     in_place,
@@ -84,6 +85,8 @@ class LibrarySemantics:
                 return dispatch.method(m, holder, callee.label, args)
             case Obj() if callee.is_module or callee.type:
                 return modules.call(m, callee, args)
+            case Obj() if structure.HOLDS in callee.attrs:
+                exposure.expose(m, [callee], args.site)
         return unknown_calls.opaque(m, args, callee=callee if isinstance(callee, Obj) else unknown())
 
     def method(self, m: Machine, receiver: Value, name: str, args: Arguments) -> Value | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from functools import partial
 
 from gradlint.analysis.domain import structure
@@ -28,8 +29,14 @@ from gradlint.core import facts
 MOST_CANDIDATES = 30
 
 
-def opaque(m: Machine, args: Arguments, receiver: Obj | None = None, callee: Obj | None = None) -> Value:
-    """A call of which nothing is known but its arguments."""
+def opaque(
+    m: Machine,
+    args: Arguments,
+    receiver: Obj | None = None,
+    callee: Obj | None = None,
+    is_exposing: bool = True,
+) -> Value:
+    """A call of which nothing is known but its arguments. It keeps their graph."""
     values = args.values
     is_forward = args.keywords and not facts.keywords("forward").isdisjoint(args.keywords)
     if is_forward and carried(values):
@@ -39,7 +46,7 @@ def opaque(m: Machine, args: Arguments, receiver: Obj | None = None, callee: Obj
             tensors.shown(m, value, args.site)
     operands = [*values, *([receiver] if receiver and not callee else [])]
     result = tensors.through_unknown(m, operands, args.site, callee)
-    if exposure.expose(m, values, args.site) and isinstance(result, Obj):
+    if is_exposing and exposure.expose(m, values, args.site) and isinstance(result, Obj):
         result.attrs[structure.HOLDS] = sequence(values)
         optimizers.presume(m, result, args)
     return result
@@ -68,3 +75,20 @@ def summarised(m: Machine, function: Func, args: Arguments, does: Does) -> Value
     return tensors.through_unknown(
         m, args.values, args.site, receiver if isinstance(receiver, Obj) else unknown()
     )
+
+
+RUN_CODE = (
+    "atexit",
+    "asyncio",
+    "concurrent",
+    "functools",
+    "multiprocessing",
+    "operator",
+    "threading",
+    "weakref",
+)
+
+
+def is_harmless(qualified: str) -> bool:
+    package = qualified.partition(".")[0]
+    return package in sys.stdlib_module_names and package not in RUN_CODE

@@ -131,7 +131,8 @@ def _function(m: Machine, function: Func, args: Arguments) -> Value:
         return m.libraries.summarised(
             m, function, args, Does.NOTHING if is_recursive else following.summary(m, function)
         )
-    m.followed[function.node] = function.scope.module.file
+    if function.node is not m.alone:
+        m.followed[function.node] = function.scope.module.file
     outer, m.limit, before = m.limit, limit, m.steps
     result = _follow(m, function, args)
     m.limit, m.spent[function.node] = outer, m.spent.get(function.node, 0) + m.steps - before
@@ -221,6 +222,8 @@ def _missing(m: Machine, parameter: tree.Parameter, default: Value | None, sprea
         default = m.evaluate(parameter.default)
     if spread is None and default:
         return default
+    if default and _makes_a_module(m, default):  # a caller could only give another of its kind
+        return default
     is_batch = isinstance(spread, Obj) and spread.graph is Graph.NONE
     if isinstance(default, Const) and default != NONE:
         return default if is_batch else data()
@@ -229,6 +232,11 @@ def _missing(m: Machine, parameter: tree.Parameter, default: Value | None, sprea
     if isinstance(spread, (Tensor, Seq, Either)):
         return join_all(containers.iterate(m, spread).values)
     return _annotated(m, parameter.annotation)
+
+
+def _makes_a_module(m: Machine, value: Value) -> bool:
+    maker = value.function if isinstance(value, Partial) else value
+    return m.libraries.is_module(maker.type if isinstance(maker, Class) else getattr(maker, "name", ""))
 
 
 def _annotated(m: Machine, annotation: tree.Node | None) -> Value:

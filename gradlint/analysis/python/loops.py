@@ -128,7 +128,7 @@ def _rounds(m: Machine, iterable: Value | None, body: Reader, site: tree.Node) -
         m.frame.loops.pop()
         this.end, this.repeats = next(clock), bool(loop.continues) and not (exact and len(rounds) == 1)
         if len(m.history) > marks and not is_schedule:
-            m.history.rounds.append(this)
+            m.history.add_round(this)
         leaving += [before | changes for changes in loop.breaks]
         m.state.merge(loop.start, loop.continues)
         m.path = path

@@ -14,7 +14,7 @@ from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.code import Code
 from gradlint.analysis.domain.history import History
 from gradlint.analysis.domain.joins import join_all
-from gradlint.analysis.domain.marks import Asserted
+from gradlint.analysis.domain.marks import Action, Asserted
 from gradlint.analysis.domain.paths import Path
 from gradlint.analysis.domain.state import Changes, Checkpoint, State
 from gradlint.analysis.domain.summary import ANYTHING, Does
@@ -117,7 +117,9 @@ class Machine(ABC):
         self.state = State()
         self.modules: dict[File, Namespace] = {}
         self.functions: dict[tree.FunctionDef, Func] = {}  # all that have been defined
-        self.followed: dict[tree.FunctionDef, File] = {}
+        self.followed: dict[tree.FunctionDef, File] = {}  # from a caller
+        self.seen: dict[tree.FunctionDef, Does] = {}  # the actions that took place in those
+        self.alone: tree.FunctionDef | None = None  # the one that runs with no caller
         self.cut_short: set[tree.FunctionDef] = set()  # the budget ran out in them
         self.transparent: dict[Hashable, bool] = {}  # what is known of decorators
         self.zero3_hints: dict[File, bool] = {}
@@ -221,11 +223,15 @@ class Machine(ABC):
     def mark(self, target: Obj, mark: Mark) -> None:
         earlier = cast(Marks, target.attrs.setdefault(MARKS, NO_MARKS)).marks
         self.state.set(target.attrs, MARKS, Marks((*earlier, mark)))
-        self.history.add(mark, target)
+        self.record(mark, target)
 
     def record(self, mark: Mark, target: Obj | None = None) -> None:
         """Note something that only the checks will ask about."""
         self.history.add(mark, target)
+        if isinstance(mark, Action):
+            for node in (frame.function.node for frame in self.frames if frame.function):
+                if node is not self.alone:
+                    self.seen[node] = self.seen.get(node, Does.NOTHING) | mark.does
 
     def note_assertion(self, site: tree.Node) -> None:
         if self.history.has_left_zeros:  # nothing else asks, and assertions are everywhere

@@ -75,6 +75,11 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             return m.call(factory, Arguments(site)) if factory else args.keywords.get("default", data())
         case "bool", [value]:
             return conditions.as_value(conditions.truth(m, value))
+        case "exec", [_] if not m.frame.scope.parent:  # as when a file of settings is run over the defaults
+            for variable, value in list(m.frame.scope.cells.items()):
+                if isinstance(value, Const) and variable != "__name__":
+                    m.state.set(m.frame.scope.cells, variable, data())
+            return NONE
         case "sys.exit" | "exit" | "quit", _:
             return NEVER
         case "contextlib.nullcontext", _:

@@ -61,9 +61,9 @@ def values(root: Node | None) -> list[Node]:
     return _walk([root], lambda node: node.effect != "gradient")
 
 
-def summands(root: Node | None) -> list[Node]:
+def summands(*roots: Node | None) -> list[Node]:
     """What the value is a weighted sum of."""
-    return _walk([root], lambda node: node.effect in (*facts.LINEAR, "join") and not node.cut)
+    return _walk(roots, lambda node: node.effect in (*facts.LINEAR, "join") and not node.cut)
 
 
 def viewed(root: Node) -> list[Node]:

@@ -5,18 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import (
-    BackwardPass,
-    Called,
-    Copied,
-    Differentiation,
-    GradRead,
-    Listed,
-    Stepped,
-    Stored,
-    Trainable,
-    Zeroed,
-)
+from gradlint.analysis.domain.marks import BackwardPass, Called, Copied, GradRead, Stepped, Stored, Zeroed
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import graph
@@ -112,15 +101,3 @@ def _outermost(t: Training, module: Obj) -> tuple[str, Obj]:
     found = [each for each in t.above(module) if each.is_module and not t.held(each, t.optimizers)]
     largest = found[-1] if found else module
     return t.name(largest), largest
-
-
-def is_neglected(t: Training, layer: Obj) -> bool:
-    """A new layer that is in use, and that nothing freezes or optimizes."""
-    return (
-        t.is_fresh(layer)
-        and t.is_in_sight(layer)
-        and not t.on(Listed, layer)
-        and not t.on(Trainable, layer)
-        and t.held(layer, t.optimizers) <= Holds.MAYBE
-        and any(layer in t.sources(mark.loss) for mark in t.history.every(Differentiation))
-    )

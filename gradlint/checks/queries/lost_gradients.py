@@ -124,6 +124,10 @@ class LossReview:
         if not culprits and all(node.effect == "leaf" for node in sources):
             models_cut = (c for c in self._cuts(self.root) if any(map(self._is_model, self._severed(c))))
             culprits = list(models_cut)
+        if not (culprits or sources):  # whatever lies behind it, the backward pass raises
+            culprits = [
+                cut for cut in self._cuts(self.root) if cut in graph.summands(self.root) and cut.inputs
+            ]
         if culprits:
             forced = [
                 (node.site, "this hides the error, and trains nothing")
@@ -213,12 +217,16 @@ class LossReview:
             return  # a straight-through estimate: one term gives the value, and another the gradient
         in_use = self._constants_in_use(live, set(terms)) if terms else set()
         for term, total in terms.items():
-            culprits = self._culprits(term) or [cut for cut in self._cuts(term) if self._ends_a_loss(cut)]
+            culprits = self._culprits(term) or [
+                cut for cut in self._cuts(term) if self._ends_a_loss(cut, total)
+            ]
             culprits = [
                 cut for cut in culprits if not constants.is_meant(self.t, self.mark, total, term, cut)
             ]
             if culprits and in_use.isdisjoint(culprits):
-                is_guess = isinstance(self.mark, Returned) and not (self.mark.is_hook and self.mark.is_loss)
+                is_guess = isinstance(self.mark, Returned) and not self._is_a_loss(
+                    self.mark, total, culprits[0]
+                )
                 certainty = UNSETTLED if is_guess else SOMETIMES
                 yield self._blame("term", culprits, certainty, (total.site, "added to the loss here"))
 
@@ -227,15 +235,42 @@ class LossReview:
             isinstance(claim, paths.TermFilter) and truth for claim, truth in node.path - self.mark.path
         )
 
-    def _ends_a_loss(self, cut: Node) -> bool:
+    def _ends_a_loss(self, cut: Node, total: Node) -> bool:
+        """Whether a scalar that is computed from a model, or from what the live terms are, is detached."""
         if cut.cut is None or cut.cut.kind is not CutKind.DETACH:
             return False
-        if self.optimizers and not any(map(self._may_be_optimized, self._severed(cut))):
+        severed = self._severed(cut)
+        if self.optimizers and not any(map(self._may_be_optimized, severed)):
             return False  # the loss of a reference model
-        if any(each.effect == "loss" for each in cut.inputs):
-            return any(self.t.may_require_grad(each, self.mark) for each in self._severed(cut))
-        is_term = any(each.is_term and each.effect != "reduce" for each in cut.inputs)
-        return is_term and any(map(self._is_model, self._severed(cut)))
+        if any(each.effect == "loss" for each in graph.summands(*cut.inputs)):
+            return any(self.t.may_require_grad(each, self.mark) for each in severed)
+        if not any(each.is_term for each in cut.inputs):
+            return False
+        if any(
+            each.effect != "reduce"
+            for each in graph.summands(*cut.inputs)
+            if each.is_term and each not in cut.inputs
+        ):
+            return any(self.t.may_require_grad(each, self.mark) for each in severed)
+        live = {each.source for each in self.t.attached(total)}
+        return any(
+            self._is_model(each) and (each.source in live or not isinstance(self.mark, Returned))
+            for each in severed
+        )
+
+    def _is_a_loss(self, returned: Returned, total: Node, cut: Node) -> bool:
+        """Whether a returned sum is meant to be back-propagated. A metric mixes no number with a graph."""
+        if returned.is_hook and returned.is_loss:
+            return True
+        is_number = (
+            cut.cut is not None
+            and cut.cut.kind is CutKind.DETACH
+            and any(each.is_term for each in cut.inputs)
+        )
+        has_a_loss = any(each.effect == "loss" for each in graph.behind(total))
+        return is_number and (
+            has_a_loss or returned.is_hook or all(map(_is_term, map(_without_factors, total.inputs)))
+        )
 
     def _may_be_optimized(self, node: Node) -> bool:
         return node.effect == "leaf" or bool(node.source and self.t.held(node.source, self.t.optimizers))

@@ -36,6 +36,7 @@ from gradlint.core import facts
 
 M = TypeVar("M", bound=Mark)
 T = TypeVar("T")
+U = TypeVar("U", Optimizes, Stepped)
 
 
 class Holds(IntEnum):
@@ -48,6 +49,7 @@ class Holds(IntEnum):
 class Training:
     def __init__(self, history: History, code: Code, file: File, script: File, has_doubts: bool) -> None:
         self.history, self.code, self.file, self.script = history, code, file, script
+        self.has_doubts = has_doubts
         self.exposure = Exposed if has_doubts else HandedOver  # the marks that may have changed an object
         self._answers: dict[object, Any] = {}
         self.certain = graph.Certain()
@@ -100,7 +102,10 @@ class Training:
     def _index(self, kind: type[Mark]) -> tuple[dict[Obj, list[Mark]], dict[Obj, list[Mark]]]:
         if kind not in self._indexes:
             own, inside = self._indexes[kind] = {}, {}
+            factories = {each.site for each in self.history.every(Optimizes) if self.steps(each.optimizer)}
             for mark, target in self.history.targets(kind):
+                if type(mark) is Exposed and mark.site in factories:
+                    continue  # it has only made an optimizer
                 own.setdefault(target, []).append(mark)
                 for holder in self.above(target)[1:]:
                     inside.setdefault(holder, []).append(mark)
@@ -207,7 +212,11 @@ class Training:
     # Optimizers
 
     def settings(self, optimizer: Obj) -> list[Optimizes]:
-        return [mark for mark in self.history.every(Optimizes) if mark.optimizer is optimizer]
+        return self._settings.get(optimizer, [])
+
+    @cached_property
+    def _settings(self) -> dict[Obj, list[Optimizes]]:
+        return _by_optimizer(self.history.every(Optimizes))
 
     @cached_property
     def optimizers(self) -> list[Obj]:
@@ -216,7 +225,11 @@ class Training:
         return list(dict.fromkeys(mark.optimizer for mark in marks))
 
     def steps(self, optimizer: Obj) -> list[Stepped]:
-        return [mark for mark in self.history.every(Stepped) if mark.optimizer is optimizer]
+        return self._steps.get(optimizer, [])
+
+    @cached_property
+    def _steps(self) -> dict[Obj, list[Stepped]]:
+        return _by_optimizer(self.history.every(Stepped))
 
     def _holds(self, optimizer: Obj, source: Obj) -> Holds:
         settings = self.settings(optimizer)
@@ -246,7 +259,9 @@ class Training:
 
     def may_clear(self, zeroed: Zeroed, optimizer: Obj) -> bool:
         subject = zeroed.subject
-        if subject is None or subject is optimizer or not self.settings(optimizer):
+        if subject is None:
+            return not zeroed.is_selective
+        if subject is optimizer or not self.settings(optimizer):
             return True
         if not (settings := self.settings(subject)):
             return not subject.is_module or self.holds(optimizer, subject) > Holds.NO
@@ -255,7 +270,7 @@ class Training:
     def _consumers(self, backward: Differentiation) -> list[Obj]:
         """The optimizers that may apply what this line computes."""
         same = [each for each in self.passes if each.site is backward.site]
-        found = [each for each in self.optimizers if self.on(Exposed, each)] if same else []
+        found = [each for each in self.optimizers if same and self._may_step_unseen(each)]
         for step in self.history.every(Stepped):
             earlier = [each for each in same if each.time < step.time and may(each, step)]
             if earlier and step.optimizer not in found:
@@ -311,6 +326,11 @@ class Training:
     def reads_tensor_gradients(self) -> bool:
         return any(mark.result for mark in self.history.every(GradRead))
 
+    def _may_step_unseen(self, optimizer: Obj) -> bool:
+        return any(
+            isinstance(each, HandedOver) or not self.steps(optimizer) for each in self.on(Exposed, optimizer)
+        )
+
 
 def is_selected(parameter: Param) -> bool:
     """Whether it has passed a test, other than of `requires_grad`."""
@@ -326,3 +346,10 @@ def _is_lost(root: Obj) -> bool:
     if root.source is Source.GIVEN:
         return not root.cls
     return root.source is Source.COMPUTED and (not root.type or structure.HOLDS in root.attrs)
+
+
+def _by_optimizer(marks: list[U]) -> dict[Obj, list[U]]:
+    found: dict[Obj, list[U]] = {}
+    for mark in marks:
+        found.setdefault(mark.optimizer, []).append(mark)
+    return found

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from gradlint.analysis.domain import paths
-from gradlint.analysis.domain.marks import BackwardPass, Clipped, Engine, Stepped
-from gradlint.analysis.domain.values import Obj
+from gradlint.analysis.domain import paths, structure
+from gradlint.analysis.domain.marks import BackwardPass, Clipped, Engine, Stepped, Unresolved, Zeroed
+from gradlint.analysis.domain.summary import ANYTHING, Does
+from gradlint.analysis.domain.values import Mark, Obj
+from gradlint.analysis.libraries import kinds
+from gradlint.checks.queries import graph
 from gradlint.checks.queries.moments import may
 from gradlint.checks.queries.training import Training
 
 STEPS = "the optimizer steps here"
-
-
-def is_out_of_sight(t: Training, optimizer: Obj, start: float, end: float) -> bool:
-    """Whether unknown code had the optimizer, or what it holds, in this stretch."""
-    return any(
-        start < mark.time < end
-        and (target in t.above(optimizer) or (target.is_module and t.holds(optimizer, target)))
-        for mark, target in t.history.targets(t.exposure)
-    )
 
 
 def is_periodic(claim: object) -> bool:
@@ -35,8 +29,70 @@ def by_hand(t: Training) -> Iterator[tuple[BackwardPass, Stepped]]:
     if not t.history.every(Engine):
         for step in t.history.every(Stepped):
             backward = t.last_backward(step)
-            if backward and backward.by in ("tensor", "accelerate") and not step.optimizer.is_module:
+            if backward and is_plain(t, backward) and _is_an_optimizer(t, backward, step):
                 yield backward, step
+
+
+def is_plain(t: Training, backward: BackwardPass) -> bool:
+    """Whether it leaves stepping and clearing to the program. An engine is called or stepped itself."""
+    engine = backward.engine
+    return (
+        not (engine.is_module or t.steps(engine) or is_called(t, engine))
+        if engine
+        else backward.by != "framework"
+    )
+
+
+def is_called(t: Training, value: Obj) -> bool:
+    """Whether it, or a part of it, takes part in a loss, as a model does."""
+    return value in t.once(_in_losses)
+
+
+def _in_losses(t: Training) -> Iterable[Obj]:
+    nodes = graph.behind(*(each.loss for each in t.passes))
+    return {each for node in nodes if node.source for each in structure.lineage(node.source)}
+
+
+def _is_an_optimizer(t: Training, backward: BackwardPass, step: Stepped) -> bool:
+    """What is stepped after the optimizer, and is never cleared, is a scheduler, a profiler or an average."""
+    stepped = step.optimizer
+    if stepped.is_module:
+        return False
+    if kinds.is_optimizer(stepped) or step.by_scaler or t.on(Zeroed, stepped):
+        return True
+    others = t.history.between(Stepped, backward.time, step.time)
+    return not any(may(each, step) and each.site is not step.site for each in others) and not any(
+        kinds.is_optimizer(each) or (t.on(Zeroed, each) and not each.is_module)
+        for each in t.optimizers
+        if t.steps(each)
+    )
+
+
+def may_be_done_unseen(
+    t: Training, does: Does, optimizer: Obj, start: float, end: float, counts: Callable[[Mark], bool] = bool
+) -> bool:
+    """Whether code out of sight may do this to the optimizer within a stretch, by a mark that `counts`.
+
+    Unknown code must have been given the optimizer. Else it is enough that a summary says so: that of a
+    call which was not followed, or of a method with the name of one that could not be resolved.
+    """
+    history, holders = t.history, t.above(optimizer)
+    if history.hides(does, start, end):
+        return True
+    for mark, target in history.targets(t.exposure):
+        if (
+            start < mark.time < end
+            and target in holders
+            and getattr(mark, "does", ANYTHING) & does
+            and counts(mark)
+        ):
+            return True
+    if not t.has_doubts:
+        return False
+    names = {each.name for each in history.between(Unresolved, start, end)}
+    if any(not (each.optimizer.type or each.optimizer.cls) for each in history.between(Stepped, start, end)):
+        names.add("step")
+    return any(t.code.summary_of_methods(t.file, t.script, name) & does for name in sorted(names))
 
 
 def after_clip(t: Training, clip: Clipped) -> list[Stepped]:
