@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Mark
 from gradlint.core.catalog import rule
 from gradlint.core.events import Certainty, Site, Step
 from gradlint.core.finding import Finding, Related, Severity
-from gradlint.syntax import tree
 
 M = TypeVar("M", bound=Mark)
 ALWAYS, SOMETIMES, UNSETTLED = Certainty
@@ -27,14 +25,7 @@ class Fault:
     words: dict[str, str] = field(default_factory=dict, compare=False)
     is_clear_cut: bool = False  # what a fix needs to know, and the syntax does not tell, holds
     mark: Mark | None = field(default=None, compare=False)  # where a single one settles it
-    lacks: Does = Does.NOTHING  # the action that is missing, which a caller's arguments may supply
     code: str = ""  # that of the check
-
-    @property
-    def is_local(self) -> bool:
-        """Whether all its places lie in the body of one function."""
-        sites = (self.site, *(step.site for step in self.way))
-        return len({site.origin for site in sites if isinstance(site, tree.Node)}) == 1
 
     def finding(self) -> Finding:
         span, broken = self.site.span(), rule(self.code)

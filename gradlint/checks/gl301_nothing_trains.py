@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain.marks import By
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.checks.faults import Fault
 from gradlint.checks.queries import holdings
 from gradlint.checks.queries.training import Training
@@ -13,7 +13,11 @@ from gradlint.checks.registry import Need, check, in_a_framework
 
 
 @check(
-    "GL301", Need(Does.OPTIMIZE, Does.FREEZE), Need(Does.FREEZE, Does.OPTIMIZE), in_a_framework(Does.FREEZE)
+    "GL301",
+    Need(Does.OPTIMIZE, Does.FREEZE),
+    Need(Does.FREEZE, Does.OPTIMIZE),
+    in_a_framework(Does.FREEZE),
+    unless=ANYTHING,
 )
 def nothing_trains(t: Training) -> Iterator[Fault]:
     return holdings.frozen_by(t, By.USER)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gradlint.analysis.domain.marks import Grouped, Optimizes
 from gradlint.analysis.domain.structure import flattened
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import NONE, Param
 from gradlint.analysis.libraries import optimizers
 from gradlint.checks.faults import SOMETIMES, Fault, fault
@@ -16,7 +16,7 @@ from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check, in_a_framework
 
 
-@check("GL302", Need(Does.OPTIMIZE), in_a_framework(Does.OPTIMIZE))
+@check("GL302", Need(Does.OPTIMIZE), in_a_framework(Does.OPTIMIZE), unless=ANYTHING)
 def not_in_optimizer(t: Training) -> Iterator[Fault]:
     yield from (each for each in t.once(left_out.faults) if each.message != "copy")
     yield from _lost_groups(t)

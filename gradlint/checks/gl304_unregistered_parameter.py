@@ -6,19 +6,23 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import Copied, Differentiation, Listed, Loaded, Stored, Trainable
+from gradlint.analysis.domain.marks import Called, Copied, Differentiation, Listed, Loaded, Stored, Trainable
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Func, Obj, Seq, Source, Tensor, Value, options
 from gradlint.analysis.libraries import signs
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import Need, check
-from gradlint.syntax import tree
 
 TAKES_CARE = Does.PARAMETERS | Does.FREEZE | Does.OPTIMIZE
 
 
-@check("GL304", Need(Does.COLLECT, Does.BUILD, only_in="__init__"), Need(Does.COLLECT | Does.BUILD))
+@check(
+    "GL304",
+    Need(Does.COLLECT, Does.BUILD, only_in="__init__"),
+    Need(Does.COLLECT | Does.BUILD),
+    unless=Does.OPTIMIZE | Does.FREEZE,
+)
 def unregistered_parameter(t: Training) -> Iterator[Fault]:
     for stored, holder in t.history.targets(Stored):
         if isinstance(stored.value, Tensor):
@@ -29,40 +33,46 @@ def unregistered_parameter(t: Training) -> Iterator[Fault]:
         for module in kept:
             if module.born > holder.born and not module.owners and _is_lost(t, stored, holder, module):
                 found = fault(message, stored.site, SOMETIMES, (module.site, "made here"), name=stored.name)
-                yield replace(found, is_clear_cut=_is_a_list_of_layers(stored.value), lacks=Does.OPTIMIZE)
+                yield replace(found, is_clear_cut=_is_a_list_of_layers(stored.value))
                 break
 
 
 def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
-    """Whether it has new weights that are in use, and that nothing freezes or optimizes."""
-    is_one_of_many = isinstance(stored.value, Seq) and not stored.value.items.exact
+    """Whether it has weights that are meant to train, and that nothing freezes or optimizes."""
     layers = [
         layer
         for layer in structure.below(module)
-        if (t.is_fresh(layer) or (is_one_of_many and _is_a_fresh_copy(t, layer)))
+        if _is_meant_to_train(t, stored, layer)
         and not [*t.on(Listed, layer), *t.on(Trainable, layer)]
         and t.held(layer, t.optimizers) <= Holds.MAYBE
     ]
-    if not layers or any(getattr(each, "does", ANYTHING) & TAKES_CARE for each in t.on(t.exposure, module)):
+    if not layers or any(getattr(each, "may_do", ANYTHING) & TAKES_CARE for each in t.on(t.exposure, module)):
         return False
     classes = (holder.cls, *holder.cls.ancestors) if holder.cls else ()
     methods = [f.node for each in classes for f in each.cells.values() if isinstance(f, Func)]
-    users = [each for each in methods if stored.name in each.words and each.name != "__init__"]
-    if any(signs.of_words(each.words) & TAKES_CARE for each in users):
+    users = [
+        signs.of_words(each.words)
+        for each in methods
+        if stored.name in each.words and each.name != "__init__"
+    ]
+    if isinstance(stored.value, Tensor):
+        return not any(does & (Does.FREEZE | Does.OPTIMIZE) for does in users)
+    if any(does & TAKES_CARE for does in users):
         return False
-    in_losses = {each for mark in t.history.every(Differentiation) for each in t.sources(mark.loss)}
-    return not in_losses.isdisjoint(layers) or (not t.passes and any(map(_may_record, users)))
+    if any(t.on(Called, each) for each in layers):
+        return any(
+            each in t.sources(mark.loss) for mark in t.history.every(Differentiation) for each in layers
+        )
+    return any(Does.GRAD_MODE not in does for does in users)
 
 
-def _may_record(method: tree.FunctionDef) -> bool:
-    return Does.GRAD_MODE not in signs.of_words(method.words)
-
-
-def _is_a_fresh_copy(t: Training, layer: Obj) -> bool:
-    """As the layers of a stack are made. A single copy is more often a teacher or an average."""
-    return not t.near(Loaded, layer) and any(
-        t.is_fresh(mark.original) for mark, each in t.history.targets(Copied) if each is layer
-    )
+def _is_meant_to_train(t: Training, stored: Stored, layer: Obj) -> bool:
+    """A single copy is often a teacher or an average, but many are the layers of a stack."""
+    if isinstance(stored.value, Tensor) or t.is_fresh(layer):
+        return True
+    originals = (mark.original for mark, copy in t.history.targets(Copied) if copy is layer)
+    is_one_of_many = isinstance(stored.value, Seq) and not stored.value.items.exact
+    return is_one_of_many and not t.near(Loaded, layer) and any(map(t.is_fresh, originals))
 
 
 def _is_a_list_of_layers(value: Value) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import Called, Constructed
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import readers
@@ -15,7 +15,7 @@ from gradlint.checks.registry import check, in_a_framework
 from gradlint.core import facts
 
 
-@check("GL306", in_a_framework(Does.FORWARD | Does.BUILD))
+@check("GL306", in_a_framework(Does.FORWARD | Does.BUILD), unless=ANYTHING)
 def layer_never_called(t: Training) -> Iterator[Fault]:
     if not (t.is_whole_program and t.passes):
         return

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.checks.faults import UNSETTLED, Fault
 from gradlint.checks.queries import grad_uses
 from gradlint.checks.queries.training import Training
@@ -12,7 +12,7 @@ from gradlint.checks.registry import Need, check, in_a_framework
 from gradlint.core.events import Step
 
 
-@check("GL401", Need(Does.READ_GRAD), in_a_framework(Does.READ_GRAD))
+@check("GL401", Need(Does.READ_GRAD), in_a_framework(Does.READ_GRAD), unless=ANYTHING)
 def grad_of_frozen(t: Training) -> Iterator[Fault]:
     for use, also in t.once(grad_uses.gravest):
         if not grad_uses.is_cleared(use):

@@ -16,7 +16,7 @@ from gradlint.core import facts
 from gradlint.core.events import CutKind
 
 
-@check("GL403", Need(Does.READ_GRAD), in_a_framework(Does.READ_GRAD))
+@check("GL403", Need(Does.READ_GRAD), in_a_framework(Does.READ_GRAD), unless=Does.FREEZE)
 def grad_of_non_leaf(t: Training) -> Iterator[Fault]:
     reads = t.history.every(GradRead)
     tested = {read.node for read in reads if read.result and gradients.TESTED in read.result.attrs}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain.marks import Asserted, Differentiation, GradRead, Stepped, Zeroed
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries.moments import may, must
@@ -13,7 +13,7 @@ from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import Need, check, in_a_framework
 
 
-@check("GL404", Need(Does.READ_GRAD), in_a_framework(Does.READ_GRAD))
+@check("GL404", Need(Does.READ_GRAD), in_a_framework(Does.READ_GRAD), unless=ANYTHING)
 def grad_out_of_time(t: Training) -> Iterator[Fault]:
     for read, module in t.history.targets(GradRead):
         if not (read.is_shown or t.history.hides(Does.BACKWARD | Does.TRAINER, end=read.time)):

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain.marks import GradRead, Wrapped
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries.moments import may
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
 
 
-@check("GL405", Need(anywhere=Does.READ_GRAD | Does.DISTRIBUTE, only_in=""))
+@check("GL405", Need(anywhere=Does.READ_GRAD | Does.DISTRIBUTE, only_in=""), unless=ANYTHING)
 def grad_under_fsdp(t: Training) -> Iterator[Fault]:
     for read, module in t.history.targets(GradRead):
         if read.is_named and not t.uses("summons"):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from gradlint.analysis.domain.marks import BackwardPass, Stepped, Zeroed
 from gradlint.analysis.domain.summary import Does
@@ -15,7 +14,7 @@ from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
 
 
-@check("GL501")
+@check("GL501", unless=Does.ZERO)
 def missing_zero_grad(t: Training) -> Iterator[Fault]:
     for backward, step in t.once(updates.by_hand):
         yield from _never_cleared(t, backward, step)
@@ -45,5 +44,5 @@ def _never_cleared(t: Training, backward: BackwardPass, step: Stepped) -> Iterat
         if may(each, step) and not updates.may_be_done_unseen(
             t, Does.ZERO, optimizer, loop.start, loop.end, counts
         ):
-            yield replace(fault("missing", step.site, SOMETIMES, (each.site, each.says)), lacks=Does.ZERO)
+            yield fault("missing", step.site, SOMETIMES, (each.site, each.says))
             return

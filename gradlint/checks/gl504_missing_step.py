@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import BackwardPass, Engine, GradRead, HandedOver, Zeroed
+from gradlint.analysis.domain.marks import (
+    BackwardPass,
+    Clipped,
+    Engine,
+    GradRead,
+    HandedOver,
+    Written,
+    Zeroed,
+)
 from gradlint.analysis.domain.structure import flattened
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import NONE, Mark, Obj
@@ -14,11 +21,11 @@ from gradlint.analysis.libraries import kinds
 from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import may, must
-from gradlint.checks.queries.training import Holds, Training
+from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
 
 
-@check("GL504")
+@check("GL504", unless=Does.STEP)
 def missing_step(t: Training) -> Iterator[Fault]:
     if t.history.every(Engine) or t.reads_tensor_gradients or t.uses("hooks-gradients"):
         return
@@ -37,7 +44,7 @@ def missing_step(t: Training) -> Iterator[Fault]:
                 found = fault(
                     "missing", made[0].site if made else zero.site, SOMETIMES if is_sure else UNSETTLED, *way
                 )
-                yield replace(found, lacks=Does.STEP if this else ANYTHING)
+                yield found
                 break
 
 
@@ -63,11 +70,10 @@ def _is_wasted(t: Training, optimizer: Obj, zero: Zeroed, backward: BackwardPass
     this = t.history.round_of(zero.time)
     start, end = (this.loop.start, this.loop.end) if this and this.loop else (0, float("inf"))
     sources = t.sources(backward.loss)
-    is_known = all(not each.is_open for each in t.settings(optimizer)) and bool(t.settings(optimizer))
-    trained = [
-        each for each in sources if t.holds(optimizer, each) >= (Holds.SOME if is_known else Holds.MAYBE)
-    ]
-    if not trained or any(t.near(GradRead, each) for each in trained):
+    trained = [each for each in sources if t.holds(optimizer, each)]
+    is_read = any(t.near(GradRead, each) for each in trained)
+    is_only_measured = t.history.between(Clipped, start, end) and not t.history.between(Written, start, end)
+    if (sources and not trained) or (is_read and not is_only_measured):
         return False
     if any(_may_stand_in(t, each, optimizer, trained) for each in t.optimizers if t.steps(each)):
         return False
@@ -75,7 +81,7 @@ def _is_wasted(t: Training, optimizer: Obj, zero: Zeroed, backward: BackwardPass
     def counts(mark: Mark) -> bool:
         return may(mark, backward) and (must(mark, zero, backward) or not must(zero, backward))
 
-    is_taken_over = any(each.does is ANYTHING for each in t.on(HandedOver, optimizer))
+    is_taken_over = any(each.may_do is ANYTHING for each in t.on(HandedOver, optimizer))
     return not (
         is_taken_over
         or updates.may_be_done_unseen(t, Does.STEP | Does.READ_GRAD, optimizer, start, end, counts)
@@ -90,7 +96,7 @@ def _may_stand_in(t: Training, stepped: Obj, idle: Obj, trained: list[Obj]) -> b
     if t.settings(stepped) and (kinds.is_optimizer(stepped) or is_cleared):
         is_exact = t.settings(idle) and not any(each.is_open for each in t.settings(stepped))
         return not is_exact or all(t.holds(stepped, each) for each in trained)
-    if stepped.label.startswith("[") or idle.label.startswith("[") or is_cleared:
+    if "[?" in stepped.label + idle.label or is_cleared:
         return True
     made_of = structure.lineage(stepped)[0].attrs.get(structure.HOLDS, NONE)
     return any(step.by_scaler for step in t.steps(stepped)) or (t.has_doubts and idle in flattened([made_of]))

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 from gradlint.analysis.domain.code import nodes_with
 from gradlint.analysis.domain.marks import AdapterAdded, AdapterChosen, By, Trainable
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check, in_a_framework
 from gradlint.syntax import tree
 
 
-@check("GL703", in_a_framework(Does.ADAPT))
+@check("GL703", in_a_framework(Does.ADAPT), unless=ANYTHING)
 def adapter_inactive(t: Training) -> Iterator[Fault]:
     for added, model in t.history.targets(AdapterAdded):
         backward = t.trained_after(added, model)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import AdapterChosen, BackwardPass, By, Injected, Trainable
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj, Source
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import holdings, injections
@@ -16,7 +16,11 @@ from gradlint.checks.registry import Need, check, in_a_framework
 
 
 @check(
-    "GL704", in_a_framework(Does.ADAPT), Need(Does.FREEZE, Does.OPTIMIZE), Need(Does.OPTIMIZE, Does.FREEZE)
+    "GL704",
+    in_a_framework(Does.ADAPT),
+    Need(Does.FREEZE, Does.OPTIMIZE),
+    Need(Does.OPTIMIZE, Does.FREEZE),
+    unless=ANYTHING,
 )
 def frozen_by_library_call(t: Training) -> Iterator[Fault]:
     yield from holdings.frozen_by(t, By.LIBRARY)

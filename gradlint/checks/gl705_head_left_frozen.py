@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain.marks import Loaded
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import injections
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check, in_a_framework
 
 
-@check("GL705", in_a_framework(Does.ADAPT))
+@check("GL705", in_a_framework(Does.ADAPT), unless=ANYTHING)
 def head_left_frozen(t: Training) -> Iterator[Fault]:
     for injected, model in injections.trained(t):
         is_thawed = any(each.time > injected.time for each in injections.thaws(t, model))

@@ -14,7 +14,7 @@ from gradlint.analysis.domain.marks import (
     Optimizes,
     Trainable,
 )
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj
 from gradlint.analysis.libraries import adapters
 from gradlint.checks.faults import SOMETIMES, Fault, fault
@@ -24,7 +24,7 @@ from gradlint.checks.registry import check, in_a_framework
 from gradlint.core import facts
 
 
-@check("GL706", in_a_framework(Does.FREEZE))
+@check("GL706", in_a_framework(Does.FREEZE), unless=ANYTHING)
 def checkpoint_with_frozen_inputs(t: Training) -> Iterator[Fault]:
     for backward in t.passes:
         for node in t.attached(backward.loss):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain.marks import WeightUse
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.checks.faults import SEVERITIES, UNSETTLED, Fault, by_cause
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check, in_a_framework
@@ -18,6 +18,7 @@ from gradlint.core.events import Step
     Need(Does.BUILD, Does.DEEPSPEED),
     Need(Does.DEEPSPEED, Does.WEIGHTS),
     in_a_framework(Does.DEEPSPEED),
+    unless=ANYTHING,
 )
 def partitioned_weight(t: Training) -> Iterator[Fault]:
     uses = t.history.every(WeightUse)

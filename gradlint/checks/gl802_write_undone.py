@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.marks import Engine, MasterWritten, Partitioned, Stepped, Written
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Const, Obj
 from gradlint.analysis.libraries import kinds
 from gradlint.checks.faults import ALWAYS, SOMETIMES, Fault, fault
@@ -16,7 +16,7 @@ from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
 
 
-@check("GL802", Need(Does.WEIGHTS, Does.DEEPSPEED))
+@check("GL802", Need(Does.WEIGHTS, Does.DEEPSPEED), unless=ANYTHING)
 def write_undone(t: Training) -> Iterator[Fault]:
     if any(t.history.every(MasterWritten)):
         return

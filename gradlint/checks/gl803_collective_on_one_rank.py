@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.marks import Collective
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Const
 from gradlint.analysis.libraries import kinds
 from gradlint.checks.faults import SOMETIMES, Fault, fault
@@ -14,7 +14,9 @@ from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
 
 
-@check("GL803", Need(Does.RANK, Does.DISTRIBUTE), Need(Does.RANK, Does.DEEPSPEED | Does.WEIGHTS))
+@check(
+    "GL803", Need(Does.RANK, Does.DISTRIBUTE), Need(Does.RANK, Does.DEEPSPEED | Does.WEIGHTS), unless=ANYTHING
+)
 def collective_on_one_rank(t: Training) -> Iterator[Fault]:
     calls = t.history.every(Collective)
     for call in calls:

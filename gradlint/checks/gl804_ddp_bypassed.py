@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain.marks import Collective, Engine, Entered, Unwrapped, Wrapped, WrapperCalled
+from gradlint.analysis.domain.summary import ANYTHING
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import wrappers
@@ -13,7 +14,7 @@ from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import check
 
 
-@check("GL804")
+@check("GL804", unless=ANYTHING)
 def ddp_bypassed(t: Training) -> Iterator[Fault]:
     for wrap, module in wrappers.of_kind(t, "ddp"):
         yield from _bypassed(t, wrap, module)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import Trainable, Wrapped
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import holdings, wrappers
@@ -15,7 +15,7 @@ from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check, in_a_framework
 
 
-@check("GL805", in_a_framework(Does.DISTRIBUTE))
+@check("GL805", in_a_framework(Does.DISTRIBUTE), unless=ANYTHING)
 def wrong_side_of_wrap(t: Training) -> Iterator[Fault]:
     yield from (each for each in t.once(holdings.outdated) if each.message == "sharding")
     for wrap, module in wrappers.of_kind(t, "ddp"):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import Called, FieldRead
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj
 from gradlint.analysis.libraries import building
 from gradlint.checks.faults import SOMETIMES, Fault, fault
@@ -16,7 +16,7 @@ from gradlint.checks.registry import check, in_a_framework
 from gradlint.core import facts
 
 
-@check("GL806", in_a_framework(Does.DISTRIBUTE))
+@check("GL806", in_a_framework(Does.DISTRIBUTE), unless=ANYTHING)
 def unused_pooler_under_ddp(t: Training) -> Iterator[Fault]:
     for wrap, module in wrappers.of_kind(t, "ddp"):
         if t.is_whole_program and not wrap.finds_unused:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain.marks import Engine, Wrapped
+from gradlint.analysis.domain.summary import ANYTHING
 from gradlint.checks.faults import ALWAYS, Fault, fault
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
 
 
-@check("GL807")
+@check("GL807", unless=ANYTHING)
 def backward_bypasses_engine(t: Training) -> Iterator[Fault]:
     for engine, module in t.history.targets(Engine):
         backward = t.trained_after(engine, module)

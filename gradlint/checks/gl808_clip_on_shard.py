@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain.marks import Clipped
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import wrappers
 from gradlint.checks.queries.moments import may
@@ -13,7 +13,7 @@ from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
 
 
-@check("GL808", Need(anywhere=Does.CLIP | Does.DISTRIBUTE))
+@check("GL808", Need(anywhere=Does.CLIP | Does.DISTRIBUTE), unless=ANYTHING)
 def clip_on_shard(t: Training) -> Iterator[Fault]:
     for wrap, module in wrappers.of_kind(t, "fsdp"):
         clips = [each for each in t.history.after(Clipped, wrap.time) if not each.is_elementwise]

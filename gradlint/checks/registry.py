@@ -23,13 +23,14 @@ class Need(NamedTuple):
 class Check(NamedTuple):
     find: Find
     needs: tuple[Need, ...]  # any one will do
+    unless: Does  # what a function's caller may do to make right what looks wrong in the function alone
 
 
 CHECKS: dict[str, Check] = {}
 
 
-def check(code: str, *needs: Need) -> Callable[[Find], Find]:
-    return lambda find: CHECKS.setdefault(code, Check(find, needs)).find
+def check(code: str, *needs: Need, unless: Does = Does.NOTHING) -> Callable[[Find], Find]:
+    return lambda find: CHECKS.setdefault(code, Check(find, needs, unless)).find
 
 
 def in_a_framework(does: Does) -> Need:

@@ -12,12 +12,13 @@ from typing import Any
 from gradlint import checks
 from gradlint.analysis.domain.history import History
 from gradlint.analysis.domain.marks import BackwardPass, By, Trainable
-from gradlint.analysis.domain.summary import TRAINS, Does
+from gradlint.analysis.domain.summary import ANYTHING
 from gradlint.analysis.driver.index import Index
 from gradlint.analysis.driver.units import Judge, Unit, key_of
 from gradlint.analysis.libraries.semantics import LibrarySemantics
 from gradlint.analysis.python.interpreter import Interpreter
 from gradlint.checks.faults import UNSETTLED, Fault
+from gradlint.checks.registry import CHECKS
 from gradlint.core.catalog import rule
 from gradlint.core.finding import Finding
 from gradlint.lint import results
@@ -108,9 +109,7 @@ class Judging:
                 judge = Judge(index, machine, task.file, checks.can_matter, review)
                 judge.judge(as_script=task.file == task.script)
                 outcome.followed += [
-                    ((str(file), key_of(node)), machine.seen.get(node, Does.NOTHING).value)
-                    for node, file in machine.followed.items()
-                    if node not in machine.cut_short
+                    ((str(v.file), key_of(node)), v.did.value) for node, v in judge.followed.items()
                 ]
                 for error in judge.failures[:1]:
                     span = self._project.written.span_of(task.file)
@@ -139,9 +138,8 @@ class Judging:
 
 
 def _yields_to(fault: Fault) -> int | None:
-    """A caller knows more than the function alone. But a fault that lies within the function stands."""
-    stands = fault.is_local and fault.certainty is not UNSETTLED and fault.lacks in TRAINS & ~Does.OPTIMIZE
-    return fault.lacks.value if stands else None
+    unless = CHECKS[fault.code].unless
+    return None if fault.certainty is UNSETTLED or unless is ANYTHING else unless.value
 
 
 def _note_for_the_tracer(history: History, faults: list[Fault], outcome: Outcome) -> None:

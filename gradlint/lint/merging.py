@@ -24,7 +24,7 @@ def findings(outcomes: list[Outcome]) -> Iterator[Finding]:
     }
     by_line: dict[object, list[Claim]] = {}
     for claim in claims:
-        if not (claim.yields_to and claim.alone_in in seen and told_by_callers & _places(claim.finding)):
+        if not (claim.alone_in in seen and told_by_callers & _places(claim.finding)):
             by_line.setdefault(claim.finding.span.order[:3], []).append(claim)
     yield from map(_gravest, by_line.values())
 

@@ -14,7 +14,7 @@ LONGEST_WORD = 200
 RETURNS_A_SUM, OVERWRITES, COMPARES, COLLECTS = "return a + b", "a += b", "a == b", "self.a = [b]"
 SUM, RESULT = "a + b", "the result"  # stand among variables, for where a value comes from and goes to
 QUOTE = "'"  # marks a string among the words, and sorts before any identifier
-SET_FALSE = " = False"  # follows the name of an attribute
+SET, SET_FALSE = " =", " = False"  # follow the name of an attribute
 DISCARDED = " ()"  # follows a name whose call is a statement of its own
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 Position = tuple[int, int]  # the row from 1, and the column in UTF-8 bytes
@@ -205,6 +205,8 @@ class _Scan:
             parts.append(node.attr)
             node = node.value
         self.words += parts
+        if not is_read:
+            self.words.append(parts[0] + SET)
         if type(node) is not ast.Name:
             if type(node) is ast.Call and getattr(node.func, "id", "") == "super":
                 self.members.append(parts[-1])

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import attrgetter
+from pathlib import Path as File
 from typing import Any, TypeVar
 
 from gradlint.analysis.domain.marks import Exposed, Skipped, Unresolved
@@ -34,6 +35,16 @@ class Stretch:
         return self.start < time < self.end
 
 
+@dataclass(slots=True)
+class Visits:
+    """The calls of one function that were followed."""
+
+    file: File
+    steps: int = 0  # with those of what it calls
+    did: Does = Does.NOTHING
+    is_cut_short: bool = False  # the budget ran out in it
+
+
 class History:
     def __init__(self) -> None:
         self.start = next(clock)
@@ -43,6 +54,7 @@ class History:
         self.cells: list[tuple[int, int | None]] = []  # when each began, and its number
         self.traits: set[str] = set()  # of the library calls that were made
         self.reads: set[tuple[tree.Attribute, Obj]] = set()  # of a submodule, outside its holder's methods
+        self.visits: dict[tree.FunctionDef, Visits] = {}
         self.has_left_zeros = False  # gradients were cleared, and not set to None
         self.rounds: list[Stretch] = []  # inner ones first
         self.repeated_calls: list[int] = []  # when a framework, or a caller out of sight, began each
@@ -53,7 +65,7 @@ class History:
     def __len__(self) -> int:
         return len(self._marks)
 
-    def kinds(self, since: int) -> set[type]:
+    def kinds(self, since: int) -> set[type[Mark]]:
         """Those of the marks that were added after this length."""
         return {type(mark) for mark, _ in self._marks[since:]}
 
@@ -98,7 +110,7 @@ class History:
 
     def hides(self, does: Does, start: float = 0, end: float = float("inf")) -> bool:
         """Whether a call that was not followed may have done any of this."""
-        return any(each.does & does for each in self.between(Skipped, start, end))
+        return any(each.may_do & does for each in self.between(Skipped, start, end))
 
     def every(self, kind: type[M]) -> list[M]:
         """Oldest first."""

@@ -37,6 +37,7 @@ class Adopted(Mark):
 class Called(Mark):
     """A module whose `forward` is out of sight is called."""
 
+    does = Does.LAYERS
     node: Node
     forward_began: int | None  # when the innermost `forward` around the call did
 
@@ -70,6 +71,7 @@ class By(Enum):
 class Trainable(Mark):
     """`requires_grad` is set, on all of a module's parameters or on some."""
 
+    does = Does.FREEZE
     value: bool | None  # None where it is not known which way
     whole: bool
     by: By = By.USER
@@ -86,7 +88,7 @@ class Exposed(Mark):
 class HandedOver(Exposed):
     """The same, where it is known what that code does: it is a framework, or has a summary."""
 
-    does: Does = ANYTHING
+    may_do: Does = ANYTHING
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +102,7 @@ class Unresolved(Mark):
 class Skipped(Mark):
     """A call into the project is not followed, and may do what its summary says."""
 
-    does: Does
+    may_do: Does
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,6 +164,7 @@ class BadHook(Mark):
 
 @dataclass(frozen=True, eq=False)
 class Differentiation(Mark):
+    does = Does.BACKWARD
     loss: Node | None
     says: str
     retains: bool = False
@@ -186,6 +189,14 @@ class Returned(Differentiation):
 
     is_loss: bool = False
     is_hook: bool = False  # `forward`, or a method with the name of a framework's hook
+
+
+@dataclass(frozen=True, eq=False)
+class SumReturned(Mark):
+    """A function returns a scalar that may be a sum. It may be a loss, even if its way is later lost."""
+
+    node: Node
+    function: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -233,6 +244,7 @@ class Asserted(Mark):
 
 @dataclass(frozen=True, eq=False)
 class Optimizes(Mark):
+    does = Does.OPTIMIZE
     optimizer: Obj
     parameters: tuple[Param, ...]
     tensors: tuple[Node, ...]

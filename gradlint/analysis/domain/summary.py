@@ -30,6 +30,7 @@ class Does(Flag):
     COLLECT = auto()  # it uses an attribute that may hold a list or a dict
     WEIGHTS = auto()  # it takes a module's
     PARAMETERS = auto()  # it goes over them
+    EQUIP = auto()  # it makes another object that the facts describe, such as a scaler
     DEEPSPEED = auto()
     DISTRIBUTE = auto()  # it wraps a model, or calls a collective
     RANK = auto()  # it asks which one it is on

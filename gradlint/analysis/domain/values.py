@@ -10,6 +10,7 @@ from pathlib import Path as File
 from typing import TYPE_CHECKING, TypeVar
 
 from gradlint.analysis.domain.paths import ANYWHERE, Path
+from gradlint.analysis.domain.summary import Does
 from gradlint.core.events import Certainty, CutKind, Site, Step
 from gradlint.syntax import tree
 
@@ -238,6 +239,13 @@ class Scope:
     cells: Cells = field(default_factory=Cells)
     outer: dict[str, Scope] = field(default_factory=dict)  # by `global` and `nonlocal`
     is_captured: bool = False  # a function that was defined in it may outlive it
+    function: tree.FunctionDef | None = None  # whose variables it holds
+
+    @property
+    def outermost(self) -> tree.Body | None:
+        """That of the outermost function around it."""
+        own = self.function.later if self.function else None
+        return own or (self.parent.outermost if self.parent else None)
 
     def look_up(self, name: str) -> Value | None:
         scope: Scope | None = self
@@ -350,6 +358,7 @@ class Mark:
     site: Site
     path: Path
     time: int = field(init=False, default_factory=clock.__next__)
+    does = Does.NOTHING  # for the kinds that tell what the functions around them do
 
 
 @immutable

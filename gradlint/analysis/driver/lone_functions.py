@@ -20,16 +20,16 @@ def is_hook(function: Func) -> bool:
 
 
 def instance(m: Machine, cls: Class, site: tree.Node) -> Obj:
-    initialiser = cls.cells.get("__init__")
-    m.alone = initialiser.node if isinstance(initialiser, Func) else None
     holder = calls.construct(m, cls, Arguments(site, spread=Obj()))
+    if isinstance(initialiser := cls.cells.get("__init__"), Func):
+        m.history.visits.pop(initialiser.node, None)
     holder.source = Source.GIVEN
     m.ambient = replace(m.ambient, in_forward=holder.is_module)
     return holder
 
 
 def run(m: Machine, function: Func, holder: Obj | None) -> None:
-    node = m.alone = function.node
+    node = function.node
     m.last_return, m.history.is_closed = None, False
     m.history.begin_repeated_call()
     if holder and frameworks.hook(holder, node.name):
@@ -42,7 +42,7 @@ def run(m: Machine, function: Func, holder: Obj | None) -> None:
         _note_result(
             m, node, holder, m.call(replace(function, receiver=receiver), Arguments(node, spread=Obj()))
         )
-    m.alone = None
+    m.history.visits.pop(node, None)  # this was no caller
 
 
 def _note_result(m: Machine, function: tree.FunctionDef, holder: Obj | None, result: Value) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path as File
 from typing import NamedTuple
 
-from gradlint.analysis.domain.history import History
+from gradlint.analysis.domain.history import History, Visits
 from gradlint.analysis.domain.summary import ANYTHING, ON_TENSORS, TRAINS, Does, may_train
 from gradlint.analysis.domain.values import Class, Const, Func, Namespace, Obj, clock
 from gradlint.analysis.driver import lone_functions
@@ -51,6 +51,9 @@ class Judge:
     can_matter: Callable[[Unit], bool]
     review: Callable[[History, Unit], None]
     failures: list[Exception] = field(default_factory=list)
+    followed: dict[tree.FunctionDef, Visits] = field(
+        default_factory=dict
+    )  # to their end; with what the unit did
 
     def judge(self, as_script: bool) -> None:
         m, source = self.m, self.index.source(self.file)
@@ -114,7 +117,7 @@ class Judge:
                     stopped.append(cell)
         m.state.keep(module.scope.cells, frame.start)
         m.history.is_script = m.history.is_closed = True
-        self.review(m.history, unit)
+        self._review(unit)
 
     def _alone(self, functions: list[Func]) -> None:
         """Run a function, or some methods of one class on one instance."""
@@ -130,7 +133,7 @@ class Judge:
                     start, length = m.state.checkpoint(), len(m.history)
                     _allow(m, may_train(unit.does), function.node)
                     lone_functions.run(m, function, holder)
-                    self.review(m.history, unit)
+                    self._review(unit)
                     m.state.undo(start)
                     m.history.rewind(length)
 
@@ -140,14 +143,23 @@ class Judge:
         if not may_train(self.index.summary(self.file, name)):
             m.cares_about = SEEN_IN_A_CONSTRUCTOR
         holder = lone_functions.instance(m, cls, method.node)
-        self.review(m.history, Unit(name, Does.NOTHING, Does.NOTHING))
+        self._review(Unit(name, Does.NOTHING, Does.NOTHING))
         return holder
 
     def _needs_a_run(self, function: tree.FunctionDef) -> bool:
         """One that a caller has followed needs none, unless it trains or was not followed to its end."""
-        if function not in self.m.followed or function in self.m.cut_short:
+        if function not in self.followed:
             return True
         return bool(function.later and self.index.own_summary(self.file, key_of(function)) & TRAINS)
+
+    def _review(self, unit: Unit) -> None:
+        history = self.m.history
+        self.review(history, unit)
+        did = signs.union(kind.does for kind in history.kinds(0))
+        for function, visits in history.visits.items():
+            if not visits.is_cut_short:
+                self.followed.setdefault(function, visits).did |= did
+        history.visits = {}
 
 
 def key_of(function: tree.FunctionDef) -> str:
@@ -157,7 +169,7 @@ def key_of(function: tree.FunctionDef) -> str:
 
 def _allow(m: Machine, trains: bool, function: tree.FunctionDef) -> None:
     size = function.later.outline.size if function.later else 0
-    m.steps, m.spent, m.cares_about = 0, {}, ANYTHING if trains else SEEN_WITHOUT_TRAINING
+    m.steps, m.cares_about = 0, ANYTHING if trains else SEEN_WITHOUT_TRAINING
     m.limit = m.budget = TRAINING_STEPS + STEPS_PER_OWN_STATEMENT * size if trains else OTHER_STEPS + size
 
 

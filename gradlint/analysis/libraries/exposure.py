@@ -20,7 +20,7 @@ def expose(m: Machine, values: Iterable[Value], site: tree.Node) -> bool:
 
 
 def hand_over(m: Machine, values: Iterable[Value], site: tree.Node, does: Does) -> None:
-    if does & ~(ON_TENSORS | Does.LAYERS | Does.GRAD_MODE | Does.GENERATE):
+    if does & ~(ON_TENSORS | Does.LAYERS | Does.EQUIP | Does.GRAD_MODE | Does.GENERATE):
         _note(m, values, partial(HandedOver, site, m.path, does))
 
 

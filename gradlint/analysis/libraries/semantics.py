@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from importlib import import_module
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import Constructed, Entered, Futile, Wrapped
+from gradlint.analysis.domain.marks import Constructed, Entered, Futile, SumReturned, Wrapped
 from gradlint.analysis.domain.structure import carried
 from gradlint.analysis.domain.values import (
     Class,
@@ -16,6 +16,7 @@ from gradlint.analysis.domain.values import (
     Either,
     Func,
     Grad,
+    Graph,
     Manager,
     Map,
     Obj,
@@ -45,7 +46,7 @@ from gradlint.analysis.libraries import (
 )
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
-from gradlint.syntax import tree
+from gradlint.syntax import outline, tree
 
 # Each of these registers the effects of its subject.
 for subject in ("adapters", "checkpointing", "distributed", "layers", "lightning", "sharding", "trainers"):
@@ -55,7 +56,6 @@ for subject in ("adapters", "checkpointing", "distributed", "layers", "lightning
 class LibrarySemantics:
     is_library = staticmethod(facts.is_library)
     unimported = staticmethod(facts.unimported)
-    returned = staticmethod(generation.returned)
     attribute = staticmethod(attributes.read)
     set_attribute = staticmethod(attributes.write)
     operate = staticmethod(tensors.operate)
@@ -165,3 +165,10 @@ class LibrarySemantics:
             m.record(Futile(call, m.path, "manager", called))
         elif isinstance(value, Tensor) and called == "detach":
             m.record(Futile(call, m.path, "detach"))
+
+    def returned(self, m: Machine, value: Value, site: tree.Node, function: tree.FunctionDef) -> Value:
+        if outline.RETURNS_A_SUM in function.words and not m.ambient.off:
+            for each in carried([value]):
+                if each.node and each.scalar and each.graph is not Graph.NONE:
+                    m.record(SumReturned(site, m.path, each.node, function.name))
+        return generation.returned(value, site, function.name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import reduce
 from operator import or_
 
@@ -30,31 +30,37 @@ BY_EFFECT = {
         (Does.CHECKPOINT, "checkpoint enable-checkpointing disable-checkpointing attach-inputs"),
         (
             Does.CUT,
-            "detach step-function draw sample rewrap metric metric-class to-picture to-text integer-type",
+            "detach step-function draw sample rewrap metric to-picture to-text integer-type",
         ),
-        (Does.CUT, "inference-call pipeline sort extreme"),
+        (Does.CUT, "inference-call sort extreme"),
         (Does.CUT | Does.GRAD_MODE, "grad-off grad-on grad-set"),
         (Does.CUT | Does.GENERATE, "generate"),
         (Does.CUT | Does.DISTRIBUTE, "gather-tensors"),
-        (Does.LOSS, "loss loss-module reduce"),
+        (Does.LOSS, "loss reduce"),
         (Does.BUILD | Does.LAYERS, "module container layer-stack parameter load-model pretrained"),
         (Does.WEIGHTS, "weight state load-weights save resize accessor initialize-weight"),
         (Does.WEIGHTS | Does.PARAMETERS, "parameters"),
         (Does.DEEPSPEED, "deepspeed-plugin initialize zero-init arm-zero-init"),
         (Does.DEEPSPEED | Does.DISTRIBUTE, "gather full-gradient"),
         (Does.DISTRIBUTE, "collective data-parallel shard"),
+        (Does.EQUIP, "accelerator scaler training-arguments parse-arguments model-settings prepare wrap"),
+        (Does.EQUIP, "accumulate asks-zero3 unwrap-call stateless-module"),
+        (Does.EQUIP | Does.LOSS, "loss-module"),
+        (Does.EQUIP | Does.CUT, "metric-class pipeline"),
         (Does.RANK, "rank spawn"),
     )
     for effect in effects.split()
 }
 BY_WORD = {
-    "grad": Does.READ_GRAD | Does.ZERO,
-    "_grad": Does.ZERO,
+    "grad": Does.READ_GRAD,
+    f"grad{outline.SET}": Does.ZERO,
+    f"_grad{outline.SET}": Does.ZERO,
     "retain_grad": Does.READ_GRAD,
     "requires_grad": Does.FREEZE,
     "loss": Does.LOSS,
     "forward": Does.FORWARD,
     "compute_loss_func": Does.FORWARD,
+    "zero_optimization": Does.DEEPSPEED,
     "inplace": Does.OVERWRITE,
     "deepspeed": Does.DEEPSPEED,
     outline.RETURNS_A_SUM: Does.SUM,
@@ -65,8 +71,9 @@ BY_WORD = {
 BY_BUILTIN = {"float": Does.CUT, "int": Does.CUT}
 
 
-def of_words(words: Iterable[str]) -> Does:
-    return union(map(_of_word, words))
+def of_words(words: Collection[str]) -> Does:
+    does = union(map(_of_word, words))
+    return does | Does.ZERO if Does.READ_GRAD in does and "zero_" in words else does
 
 
 def of_texts(texts: list[str]) -> Does:

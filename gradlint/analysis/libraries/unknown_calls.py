@@ -72,9 +72,7 @@ def summarised(m: Machine, function: Func, args: Arguments, does: Does) -> Value
         exposure.hand_over(m, [receiver], args.site, does)
         return tensors.through_module(m, receiver, args.values, args.site)
     exposure.hand_over(m, [receiver or NONE, *args.values], args.site, does)
-    return tensors.through_unknown(
-        m, args.values, args.site, receiver if isinstance(receiver, Obj) else unknown()
-    )
+    return tensors.through_unknown(m, args.values, args.site, unknown())
 
 
 RUN_CODE = (

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from gradlint.analysis.domain import ambients
+from gradlint.analysis.domain.history import Visits
 from gradlint.analysis.domain.joins import join_all, sequence
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import (
@@ -128,14 +129,12 @@ def _function(m: Machine, function: Func, args: Arguments) -> Value:
     limit = following.limit_for(m, function, args)
     if limit is None:
         is_recursive = any(frame.function and frame.function.node is function.node for frame in m.frames)
-        return m.libraries.summarised(
-            m, function, args, Does.NOTHING if is_recursive else following.summary(m, function)
-        )
-    if function.node is not m.alone:
-        m.followed[function.node] = function.scope.module.file
+        does = Does.NOTHING if is_recursive else following.summary(m, function)
+        return m.libraries.summarised(m, function, args, does)
+    visits = m.history.visits.setdefault(function.node, Visits(function.scope.module.file))
     outer, m.limit, before = m.limit, limit, m.steps
     result = _follow(m, function, args)
-    m.limit, m.spent[function.node] = outer, m.spent.get(function.node, 0) + m.steps - before
+    m.limit, visits.steps = outer, visits.steps + m.steps - before
     return result
 
 
@@ -143,7 +142,7 @@ def _follow(m: Machine, function: Func, args: Arguments) -> Value:
     node = function.node
     m.libraries.entering(m, function, args.site)
     positional = [function.receiver, *args.positional] if function.receiver else args.positional
-    scope = Scope(function.scope, function.scope.module)
+    scope = Scope(function.scope, function.scope.module, function=node)
     frame = Frame(scope, m.state.checkpoint(), function, positional[0] if positional else None)
     before, length = m.ambient, len(m.history)
     if args.reader and node.is_generator:

@@ -18,8 +18,8 @@ RESERVE = 400  # statements for a call that trains, when its caller has none lef
 
 
 def summary(m: Machine, function: Func) -> Does:
-    """A nested function has none of its own."""
-    later = function.node.later
+    """A nested function has that of the one around it."""
+    later = function.node.later or function.scope.outermost
     return m.code.summary(function.scope.module.file, later.outline.name) if later else ANYTHING
 
 
@@ -35,7 +35,13 @@ def limit_for(m: Machine, function: Func, args: Arguments) -> int | None:
         return None
     if node.later and node.later.outline.size > SHORT and not _bears_on_gradients(m, function, args):
         return None
-    if node.later and m.spent.get(node, 0) > HELPER_STEPS and m.spent[node] > _budget(summary(m, function)):
+    visits = m.history.visits.get(node)
+    if (
+        node.later
+        and visits
+        and visits.steps > HELPER_STEPS
+        and visits.steps > _budget(visits.did | summary(m, function))
+    ):
         return None
     left = m.limit - m.steps
     if left >= RESERVE:
@@ -44,7 +50,8 @@ def limit_for(m: Machine, function: Func, args: Arguments) -> int | None:
         return m.steps + RESERVE
     if left >= 0:
         return m.limit
-    m.cut_short.update(frame.function.node for frame in m.frames if frame.function)
+    for each in m.open_visits():
+        each.is_cut_short = True
     return None
 
 
@@ -82,7 +89,7 @@ def _matters(m: Machine, value: Value, does: Does) -> bool:
         case Const() | Cond() | Ref():
             return False
         case Func():
-            return bool(summary(m, value) & m.cares_about)
+            return not value.node.later or bool(summary(m, value) & m.cares_about)
         case Obj(cls=Class() as cls) | (Class() as cls) if (
             m.code.summary(cls.file, cls.node.name) & m.cares_about & ~ON_TENSORS
         ):

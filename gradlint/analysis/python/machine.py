@@ -12,9 +12,9 @@ from typing import Protocol, TypeVar, cast
 
 from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.code import Code
-from gradlint.analysis.domain.history import History
+from gradlint.analysis.domain.history import History, Visits
 from gradlint.analysis.domain.joins import join_all
-from gradlint.analysis.domain.marks import Action, Asserted
+from gradlint.analysis.domain.marks import Asserted
 from gradlint.analysis.domain.paths import Path
 from gradlint.analysis.domain.state import Changes, Checkpoint, State
 from gradlint.analysis.domain.summary import ANYTHING, Does
@@ -117,10 +117,6 @@ class Machine(ABC):
         self.state = State()
         self.modules: dict[File, Namespace] = {}
         self.functions: dict[tree.FunctionDef, Func] = {}  # all that have been defined
-        self.followed: dict[tree.FunctionDef, File] = {}  # from a caller
-        self.seen: dict[tree.FunctionDef, Does] = {}  # the actions that took place in those
-        self.alone: tree.FunctionDef | None = None  # the one that runs with no caller
-        self.cut_short: set[tree.FunctionDef] = set()  # the budget ran out in them
         self.transparent: dict[Hashable, bool] = {}  # what is known of decorators
         self.zero3_hints: dict[File, bool] = {}
         self.frames: list[Frame] = []
@@ -159,7 +155,6 @@ class Machine(ABC):
         self.history = History()
         self.steps, self.limit = 0, budget  # in statements; past the limit, calls give way to their summaries
         self.budget, self.cares_about = budget, cares_about
-        self.spent: dict[tree.FunctionDef, int] = {}  # of the steps, in each function and what it calls
         self.repeats = 1  # how many times over the open loops run their bodies
         self.last_return: tree.Node | None = None
 
@@ -228,10 +223,17 @@ class Machine(ABC):
     def record(self, mark: Mark, target: Obj | None = None) -> None:
         """Note something that only the checks will ask about."""
         self.history.add(mark, target)
-        if isinstance(mark, Action):
-            for node in (frame.function.node for frame in self.frames if frame.function):
-                if node is not self.alone:
-                    self.seen[node] = self.seen.get(node, Does.NOTHING) | mark.does
+        if mark.does:
+            for visit in self.open_visits():
+                visit.did |= mark.does
+
+    def open_visits(self) -> list[Visits]:
+        visits = self.history.visits
+        return [
+            visits[each.function.node]
+            for each in self.frames
+            if each.function and each.function.node in visits
+        ]
 
     def note_assertion(self, site: tree.Node) -> None:
         if self.history.has_left_zeros:  # nothing else asks, and assertions are everywhere
@@ -330,7 +332,7 @@ class Libraries(Protocol):
 
     def entering(self, m: Machine, function: Func, site: tree.Node) -> None: ...
 
-    def returned(self, value: Value, site: tree.Node, function_name: str) -> Value: ...
+    def returned(self, m: Machine, value: Value, site: tree.Node, function: tree.FunctionDef) -> Value: ...
 
     def constructed(self, m: Machine, made: Obj, site: tree.Node) -> None: ...
 

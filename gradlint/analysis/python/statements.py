@@ -89,7 +89,7 @@ def _jump(m: Machine, node: tree.Jump) -> bool:
 def _return(m: Machine, node: tree.Return) -> bool:
     value = m.evaluate(node.value)
     if function := m.frame.function:
-        value = m.libraries.returned(containers.settled(m, value), node, function.node.name)
+        value = m.libraries.returned(m, containers.settled(m, value), node, function.node)
     calls.note_return(m, value)
     m.last_return = node
     return False

@@ -57,8 +57,8 @@ def predictions(root: Node | None) -> list[Node]:
 
 
 def values(root: Node | None) -> list[Node]:
-    """The same, without what serves only to be differentiated."""
-    return _walk([root], lambda node: node.effect != "gradient")
+    """What its value is a weighted sum of, whether or not their gradients pass."""
+    return _walk([root], lambda node: node.effect in (*facts.LINEAR, "join", "cut") or node.name == "neg")
 
 
 def summands(*roots: Node | None) -> list[Node]:

@@ -32,7 +32,12 @@ def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
     # Where only an input is optimized, as in style transfer, the network is meant to stay as it is.
     trains_layers = any(each.parameters or not each.tensors for one in consumers for each in t.settings(one))
     for module in dict.fromkeys(used) if consumers else ():
-        if module not in attached or t.held(module, t.optimizers) or t.may_be_frozen(module):
+        if (
+            module not in attached
+            or not module.is_module
+            or t.held(module, t.optimizers)
+            or t.may_be_frozen(module)
+        ):
             continue
         if not t.is_in_sight(module) or t.near(GradRead, module):
             continue

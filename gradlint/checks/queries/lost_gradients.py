@@ -16,9 +16,11 @@ from gradlint.analysis.domain.marks import (
     Differentiation,
     Returned,
     Scored,
+    SumReturned,
     Trainable,
     Written,
 )
+from gradlint.analysis.domain.paths import Path
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Node, Obj, Source
 from gradlint.checks.faults import ALWAYS, SOMETIMES, UNSETTLED, Fault, fault
@@ -42,6 +44,12 @@ def _review(t: Training) -> Iterator[Blame]:
     for mark in t.history.every(Differentiation):
         if mark.loss and isinstance(mark, BackwardPass | Returned):
             yield from LossReview(t, mark, mark.loss).faults()
+    for each in {each.site: each for each in t.history.every(SumReturned)}.values():
+        if any(node.cut and node.cut.kind is CutKind.DETACH for node in graph.summands(each.node)):
+            says = f"returned from `{each.function}`"
+            returned = Returned(each.site, each.path, each.node, says, is_hook=each.function == "forward")
+            found = LossReview(t, returned, each.node).faults()
+            yield from (blame for blame in found if blame[1].certainty is not UNSETTLED)
 
 
 @dataclass
@@ -73,6 +81,10 @@ class LossReview:
     def optimizers(self) -> list[Obj]:
         return self.t.consumers(self.mark)
 
+    @cached_property
+    def training(self) -> Path:
+        return self.mark.path | {(paths.TRAINING, True)}
+
     def _learns(self, root: Node) -> bool:
         return any(map(self._may_learn, self.t.attached(root)))
 
@@ -103,9 +115,8 @@ class LossReview:
 
     def _cuts(self, root: Node) -> list[Node]:
         """The cuts behind a value on a path of training; those behind a target come last."""
-        training = self.mark.path | {(paths.TRAINING, True)}
         nodes = dict.fromkeys([*graph.predictions(root), *graph.behind(root)])
-        return [node for node in nodes if node.cut and not paths.contradicts(node.path, training)]
+        return [node for node in nodes if node.cut and not paths.contradicts(node.path, self.training)]
 
     def _culprits(self, root: Node) -> list[Node]:
         return [cut for cut in self._cuts(root) if any(map(self._is_trained, self._severed(cut)))]
@@ -217,9 +228,8 @@ class LossReview:
             return  # a straight-through estimate: one term gives the value, and another the gradient
         in_use = self._constants_in_use(live, set(terms)) if terms else set()
         for term, total in terms.items():
-            culprits = self._culprits(term) or [
-                cut for cut in self._cuts(term) if self._ends_a_loss(cut, total)
-            ]
+            culprits = [cut for cut in graph.summands(term) if self._ends_a_loss(cut)] or self._culprits(term)
+            culprits = culprits or [cut for cut in self._cuts(term) if self._ends_a_loss(cut)]
             culprits = [
                 cut for cut in culprits if not constants.is_meant(self.t, self.mark, total, term, cut)
             ]
@@ -235,41 +245,32 @@ class LossReview:
             isinstance(claim, paths.TermFilter) and truth for claim, truth in node.path - self.mark.path
         )
 
-    def _ends_a_loss(self, cut: Node, total: Node) -> bool:
-        """Whether a scalar that is computed from a model, or from what the live terms are, is detached."""
-        if cut.cut is None or cut.cut.kind is not CutKind.DETACH:
+    def _ends_a_loss(self, cut: Node) -> bool:
+        """Whether it detaches a scalar that may have had a graph."""
+        if (
+            cut.cut is None
+            or cut.cut.kind is not CutKind.DETACH
+            or paths.contradicts(cut.path, self.training)
+        ):
             return False
         severed = self._severed(cut)
         if self.optimizers and not any(map(self._may_be_optimized, severed)):
             return False  # the loss of a reference model
-        if any(each.effect == "loss" for each in graph.summands(*cut.inputs)):
-            return any(self.t.may_require_grad(each, self.mark) for each in severed)
-        if not any(each.is_term for each in cut.inputs):
-            return False
-        if any(
-            each.effect != "reduce"
-            for each in graph.summands(*cut.inputs)
-            if each.is_term and each not in cut.inputs
-        ):
-            return any(self.t.may_require_grad(each, self.mark) for each in severed)
-        live = {each.source for each in self.t.attached(total)}
-        return any(
-            self._is_model(each) and (each.source in live or not isinstance(self.mark, Returned))
-            for each in severed
-        )
+        is_scalar = any(_is_term(each) for each in cut.inputs)
+        return is_scalar and any(self.t.may_require_grad(each, self.mark) for each in severed)
 
     def _is_a_loss(self, returned: Returned, total: Node, cut: Node) -> bool:
         """Whether a returned sum is meant to be back-propagated. A metric mixes no number with a graph."""
         if returned.is_hook and returned.is_loss:
             return True
-        is_number = (
-            cut.cut is not None
-            and cut.cut.kind is CutKind.DETACH
-            and any(each.is_term for each in cut.inputs)
-        )
-        has_a_loss = any(each.effect == "loss" for each in graph.behind(total))
-        return is_number and (
-            has_a_loss or returned.is_hook or all(map(_is_term, map(_without_factors, total.inputs)))
+        if not (cut.cut and cut.cut.kind is CutKind.DETACH and any(map(_is_term, cut.inputs))):
+            return False
+        effects = {each.effect for each in graph.behind(total)}
+        is_computed = any(each.effect == "compute" for each in graph.attached(*cut.inputs))  # unlike a count
+        return (
+            returned.is_hook
+            or "loss" in effects
+            or (is_computed and all(map(_is_term, map(_without_factors, total.inputs))))
         )
 
     def _may_be_optimized(self, node: Node) -> bool:

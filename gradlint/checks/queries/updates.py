@@ -83,7 +83,7 @@ def may_be_done_unseen(
         if (
             start < mark.time < end
             and target in holders
-            and getattr(mark, "does", ANYTHING) & does
+            and getattr(mark, "may_do", ANYTHING) & does
             and counts(mark)
         ):
             return True
@@ -95,8 +95,17 @@ def may_be_done_unseen(
     return any(t.code.summary_of_methods(t.file, t.script, name) & does for name in sorted(names))
 
 
+def _is_a_scheduler(t: Training, step: Stepped) -> bool:
+    backward = t.last_backward(step)
+    return bool(backward and not step.optimizer.is_module and not _is_an_optimizer(t, backward, step))
+
+
 def after_clip(t: Training, clip: Clipped) -> list[Stepped]:
     """The steps that apply the clipped gradients."""
     following = t.next_backward(clip)
     steps = t.history.between(Stepped, clip.time, following.time if following else float("inf"))
-    return [each for each in steps if may(each, clip) and bears_on(t, each.optimizer, clip)]
+    return [
+        each
+        for each in steps
+        if may(each, clip) and bears_on(t, each.optimizer, clip) and not _is_a_scheduler(t, each)
+    ]
