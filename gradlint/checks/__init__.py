@@ -1,13 +1,14 @@
 """What a unit did -> faults. Each file that is named after a rule registers that rule's check."""
 
 from dataclasses import replace
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
 
 from gradlint.analysis.domain.code import Code
 from gradlint.analysis.domain.history import History
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import RanEarly
 from gradlint.analysis.driver.units import Unit
 from gradlint.checks.faults import UNSETTLED, Fault
@@ -21,14 +22,26 @@ for module in iter_modules(__path__):
 # The codes that a history cannot settle when it is out of order.
 IN_DOUBT = {RanEarly.NOTHING: (), RanEarly.ACTIONS: ("GL3", "GL4", "GL5", "GL6"), RanEarly.ANYTHING: ("GL",)}
 NEEDS = {need for check in CHECKS.values() for need in check.needs}
+NAMED = {need.only_in for need in NEEDS}
 
 
-def can_matter(unit: Unit) -> bool:
+def concerns(unit: Unit) -> Does:
+    """What the rules that could find something in the unit look for. Nothing, if it need not run."""
     name = unit.name.rpartition(".")[2]
-    return Does.BACKWARD in unit.does or any(
-        need.itself in unit.own and need.anywhere in unit.does and need.only_in in (None, name)
-        for need in NEEDS
-    )
+    return _concerns(unit.own, unit.does, name if name in NAMED else None)
+
+
+@cache
+def _concerns(own: Does, does: Does, name: str | None) -> Does:
+    if Does.BACKWARD in does:
+        return ANYTHING
+    concerns = Does.NOTHING
+    for need in NEEDS:
+        # A top level is the last caller, so what it calls counts as its own.
+        itself = does if name == "" and need.only_in is None else own
+        if need.only_in in (None, name) and need.itself in itself and need.anywhere in does:
+            concerns |= need.itself | need.anywhere
+    return ANYTHING if Does.FRAMEWORK in concerns else concerns
 
 
 def review(history: History, code: Code, file: Path, script: Path) -> list[Fault]:

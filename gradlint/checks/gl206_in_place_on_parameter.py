@@ -17,8 +17,8 @@ from gradlint.core import facts
 
 @check(
     "GL206",
-    Need(anywhere=Does.OVERWRITE | Does.BUILD | Does.WEIGHTS, only_in=""),
-    Need(anywhere=Does.OVERWRITE | Does.FREEZE, only_in=""),
+    Need(anywhere=Does.WRITE_WEIGHT | Does.BUILD, only_in=""),
+    Need(Does.OVERWRITE | Does.FREEZE, only_in=""),
 )
 def in_place_on_parameter(t: Training) -> Iterator[Fault]:
     def is_surely_on(mark: Mark) -> bool:

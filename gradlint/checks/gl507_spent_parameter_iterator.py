@@ -12,7 +12,12 @@ from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
 
 
-@check("GL507", Need(Does.PARAMETERS))
+@check(
+    "GL507",
+    Need(Does.PARAMETERS, Does.OPTIMIZE),
+    Need(Does.PARAMETERS, Does.FREEZE),
+    Need(Does.PARAMETERS, only_in=""),
+)
 def spent_parameter_iterator(t: Training) -> Iterator[Fault]:
     for spent in t.history.every(Spent):
         way = (spent.made, "it is made here"), (spent.first.site, "and used up here")

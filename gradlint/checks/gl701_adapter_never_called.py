@@ -12,7 +12,7 @@ from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
 
 
-@check("GL701", Need(anywhere=Does.ADAPT | Does.BUILD))
+@check("GL701", Need(Does.ADAPT, Does.BUILD), Need(Does.BUILD, Does.ADAPT))
 def adapter_never_called(t: Training) -> Iterator[Fault]:
     for injection in t.history.every(Injection):
         certainty = ALWAYS if all(each.bypassed_by for each in injection.targets) else SOMETIMES

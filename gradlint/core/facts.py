@@ -180,7 +180,12 @@ def has_trait(name: str, trait: str) -> bool:
 
 @cached
 def of_attribute(name: str) -> str:
-    return next((fact.effect for fact in every() if name in fact.attributes), "")
+    return _by_attribute().get(name, "")
+
+
+@cached
+def _by_attribute() -> dict[str, str]:
+    return {name: fact.effect for fact in reversed(every()) for name in fact.attributes}
 
 
 @cached
@@ -209,6 +214,11 @@ def unimported(name: str) -> str | None:
     """What a name means in a fragment that leaves out its imports, if it is a library's own."""
     if name in packages():
         return name
+    return _by_last_name().get(name) if name[0].isupper() or "_" in name else None
+
+
+@cached
+def _by_last_name() -> dict[str, str]:
     patterns = sorted((each for fact in every() for each in fact.calls), key=lambda each: each[0] == "*")
-    names = (each.replace("*", "") for each in patterns if name[0].isupper() or "_" in name)
-    return next((each for each in names if each.endswith(f".{name}")), None)
+    names = [each.replace("*", "") for each in patterns]
+    return {each.rpartition(".")[2]: each for each in reversed(names)}

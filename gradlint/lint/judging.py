@@ -106,7 +106,7 @@ class Judging:
         for zero in kinds.values():
             if zero or task.file == task.script or self._setting.is_program:
                 machine = Interpreter(index, LibrarySemantics(), task.script, zero, len(kinds) == 1)
-                judge = Judge(index, machine, task.file, checks.can_matter, review)
+                judge = Judge(index, machine, task.file, checks.concerns, review)
                 judge.judge(as_script=task.file == task.script)
                 outcome.followed += [
                     ((str(v.file), key_of(node)), v.did.value) for node, v in judge.followed.items()

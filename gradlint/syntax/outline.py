@@ -52,7 +52,8 @@ class Statement(NamedTuple):
 
     rows: tuple[int, int]
     kind: str  # "import", "definition", "main" (the `if __name__` guard), "whole" (all of a text), or ""
-    binds: list[str]
+    binds: list[str]  # other than by an import
+    imports: list[str]
     mentions: Mentions  # outside its functions
     functions: list[Function]
     classes: dict[str, list[str]]  # with their bases
@@ -90,12 +91,13 @@ def restored(statements: Any, imports: Any) -> Outline:
                 tuple(rows),
                 kind,
                 binds,
+                imported,
                 Mentions(*mentions),
                 [Function(*each[:-1], Mentions(*each[-1])) for each in functions],  # type: ignore[call-arg]
                 classes,
                 {name: Mentions(*each) for name, each in attributes.items()},
             )
-            for rows, kind, binds, mentions, functions, classes, attributes in statements
+            for rows, kind, binds, imported, mentions, functions, classes, attributes in statements
         ],
         {name: [*map(tuple, targets)] for name, targets in imports.items()},
     )
@@ -103,12 +105,14 @@ def restored(statements: Any, imports: Any) -> Outline:
 
 def _statement(nodes: list[ast.stmt], imports: dict[str, list[Imported]]) -> Statement:
     found = Statement(
-        (_first_row(nodes[0]), nodes[-1].end_lineno or 0), "", [], Mentions([], [], [], []), [], {}, {}
+        (_first_row(nodes[0]), nodes[-1].end_lineno or 0), "", [], [], Mentions([], [], [], []), [], {}, {}
     )
     scan = _Scan(found, imports)
     scan.walk(nodes)
     binds = scan.bound | {name for name in scan.changed if name not in imports}
-    return found._replace(kind=_kind(nodes), binds=sorted(binds), mentions=scan.mentions())
+    return found._replace(
+        kind=_kind(nodes), binds=sorted(binds), imports=scan.imported, mentions=scan.mentions()
+    )
 
 
 def _kind(nodes: list[ast.stmt]) -> str:
@@ -159,6 +163,7 @@ class _Scan:
         self.names: list[str] = []
         self.members: list[str] = []
         self.bound: set[str] = set()
+        self.imported: list[str] = []
         self.changed: set[str] = set()  # names whose attributes or items are assigned
         self.outer: set[str] = set()  # by `global`
         self.flows: dict[str, list[str]] = {}  # for each variable, the names in what is assigned to it
@@ -338,7 +343,7 @@ class _Scan:
                 self.words.append(alias.name)
             if target not in self.imports.setdefault(name, []):
                 self.imports[name].append(target)
-            self.bound.add(name)
+            self.imported.append(name)
         return True
 
     ImportFrom = Import

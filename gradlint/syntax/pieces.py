@@ -18,7 +18,8 @@ def outline_by_libcst(chunk: Chunk) -> Outline:
 
     words = parsing.words(chunk.python)
     return Outline(
-        [Statement((1, len(chunk.python_rows)), "whole", words, Mentions(words, [], [], []), [], {}, {})], {}
+        [Statement((1, len(chunk.python_rows)), "whole", words, [], Mentions(words, [], [], []), [], {}, {})],
+        {},
     )
 
 

@@ -15,7 +15,7 @@ class Origin(Protocol):
     def locate(self, serial: int) -> Span: ...
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Node:
     origin: Origin = field(init=False, repr=False)
     serial: int = field(init=False, repr=False)  # from 1, in the order of lowering
@@ -27,41 +27,41 @@ class Node:
 Block = list[Node]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Name(Node):
     id: str
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Literal(Node):
     value: object
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Attribute(Node):
     value: Node
     name: str
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Subscript(Node):
     value: Node
     index: Node
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Starred(Node):
     value: Node
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Call(Node):
     function: Node
     positional: list[Node]
     keywords: list[tuple[str | None, Node]]  # None for `**`
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Operation(Node):
     """Arithmetic, named as torch names it: "add", "neg", or "mul_" for `*=`."""
 
@@ -69,43 +69,43 @@ class Operation(Node):
     operands: list[Node]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Compare(Node):
     operator: str  # "is", "==", "in", or another; `a != b` is `Not(Compare("=="))`
     left: Node
     right: Node
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Not(Node):
     operand: Node
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Logical(Node):
     is_and: bool
     left: Node
     right: Node
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Choice(Node):
     test: Node
     then: Node
     otherwise: Node
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Sequence(Node):
     items: list[Node]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Mapping(Node):
     items: list[tuple[Node | None, Node]]  # None for `**`
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Comprehension(Node):
     body: Block
     is_mapping: bool
@@ -113,26 +113,26 @@ class Comprehension(Node):
     is_lazy: bool = False
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Text(Node):
     """A formatted string."""
 
     parts: list[Node]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Opaque(Node):
     """Something whose parts run but whose value is not followed, such as a slice."""
 
     parts: list[Node]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Yield(Node):
     value: Node
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Assign(Node):
     """A statement, or `:=`."""
 
@@ -140,21 +140,21 @@ class Assign(Node):
     value: Node
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Declare(Node):
     """An annotation with no value. It does nothing, except to give a dataclass a field."""
 
     targets: list[Node]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class If(Node):
     test: Node
     then: Block
     otherwise: Block
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Loop(Node):
     """`for`; or `while`, with no target and its test at the top of the body."""
 
@@ -163,31 +163,31 @@ class Loop(Node):
     body: Block
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class With(Node):
     manager: Node
     target: Node | None
     body: Block
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Try(Node):
     body: Block
     handlers: list[Block]
     finally_: Block
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Return(Node):
     value: Node
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Jump(Node):
     kind: str  # "break", "continue" or "raise"
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Import(Node):
     module: str
     level: int
@@ -195,7 +195,7 @@ class Import(Node):
     alias: str | None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Outer(Node):
     """`global` or `nonlocal`."""
 
@@ -203,7 +203,7 @@ class Outer(Node):
     is_global: bool
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Parameter(Node):
     name: str
     kind: str  # "" where it may be positional, "keyword", "*" or "**"
@@ -218,7 +218,7 @@ class Body(NamedTuple):
     parse: Callable[[], Block]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class FunctionDef(Node):
     name: str  # empty for a lambda
     parameters: list[Parameter]
@@ -240,7 +240,7 @@ class FunctionDef(Node):
             return self.body
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class ClassDef(Node):
     name: str
     bases: list[Node]

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from enum import Enum
 
 from gradlint.analysis.domain.summary import ANYTHING, Does
-from gradlint.analysis.domain.values import Cut, Generated, Map, Mark, Node, Obj, Param, Value
+from gradlint.analysis.domain.values import Cut, Generated, Map, Mark, Node, Obj, Param, Value, record
 from gradlint.core.events import Certainty, Site, Step
 from gradlint.sources.launch import Zero
 
 # Modules
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Constructed(Mark):
     """The `__init__` of one of the project's modules has ended."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Stored(Mark):
     """Something that a module does not register becomes its attribute."""
 
@@ -26,14 +26,14 @@ class Stored(Mark):
     value: Value
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Adopted(Mark):
     """A submodule is added."""
 
     child: Obj
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Called(Mark):
     """A module whose `forward` is out of sight is called."""
 
@@ -42,7 +42,7 @@ class Called(Mark):
     forward_began: int | None  # when the innermost `forward` around the call did
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Hooked(Mark):
     """A forward hook is put on the module, or on a part of it."""
 
@@ -51,7 +51,7 @@ class Hooked(Mark):
     takes_keywords: bool
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Mode(Mark):
     """`train` or `eval` is called."""
 
@@ -67,7 +67,7 @@ class By(Enum):
     LIBRARY = "library"
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Trainable(Mark):
     """`requires_grad` is set, on all of a module's parameters or on some."""
 
@@ -79,38 +79,38 @@ class Trainable(Mark):
     named: tuple[str, ...] = ()  # it is only for parameters with these words in their names
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Exposed(Mark):
     """Code out of sight is given the module or optimizer."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class HandedOver(Exposed):
     """The same, where it is known what that code does: it is a framework, or has a summary."""
 
     may_do: Does = ANYTHING
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Unresolved(Mark):
     """A method is called on an object whose class is not known, and may be one of the project's."""
 
     name: str
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Skipped(Mark):
     """A call into the project is not followed, and may do what its summary says."""
 
     may_do: Does
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Listed(Mark):
     """The module's parameters are asked for."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Loaded(Mark):
     """The module gets weights that were trained elsewhere."""
 
@@ -118,12 +118,12 @@ class Loaded(Mark):
     may_fail: bool = False
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Copied(Mark):
     original: Obj
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Replaced(Mark):
     """Some of the module's parameters are now other objects."""
 
@@ -132,7 +132,7 @@ class Replaced(Mark):
     certainty: Certainty | None = Certainty.SOMETIMES  # None for a resize that keeps every parameter
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Written(Mark):
     """A parameter's values are changed in place."""
 
@@ -142,7 +142,7 @@ class Written(Mark):
     is_member: bool = False  # of `parameters()`, so it is no buffer
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Futile(Mark):
     """A statement that looks like a freeze or a cut, and does nothing."""
 
@@ -150,7 +150,7 @@ class Futile(Mark):
     name: str = ""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class BadHook(Mark):
     """A method that torch or a framework calls, or is thought to, does not keep its contract."""
 
@@ -162,7 +162,7 @@ class BadHook(Mark):
 # Tensors
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Differentiation(Mark):
     does = Does.BACKWARD
     loss: Node | None
@@ -171,19 +171,19 @@ class Differentiation(Mark):
     off: Cut | None = None  # grad mode at the time
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class BackwardPass(Differentiation):
     by: str = "tensor"  # or "engine", "accelerate" or "framework"
     engine: Obj | None = None  # what is given the loss, where that is not known to be DeepSpeed's
     is_partial: bool = False  # it goes only as far as some named tensors
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class GradCall(Differentiation):
     """`torch.autograd.grad`."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Returned(Differentiation):
     """What a function returns to a caller out of sight, who may back-propagate it."""
 
@@ -191,7 +191,7 @@ class Returned(Differentiation):
     is_hook: bool = False  # `forward`, or a method with the name of a framework's hook
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class SumReturned(Mark):
     """A function returns a scalar that may be a sum. It may be a loss, even if its way is later lost."""
 
@@ -199,7 +199,7 @@ class SumReturned(Mark):
     function: str
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Altered(Mark):
     """A tensor's place in the graph is changed in place, which other names for it share."""
 
@@ -209,21 +209,21 @@ class Altered(Mark):
     result: Node | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Accumulated(Mark):
     """A sum is added to, as it was at the same place before."""
 
     node: Node
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Scored(Mark):
     """A distribution gives the log-probability of a value."""
 
     distribution: Node | None
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class GradRead(Mark):
     """`.grad` of the target's parameter, or of a tensor, is used."""
 
@@ -234,7 +234,7 @@ class GradRead(Mark):
     is_named: bool = False  # of one weight, not of any member of `parameters()`
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Asserted(Mark):
     """The program makes a test, and raises if it fails."""
 
@@ -242,7 +242,7 @@ class Asserted(Mark):
 # Optimizers
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Optimizes(Mark):
     does = Does.OPTIMIZE
     optimizer: Obj
@@ -252,7 +252,7 @@ class Optimizes(Mark):
     is_open: bool  # it is given more than this
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Grouped(Mark):
     """A dict that looks like an optimizer's parameter group gets its `"params"`."""
 
@@ -260,7 +260,7 @@ class Grouped(Mark):
     call_began: int
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Spent(Mark):
     """An iterator over parameters is read for a second time."""
 
@@ -268,21 +268,21 @@ class Spent(Mark):
     first: Mark
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Action(Mark):
     """What is done to gradients between one backward and the next."""
 
     does = Does.CLIP
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Stepped(Action):
     does = Does.STEP
     optimizer: Obj
     by_scaler: bool = False
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Zeroed(Action):
     does = Does.ZERO
     subject: Obj | None  # an optimizer or a module; None where single gradients are set by hand
@@ -291,24 +291,24 @@ class Zeroed(Action):
     keeps_tensors: bool = False  # they may be zeros now, and not None
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Clipped(Action):
     modules: tuple[Obj, ...]
     is_plain: bool  # by torch's own function, which knows nothing of scalers and shards
     is_elementwise: bool
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Scaled(Action):
     """A framework's backward has scaled the loss."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Unscaled(Action):
     pass
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Accumulates(Mark):
     """An `accelerator.accumulate` block begins."""
 
@@ -316,7 +316,7 @@ class Accumulates(Mark):
 # Adapters
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Injected(Mark):
     heads: tuple[tuple[str, Site], ...]  # new layers that the injection freezes
     config: Site | None
@@ -324,19 +324,19 @@ class Injected(Mark):
     paths: tuple[str, ...]  # of the modules in the source that get adapters
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class AdapterAdded(Mark):
     """An adapter is added, and not made active."""
 
     name: object
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class AdapterChosen(Mark):
     only: str | None = None  # the one adapter that it leaves trainable
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Checkpointed(Mark):
     """Reentrant checkpointing is switched on."""
 
@@ -344,12 +344,12 @@ class Checkpointed(Mark):
     why: tuple[Step, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class NotReentrant(Mark):
     """Checkpointing is switched off, or set to what may be the other kind."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class InputsAttached(Mark):
     """A hook may make the target's output require grad."""
 
@@ -357,7 +357,7 @@ class InputsAttached(Mark):
 # Distributed training
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Wrapped(Mark):
     """The module is put in a wrapper."""
 
@@ -366,34 +366,34 @@ class Wrapped(Mark):
     keeps_parameters: bool = True
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Unwrapped(Mark):
     pass
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Entered(Mark):
     """A method of a wrapped module is called from outside it."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class WrapperCalled(Mark):
     pass
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Collective(Mark):
     """A call that every rank must make."""
 
     name: str
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class MasterWritten(Mark):
     """DeepSpeed's own full-precision copy of a weight is set."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Setup(Mark):
     """On arguments or an accelerator: it turns DeepSpeed on. On the world: `from_pretrained` partitions."""
 
@@ -401,26 +401,26 @@ class Setup(Mark):
     certainty: Certainty
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Partitioned(Mark):
     setup: Setup
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Engine(Mark):
     """The module is in a DeepSpeed engine, whose hooks gather each submodule around its call."""
 
     setup: Setup
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Revived(Mark):
     """A generated value was changed in place, so other names for it may have a graph after all."""
 
     cuts: tuple[Generated, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class DeadLoss(Mark):
     """A back-propagated loss, or one term of it, has no graph because of the `generate` at `site`."""
 
@@ -429,7 +429,7 @@ class DeadLoss(Mark):
     way: tuple[Step, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class GradUse(Mark):
     """A parameter's `.grad` is used."""
 
@@ -444,7 +444,7 @@ class GradUse(Mark):
     cleared_certainty: Certainty
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class WeightUse(Mark):
     """A weight that ZeRO-3 holds partitioned, or may hold, is used outside a gather."""
 
@@ -465,12 +465,12 @@ class Target:
     bypassed_by: Site | None  # where the parent that never calls it is built
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Injection(Mark):
     targets: tuple[Target, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class FieldRead(Mark):
     """A field of a model's output is read by its name."""
 

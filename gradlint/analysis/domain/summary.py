@@ -1,9 +1,9 @@
 """A function's summary: the kinds of thing that it, or anything that it calls, may do to gradients."""
 
-from enum import Flag, auto
+from enum import IntFlag, auto
 
 
-class Does(Flag):
+class Does(IntFlag):
     NOTHING = 0
     BACKWARD = auto()
     STEP = auto()
@@ -22,13 +22,15 @@ class Does(Flag):
     GRAD_MODE = auto()
     IDLE_MANAGER = auto()  # it makes a manager of grad mode in a statement of its own
     GENERATE = auto()
-    LOSS = auto()  # it computes one, or reduces a tensor to a scalar
+    LOSS = auto()  # it calls a loss function, or takes the loss of a model
+    REDUCE = auto()  # it makes a scalar of a tensor
     SUM = auto()  # it may return one
     OVERWRITE = auto()
     BUILD = auto()  # it makes layers
     LAYERS = auto()  # it makes them, or uses attributes that hold them
     COLLECT = auto()  # it uses an attribute that may hold a list or a dict
     WEIGHTS = auto()  # it takes a module's
+    WRITE_WEIGHT = auto()  # it has code that may overwrite one, and does not switch grad mode
     PARAMETERS = auto()  # it goes over them
     EQUIP = auto()  # it makes another object that the facts describe, such as a scaler
     DEEPSPEED = auto()
@@ -42,7 +44,15 @@ TRAINS = Does.BACKWARD | Does.STEP | Does.ZERO | Does.CLIP | Does.OPTIMIZE
 
 # These come to nothing in code that has no tensor.
 ON_TENSORS = (
-    Does.CUT | Does.LOSS | Does.SUM | Does.OVERWRITE | Does.COLLECT | Does.FORWARD | Does.FIT | Does.RANK
+    Does.CUT
+    | Does.LOSS
+    | Does.REDUCE
+    | Does.SUM
+    | Does.OVERWRITE
+    | Does.COLLECT
+    | Does.FORWARD
+    | Does.FIT
+    | Does.RANK
 )
 
 

@@ -24,8 +24,12 @@ if TYPE_CHECKING:
 
     @dataclass_transform(frozen_default=True, field_specifiers=(field,))
     def immutable(cls: type[T]) -> type[T]: ...
+
+    @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
+    def record(cls: type[T]) -> type[T]: ...
 else:  # only the type checker enforces it: a frozen instance takes three times as long to make
-    immutable = dataclass(slots=True, unsafe_hash=True)
+    immutable = dataclass(slots=True, unsafe_hash=True, repr=False)
+    record = dataclass(eq=False, repr=False)
 
 
 class Value:
@@ -351,7 +355,7 @@ class Assumed(Value):
     path: Path
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Mark:
     """Something that happened, on some path."""
 

@@ -58,7 +58,7 @@ class SourceFile:
         self.pieces.append(piece)
         self.classes |= piece.statement.classes
         self.attributes |= piece.statement.attributes
-        for name in piece.statement.binds:
+        for name in {*piece.statement.binds, *piece.statement.imports}:
             self.binders.setdefault(name, []).append(piece)
         for function in piece.statement.functions:
             self.functions.setdefault(function.name, []).append(function)
@@ -71,21 +71,21 @@ class SourceFile:
     def variables(self) -> set[str]:
         """The names whose meaning depends on how far the top level has run."""
 
-        def is_fixed(name: str, kinds: list[str]) -> bool:
-            is_one_import = set(kinds) == {"import"} and len(self.imports.get(name, ())) == 1
-            return name == "*" or is_one_import or kinds == ["definition"]
+        def is_fixed(name: str, binders: list[Piece]) -> bool:
+            if name in self._assigned:
+                return len(binders) == 1 and binders[0].statement.kind == "definition"
+            return name == "*" or len(self.imports[name]) == 1
 
-        every = self.binders.items()
-        return {
-            name for name, binders in every if not is_fixed(name, [each.statement.kind for each in binders])
-        }
+        return {name for name, binders in self.binders.items() if not is_fixed(name, binders)}
+
+    @cached_property
+    def _assigned(self) -> set[str]:
+        return {name for piece in self.pieces for name in piece.statement.binds}
 
     def imported(self, name: str) -> Imported | None:
         """What the name stands for, if all that the top level does with it is to import it."""
-        is_plain = name in self.binders and name not in self.variables
-        return (
-            self.imports[name][0] if is_plain and self.binders[name][0].statement.kind == "import" else None
-        )
+        is_plain = name in self.binders and name not in self._assigned and name not in self.variables
+        return self.imports[name][0] if is_plain else None
 
     def can_wait(self, piece: Piece) -> bool:
         """Whether it means the same whenever it runs, so that it need not run until its name is read."""
@@ -106,7 +106,7 @@ class SourceFile:
             yield None if first.chunk.writes else first.chunk.cell, block
 
     def _uses(self, piece: Piece) -> list[str]:
-        return [*piece.statement.binds, *_heads(piece.statement.mentions)]
+        return [*piece.statement.binds, *piece.statement.imports, *_heads(piece.statement.mentions)]
 
     @cached_property
     def _groups(self) -> dict[Piece, list[Piece]]:
@@ -125,7 +125,7 @@ class SourceFile:
                     for name in mentioned
                     if self._has_code(name) and not (is_header and name in self.classes)
                 }
-                used |= self.variables.intersection(user.statement.binds)
+                used |= self.variables.intersection([*user.statement.binds, *user.statement.imports])
             for name in used:
                 if name not in links and name not in self.variables:
                     pending.append(name)

@@ -66,7 +66,7 @@ class Summaries:
 
     def _scan(self, source: SourceFile, name: str) -> tuple[Does, list[Name]]:
         if name:
-            code = [each for each in source.binders.get(name, ()) if each.statement.kind != "import"]
+            code = [each for each in source.binders.get(name, ()) if name in each.statement.binds]
         else:
             code = [each for each in source.pieces if not source.can_wait(each)]
         if any(each.statement.kind == "whole" for each in code):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path as File
 from typing import NamedTuple
 
@@ -22,14 +22,12 @@ from gradlint.syntax import tree
 
 SCRIPT_STEPS = 12_000
 TRAINING_STEPS = 3_000  # for a function that trains
-OTHER_STEPS = 600
+OTHER_STEPS = 300
 STEPS_PER_OWN_STATEMENT = 4  # so that a long unit has enough for its own loops
-# Where nothing trains, a finding rests on a cut, a weight or a gradient that the unit can see.
-SEEN_WITHOUT_TRAINING = ~(TRAINS | Does.FRAMEWORK | Does.LAYERS) | Does.OPTIMIZE
 
 
-SEEN_IN_A_CONSTRUCTOR = SEEN_WITHOUT_TRAINING & ~(
-    ON_TENSORS | Does.GRAD_MODE | Does.GENERATE | Does.DISTRIBUTE
+SEEN_IN_A_CONSTRUCTOR = (
+    Does.BUILD | Does.FREEZE | Does.OPTIMIZE | Does.CHECKPOINT | Does.EQUIP | Does.DEEPSPEED
 )
 
 
@@ -48,7 +46,7 @@ class Judge:
     index: Index
     m: Machine
     file: File
-    can_matter: Callable[[Unit], bool]
+    concerns: Callable[[Unit], Does]
     review: Callable[[History, Unit], None]
     failures: list[Exception] = field(default_factory=list)
     followed: dict[tree.FunctionDef, Visits] = field(
@@ -57,10 +55,10 @@ class Judge:
 
     def judge(self, as_script: bool) -> None:
         m, source = self.m, self.index.source(self.file)
-        due = [name for name in source.functions if self.can_matter(self._unit(name))]
+        due = [name for name in source.functions if self.concerns(self._unit(name))]
         is_hidden = any(not source.needed_for(name.partition(".")[0]) for name in due)  # behind the guard
         top_level = self._unit("")
-        if as_script and (is_hidden or self.can_matter(top_level._replace(own=top_level.does))):
+        if as_script and (is_hidden or self.concerns(top_level)):
             module = Namespace(self.file, is_script=True)
             self._attempt(partial(self._script, module, source, top_level))
         else:
@@ -72,23 +70,27 @@ class Judge:
             f for node, f in m.functions.items() if node not in done and f.scope.module is module
         ]:
             done.update(each.node for each in defined)  # running these may define nested ones
-            for group in _callers_first([each for each in defined if self.can_matter(self._unit_of(each))]):
+            for group in _callers_first([each for each in defined if self.concerns(self._unit_of(each))]):
                 self._attempt(partial(self._alone, group))
 
     def _unit(self, name: str) -> Unit:
         own, does = self.index.own_summary(self.file, name), self.index.summary(self.file, name)
         around = signs.of_method_name(name.rpartition(".")[2]) if "." in name else Does.NOTHING
-        if self.m.launch or zero_stage.hints_at_zero3(self.m, self.file):
-            does |= Does.DEEPSPEED
-        return Unit(name, own | around, does | around)
+        return Unit(name, own | around, does | around | self._surroundings)
 
     def _unit_of(self, function: Func) -> Unit:
-        if later := function.node.later:
-            return self._unit(later.outline.name)
+        node = function.node
+        if node.later:
+            return self._unit(node.later.outline.name)
+        own = signs.of_words(node.words) | signs.of_method_name(node.name)
         return Unit(
-            key_of(function.node),
-            signs.of_words(function.node.words) | signs.of_method_name(function.node.name),
-            ~(TRAINS | Does.FRAMEWORK),
+            key_of(node), own, own | self._surroundings | (ON_TENSORS if function.scope.parent else ~TRAINS)
+        )
+
+    @cached_property
+    def _surroundings(self) -> Does:
+        return (
+            Does.DEEPSPEED if self.m.launch or zero_stage.hints_at_zero3(self.m, self.file) else Does.NOTHING
         )
 
     def _attempt(self, work: Callable[[], None]) -> None:
@@ -103,7 +105,7 @@ class Judge:
 
     def _script(self, module: Namespace, source: SourceFile, unit: Unit) -> None:
         m = self.m
-        m.begin(SCRIPT_STEPS, ANYTHING if may_train(unit.does) else SEEN_WITHOUT_TRAINING)
+        m.begin(SCRIPT_STEPS, self._cares(unit))
         module.scope.cells["__name__"] = Const("__main__")
         for file in self.index.imports(self.file, m.script):
             for name in self.index.set_up(file):
@@ -131,7 +133,7 @@ class Judge:
                     holder = self._instance(function.owner, function, [*map(self._unit_of, functions)])
                 if function.node.name != "__init__":
                     start, length = m.state.checkpoint(), len(m.history)
-                    _allow(m, may_train(unit.does), function.node)
+                    _allow(m, self._cares(unit), function.node)
                     lone_functions.run(m, function, holder)
                     self._review(unit)
                     m.state.undo(start)
@@ -139,9 +141,15 @@ class Judge:
 
     def _instance(self, cls: Class, method: Func, units: list[Unit]) -> Obj:
         m, name = self.m, f"{units[0].name.rpartition('.')[0]}.__init__"
-        _allow(m, any(may_train(each.does) for each in units), method.node)
-        if not may_train(self.index.summary(self.file, name)):
-            m.cares_about = SEEN_IN_A_CONSTRUCTOR
+        initialiser = cls.cells.get("__init__")
+        trains = may_train(self.index.summary(self.file, name))
+        _allow(
+            m,
+            ANYTHING if trains else SEEN_IN_A_CONSTRUCTOR,
+            (initialiser if isinstance(initialiser, Func) else method).node,
+        )
+        if any(Does.BACKWARD in each.own for each in units):
+            m.limit = m.budget = max(m.budget, TRAINING_STEPS)
         holder = lone_functions.instance(m, cls, method.node)
         self._review(Unit(name, Does.NOTHING, Does.NOTHING))
         return holder
@@ -161,16 +169,22 @@ class Judge:
                 self.followed.setdefault(function, visits).did |= did
         history.visits = {}
 
+    def _cares(self, unit: Unit) -> Does:
+        """What can make a value other than it seems counts for every rule."""
+        return self.concerns(unit) | Does.GRAD_MODE | Does.FREEZE | Does.BUILD | Does.DEEPSPEED
+
 
 def key_of(function: tree.FunctionDef) -> str:
     """Its name within its file."""
     return function.later.outline.name if function.later else f"<nested>.{function.name}"
 
 
-def _allow(m: Machine, trains: bool, function: tree.FunctionDef) -> None:
+def _allow(m: Machine, cares_about: Does, function: tree.FunctionDef) -> None:
     size = function.later.outline.size if function.later else 0
-    m.steps, m.cares_about = 0, ANYTHING if trains else SEEN_WITHOUT_TRAINING
-    m.limit = m.budget = TRAINING_STEPS + STEPS_PER_OWN_STATEMENT * size if trains else OTHER_STEPS + size
+    m.steps, m.cares_about = 0, cares_about
+    m.limit = m.budget = (
+        TRAINING_STEPS + STEPS_PER_OWN_STATEMENT * size if m.is_training else OTHER_STEPS + size
+    )
 
 
 def _callers_first(functions: list[Func]) -> Iterable[list[Func]]:

@@ -65,7 +65,7 @@ def _backward(m: Machine, call: LibraryCall) -> Value:
 @effect("differentiate")
 def _differentiate(m: Machine, call: LibraryCall) -> Value:
     node = tensors.node_of(m, call.value("loss"), call.site)
-    if not (m.ambient.off and any(frame.tries for frame in m.frames)):  # the program expects it to raise
+    if not (m.ambient.off and m.is_in_a_try):  # the program expects it to raise
         retains = _retains(call.fact, call.args)
         m.record(GradCall(call.site, m.path, node, "differentiated here", retains, m.ambient.off))
     if call.flag("creates", default=False) is False:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from functools import reduce
-from operator import or_
 
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.libraries import builtins_on_tensors, freezing, kinds
@@ -36,7 +35,8 @@ BY_EFFECT = {
         (Does.CUT | Does.GRAD_MODE, "grad-off grad-on grad-set"),
         (Does.CUT | Does.GENERATE, "generate"),
         (Does.CUT | Does.DISTRIBUTE, "gather-tensors"),
-        (Does.LOSS, "loss reduce"),
+        (Does.LOSS | Does.REDUCE, "loss"),
+        (Does.REDUCE, "reduce"),
         (Does.BUILD | Does.LAYERS, "module container layer-stack parameter load-model pretrained"),
         (Does.WEIGHTS, "weight state load-weights save resize accessor initialize-weight"),
         (Does.WEIGHTS | Does.PARAMETERS, "parameters"),
@@ -45,7 +45,7 @@ BY_EFFECT = {
         (Does.DISTRIBUTE, "collective data-parallel shard"),
         (Does.EQUIP, "accelerator scaler training-arguments parse-arguments model-settings prepare wrap"),
         (Does.EQUIP, "accumulate asks-zero3 unwrap-call stateless-module"),
-        (Does.EQUIP | Does.LOSS, "loss-module"),
+        (Does.EQUIP | Does.LOSS | Does.REDUCE, "loss-module"),
         (Does.EQUIP | Does.CUT, "metric-class pipeline"),
         (Does.RANK, "rank spawn"),
     )
@@ -57,7 +57,7 @@ BY_WORD = {
     f"_grad{outline.SET}": Does.ZERO,
     "retain_grad": Does.READ_GRAD,
     "requires_grad": Does.FREEZE,
-    "loss": Does.LOSS,
+    "loss": Does.LOSS | Does.REDUCE,
     "forward": Does.FORWARD,
     "compute_loss_func": Does.FORWARD,
     "zero_optimization": Does.DEEPSPEED,
@@ -72,8 +72,13 @@ BY_BUILTIN = {"float": Does.CUT, "int": Does.CUT}
 
 
 def of_words(words: Collection[str]) -> Does:
+    """Attributes and keywords, whose owners are not known."""
     does = union(map(_of_word, words))
-    return does | Does.ZERO if Does.READ_GRAD in does and "zero_" in words else does
+    if Does.READ_GRAD in does and "zero_" in words:
+        does |= Does.ZERO
+    if Does.OVERWRITE | Does.WEIGHTS in does and Does.GRAD_MODE not in does:
+        does |= Does.WRITE_WEIGHT
+    return does
 
 
 def of_texts(texts: list[str]) -> Does:
@@ -87,12 +92,11 @@ def _of_text(text: str) -> Does:
 
 
 def union(summaries: Iterable[Does]) -> Does:
-    return reduce(or_, set(summaries), Does.NOTHING)
+    return Does(reduce(int.__or__, summaries, 0))
 
 
 @facts.cached
 def _of_word(word: str) -> Does:
-    """An attribute, a keyword or a string, whose owner is not known."""
     if word.endswith(outline.SET_FALSE):
         return (
             Does.FREEZE if freezing.is_meant_to_freeze(word.removesuffix(outline.SET_FALSE)) else Does.NOTHING
@@ -109,6 +113,7 @@ def _by_bare_name() -> dict[str, Does]:
         if does := BY_EFFECT.get(fact.effect, Does.NOTHING) & ~Does.TRAINER:
             ends = (name.replace("*", "").split(".")[-2:] for name in fact.calls)
             called = (last for owner, last in ends if "_" in last or not (owner + last).islower())
+            called = (name for name in called if not name.startswith("from_"))  # these are called on a class
             attributes = [] if fact.calls and Does.RANK not in does else fact.attributes
             for name in (*fact.methods, *fact.operations, *attributes, *called):
                 found[name] = found.get(name, Does.NOTHING) | does

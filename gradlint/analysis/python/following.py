@@ -98,11 +98,11 @@ def _matters(m: Machine, value: Value, does: Does) -> bool:
             return False
         case Obj(node=None, is_module=False):
             is_settings = value.graph is Graph.NONE
-            return not is_settings and (value.source is Source.BUILT or bool(does & (Does.CUT | Does.LOSS)))
+            return not is_settings and (value.source is Source.BUILT or bool(does & (Does.CUT | Does.REDUCE)))
         case Obj() | Tensor():
             return (
                 m.is_training
-                or bool(does & (Does.CUT | Does.LOSS | Does.OVERWRITE))
+                or bool(does & (Does.CUT | Does.REDUCE | Does.OVERWRITE))
                 or bool(getattr(value, "cuts", ()))
             )
     return True

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 from gradlint.analysis.domain import ambients
 from gradlint.analysis.domain.joins import join_all, sequence
@@ -151,7 +151,15 @@ def ran_whole(m: Machine, frame: Frame, length: int, outside: Ambient) -> Value:
 SWITCH = "set_grad_enabled"
 
 
+@lru_cache(maxsize=1_000)
 def depends_on_time(function: tree.FunctionDef) -> bool:
     """Whether it sets a variable or grad mode, which may be to no effect now and matter at a later call."""
     inside = tree.descend(function.body)
     return SWITCH in function.words or any(isinstance(each, tree.Outer) for each in inside)
+
+
+@lru_cache(maxsize=1_000)
+def yields_once(code: tree.FunctionDef | None) -> bool:
+    """Then the loop is no loop. The list of its items would not say so."""
+    kinds = [type(each) for each in tree.descend(code.body)] if code else []
+    return kinds.count(tree.Yield) == 1 and {tree.Loop, tree.Starred}.isdisjoint(kinds)

@@ -54,7 +54,7 @@ def over(m: Machine, iterable: Value, body: Reader, site: tree.Node, spends: tre
     if isinstance(iterable, Obj) and (code := generators.code_of_member(iterable, "__iter__")):
         source = generators.of_call(code, partial(m.method, iterable, "__iter__"), Arguments(site))
     if isinstance(source, Pending) and REST not in source.cells:
-        takes_turns = _yields_once(source.code) or generators.takes_part_in_training(m, source)
+        takes_turns = generators.yields_once(source.code) or generators.takes_part_in_training(m, source)
         if takes_turns and _in_turns(m, source, body):
             return
     generators.forced(m, source)
@@ -63,12 +63,6 @@ def over(m: Machine, iterable: Value, body: Reader, site: tree.Node, spends: tre
     if spends and isinstance(iterable, Seq):
         containers.consume(m, iterable, spends)
     _rounds(m, iterable, body, site)
-
-
-def _yields_once(code: tree.FunctionDef | None) -> bool:
-    """Then the loop is no loop. The list of its items would not say so."""
-    kinds = [type(each) for each in tree.descend(code.body)] if code else []
-    return kinds.count(tree.Yield) == 1 and {tree.Loop, tree.Starred}.isdisjoint(kinds)
 
 
 def _in_turns(m: Machine, source: Pending, body: Reader) -> bool:

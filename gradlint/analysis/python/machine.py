@@ -299,6 +299,10 @@ class Machine(ABC):
         """Whether the unit may have a backward pass."""
         return Does.BACKWARD in self.cares_about
 
+    @property
+    def is_in_a_try(self) -> bool:
+        return any(frame.tries for frame in self.frames)
+
 
 class Libraries(Protocol):
     """What Python's semantics ask about values that are not Python's own. None leaves a case to Python."""

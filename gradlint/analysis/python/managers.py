@@ -45,7 +45,7 @@ def within(
     m: Machine, manager: Value, body: Callable[[Value], bool], site: tree.Node, before: Ambient
 ) -> bool:
     if isinstance(manager, Pending):
-        if generators.takes_part_in_training(m, manager):
+        if generators.yields_once(manager.code) or generators.takes_part_in_training(m, manager):
             return generators.around(m, manager, body)
         manager = manager.run_whole()
 

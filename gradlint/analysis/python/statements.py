@@ -66,6 +66,9 @@ def _if(m: Machine, node: tree.If) -> bool:
         m.note_assertion(node)
     if isinstance(test, bool):
         return run(m, node.then if test else node.otherwise)
+    if not (node.otherwise or m.is_in_a_try) and _only_raises(node.then):  # as most tests of arguments do
+        m.path |= test.if_false
+        return True
 
     def arm(assumptions: paths.Path, block: tree.Block, other: tree.Block) -> bool:
         m.path |= assumptions | m.libraries.assumed_in(m, block, other)
@@ -75,6 +78,10 @@ def _if(m: Machine, node: tree.If) -> bool:
         partial(arm, test.if_true, node.then, node.otherwise),
         partial(arm, test.if_false, node.otherwise, node.then),
     )
+
+
+def _only_raises(block: tree.Block) -> bool:
+    return isinstance(block[0], tree.Jump) and block[0].kind == "raise" if block else False
 
 
 def _jump(m: Machine, node: tree.Jump) -> bool:

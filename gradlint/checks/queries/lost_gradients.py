@@ -33,7 +33,7 @@ from gradlint.core.events import Certainty, CutKind, Site
 from gradlint.syntax import tree
 
 Blame = tuple[CutKind | None, Fault]  # None where no cut is to blame, but a forced `requires_grad`
-NEEDS = in_a_framework(Does.CUT | Does.FORWARD), Need(Does.SUM, Does.CUT | Does.LOSS)
+NEEDS = in_a_framework(Does.CUT | Does.FORWARD), Need(Does.SUM, Does.CUT | Does.REDUCE)
 
 
 def blamed_on(t: Training, kind: CutKind | None) -> Iterator[Fault]:
@@ -198,7 +198,7 @@ class LossReview:
 
     # One term
 
-    def _spine(self) -> Iterator[tuple[Node, bool]]:
+    def _spine(self, path: Path = paths.ANYWHERE) -> Iterator[tuple[Node, bool]]:
         """The nodes of which the loss is a weighted sum, and whether each must be a scalar."""
         is_scalar = not isinstance(self.mark, Returned) or self.mark.is_loss
         pending, seen = [(self.root, is_scalar)], {self.root}
@@ -206,7 +206,7 @@ class LossReview:
             yield node, is_scalar
             if node.cut or node.effect not in (*facts.LINEAR, "join", "leaf"):
                 continue
-            inputs = list(node.inputs)
+            inputs = [each for each in node.inputs if not paths.contradicts(path, each.path)]
             if node.effect == "scale":
                 inputs = [each for each in inputs if each.effect != "given" and self._learns(each)]
                 if len(inputs) > 1 or (node.name.startswith("div") and inputs != list(node.inputs[:1])):
@@ -224,7 +224,7 @@ class LossReview:
             if (is_scalar or _is_term(term)) and not self._learns(term)
         }
         live = {node for node, _ in spine if not node.cut and self._learns(node)} if terms else set()
-        if any(not live.isdisjoint(graph.values(term)) for term in terms):
+        if any(set(graph.values(term)) & live & dict(self._spine(term.path)).keys() for term in terms):
             return  # a straight-through estimate: one term gives the value, and another the gradient
         in_use = self._constants_in_use(live, set(terms)) if terms else set()
         for term, total in terms.items():
