@@ -26,26 +26,19 @@ from gradlint.lint.cache import digest
 from gradlint.lint.reading import Reader
 from gradlint.lint.tasks import Claim, Outcome, Setting, Task
 
-MOST_TEXT = 8_000_000  # past it, the index starts afresh to free its memory
-
 
 class Judging:
     def __init__(self, setting: Setting, announce: Callable[[Path | None], None]) -> None:
-        self._setting, self._announce = setting, announce
+        self._setting = setting
         self._project = setting.launches.project
         self._project.settings.teach()
         self._key = results.key_of(self._project.settings)
         self._reported = len(self._project.disk.answers)
-        self._start_afresh()
-
-    def _start_afresh(self) -> None:
-        self._reader = Reader(self._project, self._setting.cache, self._announce)
-        self._index = Index(self._setting.launches, self._reader.source)
+        self._reader = Reader(self._project, setting.cache, announce)
+        self._index = Index(setting.launches, self._reader.source)
         self._fingerprints: dict[tuple[Any, ...], str] = {}
 
     def perform(self, task: Task) -> Outcome:
-        if self._reader.size > MOST_TEXT:
-            self._start_afresh()
         self._reader.lethal = task.lethal
         self._reader.given = {} if task.chunks is None else {task.file: task.chunks}
         outcome = self._judge(task) if self._setting.is_program else self._recall_or_judge(task)

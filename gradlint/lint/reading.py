@@ -25,7 +25,6 @@ class Reader:
         self.given: dict[Path, list[Chunk]] = {}
         self.problems: dict[Path, list[Finding]] = {}
         self.lethal: dict[Path, str] = {}
-        self.size = 0  # of all that has been read
 
     def chunks(self, path: Path) -> list[Chunk]:
         """Raises `Unreadable`."""
@@ -57,7 +56,6 @@ class Reader:
 
     def _outlines(self, path: Path, chunks: list[Chunk]) -> list[Outline | tuple[int, str]]:
         slot, texts = f"outline {path}", [chunk.python for chunk in chunks]
-        self.size += sum(map(len, texts))
         if rows := texts and self._cache.get(slot, *texts):
             stored = map(json.loads, rows)
             return [

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 LONGEST_WORD = 200
 # Words that stand for syntax. No identifier or string is taken for one, since each has a space.
-RETURNS_A_SUM, OVERWRITES, COMPARES, COLLECTS = "return a + b", "a += b", "a == b", "self.a = [b]"
+RETURNS_A_SUM, OVERWRITES, COLLECTS = "return a + b", "a += b", "self.a = [b]"
 SUM, RESULT = "a + b", "the result"  # stand among variables, for where a value comes from and goes to
 QUOTE = "'"  # marks a string among the words, and sorts before any identifier
 SET, SET_FALSE = " =", " = False"  # follow the name of an attribute
@@ -238,10 +238,6 @@ class _Scan:
         if type(node.op) in (ast.Add, ast.Sub):
             self.names.append(SUM)
 
-    def Compare(self, node: ast.Compare, _: object) -> None:
-        if type(node.ops[0]) not in (ast.Is, ast.IsNot, ast.In, ast.NotIn):
-            self.words.append(COMPARES)
-
     def Global(self, node: ast.Global, _: object) -> None:
         self.outer.update(node.names)
 
@@ -250,20 +246,10 @@ class _Scan:
 
     YieldFrom = Yield
 
-    def If(self, node: Any, pending: list[Any]) -> bool:
-        """A comparison that is only tested makes no tensor."""
+    def If(self, *_: object) -> None:
         self.size += 1
-        tests = [node.test]
-        for test in tests:
-            if type(test) is ast.BoolOp:
-                tests += test.values
-            else:
-                pending += [test.left, *test.comparators] if type(test) is ast.Compare else [test]
-        for part in (getattr(node, "body", []), getattr(node, "orelse", [])):
-            pending += part if type(part) is list else [part]
-        return True
 
-    While = IfExp = Assert = If
+    While = For = With = If
 
     def Expr(self, node: ast.Expr, _: object) -> None:
         self.size += 1

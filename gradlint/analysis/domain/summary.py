@@ -42,6 +42,7 @@ ANYTHING = ~Does.NOTHING
 TRAINS = Does.BACKWARD | Does.STEP | Does.ZERO | Does.CLIP | Does.OPTIMIZE
 
 
+SETS_UP = Does.BUILD | Does.FREEZE | Does.OPTIMIZE | Does.CHECKPOINT | Does.EQUIP | Does.DEEPSPEED
 # These come to nothing in code that has no tensor.
 ON_TENSORS = (
     Does.CUT

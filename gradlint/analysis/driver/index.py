@@ -11,7 +11,8 @@ from functools import wraps
 from pathlib import Path as File
 from typing import Any, TypeVar, cast
 
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import SETS_UP, Does
+from gradlint.analysis.driver.resolver import Resolver
 from gradlint.analysis.driver.source import Piece, SourceFile
 from gradlint.analysis.driver.summaries import Summaries
 from gradlint.analysis.libraries import signs
@@ -22,7 +23,6 @@ from gradlint.syntax.outline import Imported
 
 Question = tuple[Any, ...]  # the name of a method, and its arguments
 Q = TypeVar("Q", bound=Callable[..., object])
-SETS_UP = Does.BUILD | Does.OPTIMIZE | Does.FREEZE | Does.DEEPSPEED
 
 
 def question(method: Q) -> Q:
@@ -47,7 +47,7 @@ class Index:
         self._sources: dict[File, SourceFile] = {}
         self._answers: dict[Question, object] = {}
         self.asked: set[Question] = set()
-        self._summaries = Summaries(self.source, self._project.find_module)
+        self._summaries = Summaries(Resolver(self.source, self._project.find_module))
 
     def source(self, path: File) -> SourceFile:
         """A folder stands for a package with no code of its own."""
@@ -70,8 +70,25 @@ class Index:
         return self.source(file).imported(name)
 
     @question
-    def starred(self, file: File) -> list[Imported]:
-        return self.source(file).imports.get("*", [])
+    def starred(self, file: File, name: str, script: File | None) -> list[File | str]:
+        """The files and libraries from which `import *` may bring the name, the likeliest first."""
+        found: list[File | str] = []
+        pending, seen = [file], {file}
+        for importer in pending:
+            for module, level, _ in reversed(self.source(importer).imports.get("*", [])):
+                path = (
+                    self.module(module, level, importer, script)
+                    if level or not facts.is_library(module)
+                    else None
+                )
+                if path and name in self.source(path).binders:
+                    return [*found, path]
+                if path and path not in seen:
+                    seen.add(path)
+                    pending.append(path)
+                elif not (path or level):
+                    found.append(module)
+        return found
 
     @question
     def needed_for(self, file: File, name: str, is_running: bool) -> list[Piece]:
@@ -129,6 +146,10 @@ class Index:
     @question
     def summary(self, file: File, name: str) -> Does:
         return self._summaries.of((self.source(file), name))
+
+    @question
+    def near_summary(self, file: File, name: str, calls: int) -> Does:
+        return self._summaries.near((self.source(file), name), calls)
 
     @question
     def own_summary(self, file: File, name: str) -> Does:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import groupby
 from pathlib import Path as File
 
@@ -21,9 +21,9 @@ class Piece:
     chunk: Chunk
     statement: Statement
 
-    @cached_property
+    @property
     def block(self) -> tree.Block:
-        return pieces.top_level(self.chunk, [self.statement])
+        return _parsed(self)
 
     @cached_property
     def words(self) -> frozenset[str]:
@@ -147,6 +147,11 @@ class SourceFile:
     def _has_code(self, name: str) -> bool:
         """Whether it is a variable or one of the file's definitions."""
         return name in self.binders and not self.imported(name)
+
+
+@lru_cache(maxsize=2_000)
+def _parsed(piece: Piece) -> tree.Block:
+    return pieces.top_level(piece.chunk, [piece.statement])
 
 
 def _heads(mentions: Mentions) -> list[str]:

@@ -2,154 +2,109 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from pathlib import Path as File
+from functools import cache
 
 from gradlint.analysis.domain.summary import ANYTHING, Does
-from gradlint.analysis.driver.source import SourceFile
+from gradlint.analysis.driver.resolver import Definition, Resolver
 from gradlint.analysis.libraries import signs
-from gradlint.core import facts
-from gradlint.syntax.outline import DISCARDED, Imported, Mentions
+from gradlint.syntax.outline import DISCARDED, Mentions
 
-Name = tuple[
-    SourceFile, str
-]  # "f", "C", "C.m", a variable; "" for the top level; "C.a=" for what `self.a` holds
-Target = Name | str  # or a library's qualified name
 # To use what an attribute holds is not to build it, nor to start its training.
 THROUGH_AN_ATTRIBUTE = ~(Does.BUILD | Does.FIT)
 
 
 class Summaries:
-    def __init__(
-        self,
-        source: Callable[[File], SourceFile],
-        find: Callable[[str, int, File], File | None],
-    ) -> None:
-        self._source, self._find = source, find
-        self._solved: dict[Name, Does] = {}
-        self._read: dict[Name, tuple[Does, list[Name]]] = {}
-        self._targets: dict[tuple[SourceFile, str], list[Target]] = {}
+    def __init__(self, names: Resolver) -> None:
+        self._names = names
+        self._direct = cache(self._scan)
+        self._code_of = cache(self._find_code)
+        self.near = cache(self._near)
+        self._solved: dict[Definition, Does] = {}
 
-    def own(self, name: Name) -> Does:
+    def own(self, definition: Definition) -> Does:
         """Without what it calls."""
-        return self._direct(name)[0]
+        return self._direct(definition)[0]
 
-    def of(self, name: Name) -> Does:
-        if name not in self._solved:
-            self._solve(name)
-        return self._solved[name]
+    def of(self, definition: Definition) -> Does:
+        if definition not in self._solved:
+            self._solve(definition)
+        return self._solved[definition]
 
-    def _solve(self, start: Name) -> None:
+    def _solve(self, start: Definition) -> None:
         """From callees to callers, until nothing changes. So recursion needs no care."""
-        callers: dict[Name, list[Name]] = {start: []}
+        callers: dict[Definition, list[Definition]] = {start: []}
         reached = [start]
-        for name in reached:
-            if name not in self._solved:
-                for callee in self._direct(name)[1]:
+        for each in reached:
+            if each not in self._solved:
+                for callee in self._direct(each)[1]:
                     if callee not in callers:
                         reached.append(callee)
-                    callers.setdefault(callee, []).append(name)
-        found = {name: self._solved[name] if name in self._solved else self.own(name) for name in reached}
+                    callers.setdefault(callee, []).append(each)
+        found = {
+            each: int(self._solved[each] if each in self._solved else self.own(each)) for each in reached
+        }
         while reached:
-            name = reached.pop()
-            passed = found[name] & THROUGH_AN_ATTRIBUTE if name[1].endswith("=") else found[name]
-            for caller in callers[name]:
-                if passed not in found[caller]:
+            callee = reached.pop()
+            passed = found[callee] & int(THROUGH_AN_ATTRIBUTE) if callee[1].endswith("=") else found[callee]
+            for caller in callers[callee]:
+                if passed & ~found[caller]:
                     found[caller] |= passed
                     reached.append(caller)
-        self._solved |= found
+        self._solved |= {each: Does(does) for each, does in found.items()}
 
-    def _direct(self, name: Name) -> tuple[Does, list[Name]]:
-        if name not in self._read:
-            self._read[name] = self._scan(*name)
-        return self._read[name]
+    def _near(self, definition: Definition, calls: int) -> Does:
+        """With only what is a few calls away. In a large library, all of it leads to almost everything."""
+        own, callees = self._direct(definition)
+        if not calls or definition[1] not in definition[0].functions:
+            return own
+        found = [own]
+        for callee in callees:
+            does = signs.union(self.near(each, calls - 1) for each in self._code_of(callee))
+            found.append(does & THROUGH_AN_ATTRIBUTE if callee[1].endswith("=") else does)
+        return signs.union(found)
 
-    def _scan(self, source: SourceFile, name: str) -> tuple[Does, list[Name]]:
-        if name:
-            code = [each for each in source.binders.get(name, ()) if name in each.statement.binds]
-        else:
-            code = [each for each in source.pieces if not source.can_wait(each)]
-        if any(each.statement.kind == "whole" for each in code):
-            return ANYTHING, []
-        every: list[Mentions] = [each.statement.mentions for each in code]
-        every += [each.mentions for each in source.functions.get(name, ())]
-        every += [source.attributes[name[:-1]]] if name.endswith("=") else []
-        methods = (each.name for piece in code for each in piece.statement.functions if "." in each.name)
-        callees: list[Name] = [(source, method) for method in methods] if name else []
-        signs_found = [signs.of_words([name.rpartition(".")[2]]) & Does.FORWARD]
-        for mentions in every:
-            signs_found += (signs.of_words(mentions.words), signs.of_texts(mentions.texts))
-            for dotted in mentions.names:
-                for target in self._resolve(source, dotted.removesuffix(DISCARDED)):
-                    if not isinstance(target, str):
-                        callees.append(target)
-                    else:
-                        signs_found.append(signs.of_name(target, dotted.endswith(DISCARDED)))
-            if mentions.members:
-                lineage = self._lineage((source, name.rpartition(".")[0]))
-                callees += [each for member in mentions.members for each in _members(lineage, member)]
-        return signs.union(signs_found), list(dict.fromkeys(callees))
-
-    def _lineage(self, cls: Name) -> list[Name]:
-        """The class, and its ancestors in the project."""
-        found = [cls]
+    def _find_code(self, definition: Definition) -> list[Definition]:
+        """What may run where it is used. For a class, that is making an object and calling it."""
+        found = [definition]
         for source, name in found:
-            for base in source.classes.get(name, ()):
-                found += [
-                    each
-                    for each in self._resolve(source, base)
-                    if not isinstance(each, str) and each not in found
-                ]
+            if name in source.classes or name.endswith("="):
+                for callee in self._direct((source, name))[1]:
+                    is_run = "." not in callee[1] or callee[1].endswith(("__", ".forward"))
+                    if callee not in found and (is_run or name not in source.classes):
+                        found.append(callee)
         return found
 
-    def _resolve(self, source: SourceFile, dotted: str) -> list[Target]:
-        """What a name may stand for in a file."""
-        if (source, dotted) not in self._targets:
-            self._targets[source, dotted] = list(self._sought(source, dotted.split("."), set())) or _unbound(
-                dotted
-            )
-        return self._targets[source, dotted]
-
-    def _sought(self, source: SourceFile, parts: list[str], seen: set[Name]) -> Iterator[Target]:
-        head, *rest = parts
-        if (source, head) in seen:
-            return
-        seen.add((source, head))
-        if head in source.binders and not source.imported(head):
-            yield source, head
-        for imported in source.imports.get(head, ()):
-            yield from self._imported(source, imported, rest, seen)
-        if head not in source.binders and head not in source.imports:
-            for module, level, _ in source.imports.get("*", ()):
-                yield from self._imported(source, (module, level, head), rest, seen)
-
-    def _imported(
-        self, importer: SourceFile, imported: Imported, rest: list[str], seen: set[Name]
-    ) -> Iterator[Target]:
-        module, level, name = imported
-        parts = [name, *rest] if name else rest
-        file = self._find(module, level, importer.path) if level or not facts.is_library(module) else None
-        if file is None and not level:
-            yield ".".join([module, *parts])
-        while file and parts:
-            source = self._source(file)
-            if found := list(self._sought(source, parts, seen)):
-                yield from found
-                if parts[0] in source.binders:
-                    return
-            file = self._find(parts[0], 1, source.path) if source.path.name == "__init__.py" else None
-            parts = parts[1:]
-
-
-def _members(lineage: list[Name], member: str) -> Iterator[Name]:
-    for source, cls in lineage:
-        if (name := f"{cls}.{member}") in source.functions:
-            yield source, name
-        if name in source.attributes:
-            yield source, f"{name}="
-
-
-def _unbound(dotted: str) -> list[Target]:
-    """A builtin, or a library's name in a fragment that leaves out its imports."""
-    head, dot, rest = dotted.partition(".")
-    return [(facts.unimported(head) or f"builtins.{head}") + dot + rest]
+    def _scan(self, definition: Definition) -> tuple[Does, list[Definition]]:
+        """Its own summary, and what it may call. To name a class is to call all its methods."""
+        source, name = definition
+        if name:
+            code = [each.statement for each in source.binders.get(name, ()) if name in each.statement.binds]
+        else:
+            code = [
+                each.statement
+                for each in source.pieces
+                if each.statement.kind not in ("import", "definition")
+            ]
+        if any(each.kind == "whole" for each in code):
+            return ANYTHING, []
+        every: list[Mentions] = [each.mentions for each in code]
+        every += [each.mentions for each in source.functions.get(name, ())]
+        if name.endswith("="):
+            every.append(source.attributes[name[:-1]])
+        owner, _, last = name.rpartition(".")
+        methods = [
+            each.name for statement in code for each in statement.functions if name and "." in each.name
+        ]
+        # Autograd calls a Function's `backward`, so what that does is not the doing of the class's user.
+        callees = [(source, each) for each in methods if not each.endswith(".backward")]
+        found = [signs.of_words([last]) & Does.FORWARD]
+        for mentions in every:
+            found += (signs.of_words(mentions.words), signs.of_texts(mentions.texts))
+            callees += self._names.members((source, owner), mentions.members)
+            for dotted in mentions.names:
+                for meaning in self._names.resolve(source, dotted.removesuffix(DISCARDED)):
+                    if isinstance(meaning, str):
+                        found.append(signs.of_name(meaning, dotted.endswith(DISCARDED)))
+                    else:
+                        callees.append(meaning)
+        return signs.union(found), list(dict.fromkeys(callees))

@@ -9,7 +9,7 @@ from pathlib import Path as File
 from typing import NamedTuple
 
 from gradlint.analysis.domain.history import History, Visits
-from gradlint.analysis.domain.summary import ANYTHING, ON_TENSORS, TRAINS, Does, may_train
+from gradlint.analysis.domain.summary import ANYTHING, ON_TENSORS, SETS_UP, TRAINS, Does, may_train
 from gradlint.analysis.domain.values import Class, Const, Func, Namespace, Obj, clock
 from gradlint.analysis.driver import lone_functions
 from gradlint.analysis.driver.index import Index
@@ -22,13 +22,9 @@ from gradlint.syntax import tree
 
 SCRIPT_STEPS = 12_000
 TRAINING_STEPS = 3_000  # for a function that trains
-OTHER_STEPS = 300
+NEAR = 2  # calls
+OTHER_STEPS = 150
 STEPS_PER_OWN_STATEMENT = 4  # so that a long unit has enough for its own loops
-
-
-SEEN_IN_A_CONSTRUCTOR = (
-    Does.BUILD | Does.FREEZE | Does.OPTIMIZE | Does.CHECKPOINT | Does.EQUIP | Does.DEEPSPEED
-)
 
 
 class Unit(NamedTuple):
@@ -75,6 +71,8 @@ class Judge:
 
     def _unit(self, name: str) -> Unit:
         own, does = self.index.own_summary(self.file, name), self.index.summary(self.file, name)
+        if name and not may_train(does):
+            does = self.index.near_summary(self.file, name, NEAR)
         around = signs.of_method_name(name.rpartition(".")[2]) if "." in name else Does.NOTHING
         return Unit(name, own | around, does | around | self._surroundings)
 
@@ -141,13 +139,10 @@ class Judge:
 
     def _instance(self, cls: Class, method: Func, units: list[Unit]) -> Obj:
         m, name = self.m, f"{units[0].name.rpartition('.')[0]}.__init__"
-        initialiser = cls.cells.get("__init__")
+        initialiser, concerns = cls.cells.get("__init__"), signs.union(map(self.concerns, units))
         trains = may_train(self.index.summary(self.file, name))
-        _allow(
-            m,
-            ANYTHING if trains else SEEN_IN_A_CONSTRUCTOR,
-            (initialiser if isinstance(initialiser, Func) else method).node,
-        )
+        cares_about = ANYTHING if trains else (concerns & SETS_UP) | Does.BUILD
+        _allow(m, cares_about, (initialiser if isinstance(initialiser, Func) else method).node)
         if any(Does.BACKWARD in each.own for each in units):
             m.limit = m.budget = max(m.budget, TRAINING_STEPS)
         holder = lone_functions.instance(m, cls, method.node)
@@ -170,8 +165,8 @@ class Judge:
         history.visits = {}
 
     def _cares(self, unit: Unit) -> Does:
-        """What can make a value other than it seems counts for every rule."""
-        return self.concerns(unit) | Does.GRAD_MODE | Does.FREEZE | Does.BUILD | Does.DEEPSPEED
+        concerns = self.concerns(unit)
+        return concerns | Does.GRAD_MODE if Does.CUT in concerns else concerns
 
 
 def key_of(function: tree.FunctionDef) -> str:

@@ -47,9 +47,9 @@ class LibraryCall:
         return bool(found.value) if isinstance(found, Const) else None
 
 
-Meaning = Callable[[Machine, LibraryCall], Value | None]  # None leaves the call unknown
-M = TypeVar("M", bound=Meaning)
-CALLS: dict[str, Meaning] = {}
+Effect = Callable[[Machine, LibraryCall], Value | None]  # None leaves the call unknown
+M = TypeVar("M", bound=Effect)
+CALLS: dict[str, Effect] = {}
 CONSTRUCTORS: dict[str, Callable[[Machine, LibraryCall], object]] = {}
 
 

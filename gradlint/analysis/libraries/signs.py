@@ -65,7 +65,6 @@ BY_WORD = {
     "deepspeed": Does.DEEPSPEED,
     outline.RETURNS_A_SUM: Does.SUM,
     outline.OVERWRITES: Does.OVERWRITE,
-    outline.COMPARES: Does.CUT,
     outline.COLLECTS: Does.COLLECT,
 }
 BY_BUILTIN = {"float": Does.CUT, "int": Does.CUT}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradlint.analysis.domain.values import Class, Func, Manager, Pending, Ref, Scope, Value, options
-from gradlint.analysis.python import calls, decorators
+from gradlint.analysis.python import calls, decorators, following
 from gradlint.analysis.python.machine import Arguments, Frame, Machine
 from gradlint.syntax import tree
 
@@ -49,6 +49,11 @@ def _decorate(m: Machine, function: Value, source: tree.Node) -> Value:
     if isinstance(source, tree.Attribute) and source.name in ("setter", "deleter"):
         getter = m.evaluate(source.value)
         return getter if isinstance(getter, Func) else function
+    called = source.function if isinstance(source, tree.Call) else source
+    if isinstance(called, tree.Name) and _takes_only_settings(source):
+        named = m.deferred(called)
+        if isinstance(named, Func) and following.leaves_gradients_alone(m, named):
+            return function
     decorator = m.deferred(source)
     if (
         isinstance(decorator, Class)
@@ -69,6 +74,11 @@ def _decorate(m: Machine, function: Value, source: tree.Node) -> Value:
         wrapped = m.call(decorator, Arguments(source, [function]))
         return wrapped if isinstance(wrapped, Func) else function
     return function
+
+
+def _takes_only_settings(decorator: tree.Node) -> bool:
+    given = [*decorator.positional, *decorator.keywords] if isinstance(decorator, tree.Call) else []
+    return not any(isinstance(each, (tree.Attribute, tree.FunctionDef)) for each in tree.descend(given))
 
 
 def _class(m: Machine, node: tree.ClassDef) -> Class:

@@ -6,13 +6,28 @@ gradients is followed while the budget lasts.
 
 from __future__ import annotations
 
-from gradlint.analysis.domain.structure import flattened
+from gradlint.analysis.domain.structure import carried, flattened
 from gradlint.analysis.domain.summary import ANYTHING, ON_TENSORS, TRAINS, Does
-from gradlint.analysis.domain.values import Class, Cond, Const, Func, Graph, Obj, Ref, Source, Tensor, Value
+from gradlint.analysis.domain.values import (
+    Class,
+    Func,
+    Grad,
+    Graph,
+    Manager,
+    Node,
+    Obj,
+    Param,
+    Partial,
+    Pending,
+    Probe,
+    Source,
+    Tensor,
+    Value,
+)
 from gradlint.analysis.python.machine import Arguments, Machine
 
 DEEPEST = 30
-SHORT = 6  # statements; following is then as quick, and tells more
+SHORT = 6  # statements
 HELPER_STEPS, MODEL_STEPS = 100, 1_000
 RESERVE = 400  # statements for a call that trains, when its caller has none left
 
@@ -33,7 +48,7 @@ def limit_for(m: Machine, function: Func, args: Arguments) -> int | None:
     is_wrapper = recurs and any(each.kind == "*" for each in node.parameters)  # one may wrap many functions
     if recurs > 2 * is_wrapper or len(m.frames) > DEEPEST:
         return None
-    if node.later and node.later.outline.size > SHORT and not _bears_on_gradients(m, function, args):
+    if node.later and not _is_short(m, function, args) and not _bears_on_gradients(m, function, args):
         return None
     visits = m.history.visits.get(node)
     if (
@@ -55,6 +70,12 @@ def limit_for(m: Machine, function: Func, args: Arguments) -> int | None:
     return None
 
 
+def _is_short(m: Machine, function: Func, args: Arguments) -> bool:
+    """Then following is as quick, and tells more. But a library's many small helpers add up."""
+    later, is_own = function.node.later, function.scope.module.file == m.frames[0].scope.module.file
+    return bool(later and later.outline.size <= SHORT and (m.is_training or is_own or carried(args.values)))
+
+
 def _budget(does: Does) -> float:
     """For all the calls of one function in one unit."""
     if does & (TRAINS | Does.FREEZE | Does.READ_GRAD):
@@ -63,8 +84,12 @@ def _budget(does: Does) -> float:
 
 
 def _bears_on_gradients(m: Machine, function: Func, args: Arguments) -> bool:
-    does, receiver = summary(m, function) & m.cares_about, function.receiver
-    if does & ~ON_TENSORS or function.node.name == "__init__" or function.node.is_generator:
+    does, receiver = _concerns(m, function), function.receiver
+    if (
+        does & ~ON_TENSORS
+        or (m.is_training and function.node.name == "__init__")
+        or function.node.is_generator
+    ):
         return True
     if isinstance(receiver, Obj) and receiver.cls and receiver.cls is not function.owner:
         overrides = (
@@ -85,24 +110,47 @@ def _bears_on_gradients(m: Machine, function: Func, args: Arguments) -> bool:
 
 def _matters(m: Machine, value: Value, does: Does) -> bool:
     """Whether code that works only on what it is given may do something with this value."""
+    works_on_tensors = bool(does & (Does.CUT | Does.REDUCE))
     match value:
-        case Const() | Cond() | Ref():
-            return False
         case Func():
-            return not value.node.later or bool(summary(m, value) & m.cares_about)
-        case Obj(cls=Class() as cls) | (Class() as cls) if (
-            m.code.summary(cls.file, cls.node.name) & m.cares_about & ~ON_TENSORS
-        ):
+            return not value.node.later or bool(_concerns(m, value))
+        case Param() | Grad() | Manager() | Partial() | Pending() | Probe():
             return True
-        case Class():
-            return False
-        case Obj(node=None, is_module=False):
-            is_settings = value.graph is Graph.NONE
-            return not is_settings and (value.source is Source.BUILT or bool(does & (Does.CUT | Does.REDUCE)))
-        case Obj() | Tensor():
+        case Tensor() | Obj(node=Node()) | Obj(is_module=True):
+            return m.is_training or bool(does & ON_TENSORS) or bool(getattr(value, "cuts", ()))
+        case Obj(cls=Class() as cls) | (Class() as cls) if m.is_training:
             return (
-                m.is_training
-                or bool(does & (Does.CUT | Does.REDUCE | Does.OVERWRITE))
-                or bool(getattr(value, "cuts", ()))
+                bool(m.code.summary(cls.file, cls.node.name) & ~ON_TENSORS)
+                or works_on_tensors
+                or _holds_state(value)
             )
-    return True
+        case Obj(graph=Graph.UNKNOWN):
+            return works_on_tensors or (m.is_training and value.source is Source.BUILT)
+    return False
+
+
+def _holds_state(value: Value) -> bool:
+    held = flattened(value.attrs.values()) if isinstance(value, Obj) else ()
+    return any(
+        isinstance(each, (Func, Tensor)) or getattr(each, "source", None) is Source.BUILT for each in held
+    )
+
+
+def _concerns(m: Machine, function: Func) -> Does:
+    """What it does of what the unit cares about. Where nothing trains, only what it does nearby counts."""
+    later, file = function.node.later, function.scope.module.file
+    if m.is_training or not later:
+        return summary(m, function) & m.cares_about
+    is_inherited = function.receiver is not None and function.receiver is m.frame.receiver
+    calls = 2 if file == m.frames[0].scope.module.file else 0 if is_inherited else 1
+    return m.code.near_summary(file, later.outline.name, calls) & m.cares_about
+
+
+def leaves_gradients_alone(m: Machine, decorator: Func) -> bool:
+    """Whether a decorator from another file can be left out, as one that documents, warns or times."""
+    later, file = decorator.node.later, decorator.scope.module.file
+    if not later or file == m.frame.scope.module.file:
+        return False
+    return not m.code.near_summary(file, later.outline.name, 1) & (
+        TRAINS | Does.GRAD_MODE | Does.FREEZE
+    ) and Does.CUT not in m.code.own_summary(file, later.outline.name)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import builtins
 from pathlib import Path as File
 
 from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.history import History
 from gradlint.analysis.domain.marks import HandedOver
+from gradlint.analysis.domain.summary import SETS_UP
 from gradlint.analysis.domain.values import Ambient, Const, Mark, Namespace, Ref, Value, unknown
 from gradlint.analysis.python.machine import Frame, Machine
 from gradlint.syntax import tree
@@ -44,7 +46,7 @@ def global_name(
             cells[name] = _imported(m, imported, module, site)
         else:
             _define_aside(m, module, name)
-    return cells.get(name) or (_starred(m, module, name, site, set()) if is_starred else None)
+    return cells.get(name) or (_starred(m, module, name, site) if is_starred else None)
 
 
 def load(m: Machine, path: File) -> Namespace:
@@ -64,6 +66,7 @@ def define(m: Machine, module: Namespace, name: str) -> None:
     if not due:
         return
     before = m.frames, m.steps, m.limit, m.repeats, m.last_return, m.path, m.ambient
+    cares_about, m.cares_about = m.cares_about, SETS_UP
     with m.state.permanently():
         m.frames, m.steps, m.limit, m.repeats = [], 0, STEPS_PER_IMPORT, 1
         m.path, m.ambient = paths.ANYWHERE, Ambient()
@@ -73,6 +76,7 @@ def define(m: Machine, module: Namespace, name: str) -> None:
                     m.run(each.block)
         finally:
             m.frames, m.steps, m.limit, m.repeats, m.last_return, m.path, m.ambient = before
+            m.cares_about = cares_about
 
 
 def _define_aside(m: Machine, module: Namespace, name: str) -> None:
@@ -95,15 +99,17 @@ def _imported(m: Machine, imported: Imported, importer: Namespace, site: tree.No
     return member(m, found, name, site) if isinstance(found, Namespace) else m.read(found, name, site)
 
 
-def _starred(m: Machine, module: Namespace, name: str, site: tree.Node, seen: set[Namespace]) -> Value | None:
-    seen.add(module)
-    listed = (_module(m, source, level, module) for source, level, _ in m.code.starred(module.file))
-    for source in reversed([*listed, *module.starred]):
-        if isinstance(source, Namespace) and source not in seen:
-            found = global_name(m, source, name, site, is_starred=False)
-            if found := found or _starred(m, source, name, site, seen):
-                return found
-        elif isinstance(source, Ref) and name[0].isupper() and m.libraries.describes(f"{source.name}.{name}"):
+def _starred(m: Machine, module: Namespace, name: str, site: tree.Node) -> Value | None:
+    if hasattr(builtins, name) or name.startswith("__"):
+        return None
+    listed = (
+        Ref(each) if isinstance(each, str) else load(m, each)
+        for each in m.code.starred(module.file, name, m.script)
+    )
+    for source in (*reversed(module.starred), *listed):
+        if isinstance(source, Namespace) and (found := global_name(m, source, name, site, is_starred=False)):
+            return found
+        if isinstance(source, Ref) and name[0].isupper() and m.libraries.describes(f"{source.name}.{name}"):
             return Ref(f"{source.name}.{name}")
     return None
 

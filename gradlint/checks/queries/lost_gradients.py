@@ -33,7 +33,11 @@ from gradlint.core.events import Certainty, CutKind, Site
 from gradlint.syntax import tree
 
 Blame = tuple[CutKind | None, Fault]  # None where no cut is to blame, but a forced `requires_grad`
-NEEDS = in_a_framework(Does.CUT | Does.FORWARD), Need(Does.SUM, Does.CUT | Does.REDUCE)
+NEEDS = (
+    in_a_framework(Does.CUT | Does.FORWARD),
+    Need(Does.SUM | Does.CUT, Does.REDUCE),
+    Need(Does.SUM | Does.REDUCE, Does.CUT),
+)
 
 
 def blamed_on(t: Training, kind: CutKind | None) -> Iterator[Fault]:
