@@ -10,7 +10,7 @@ from gradlint.analysis.domain.code import Code
 from gradlint.analysis.domain.history import History
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import RanEarly
-from gradlint.analysis.driver.units import Unit
+from gradlint.analysis.driver.index import Unit
 from gradlint.checks.faults import UNSETTLED, Fault
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import CHECKS

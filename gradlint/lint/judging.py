@@ -13,8 +13,8 @@ from gradlint import checks
 from gradlint.analysis.domain.history import History
 from gradlint.analysis.domain.marks import BackwardPass, By, Trainable
 from gradlint.analysis.domain.summary import ANYTHING
-from gradlint.analysis.driver.index import Index
-from gradlint.analysis.driver.units import Judge, Unit, key_of
+from gradlint.analysis.driver.index import Index, Unit
+from gradlint.analysis.driver.units import Judge, key_of
 from gradlint.analysis.libraries.semantics import LibrarySemantics
 from gradlint.analysis.python.interpreter import Interpreter
 from gradlint.checks.faults import UNSETTLED, Fault
@@ -32,6 +32,7 @@ class Judging:
         self._setting = setting
         self._project = setting.launches.project
         self._project.settings.teach()
+        self._has_run = False  # a unit of the last task
         self._key = results.key_of(self._project.settings)
         self._reported = len(self._project.disk.answers)
         self._reader = Reader(self._project, setting.cache, announce)
@@ -68,7 +69,7 @@ class Judging:
                     kept, [(tuple(name), actions) for name, actions in followed], [*map(Path, imports)]
                 )
         outcome = self._judge(task)
-        if not outcome.has_failed:
+        if self._has_run and not outcome.has_failed:  # else it is as quick to work out again
             placed = {Path(span.filename) for claim in outcome.claims for span in claim.finding.spans}
             questions = self._index.asked | {("content", file) for file in placed}
             asked = [[*each, self._fingerprint(each)] for each in questions]
@@ -87,9 +88,10 @@ class Judging:
 
     def _judge(self, task: Task) -> Outcome:
         index, outcome, found = self._index, Outcome(), list[tuple[Fault, Unit]]()
-        index.asked = set()
+        index.asked, self._has_run = set(), False
 
         def review(history: History, unit: Unit) -> None:
+            self._has_run = True
             faults = checks.review(history, index, task.file, task.script)
             found.extend((fault, unit) for fault in faults)
             if self._setting.is_program:

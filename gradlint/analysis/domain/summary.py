@@ -37,6 +37,9 @@ class Does(IntFlag):
     DISTRIBUTE = auto()  # it wraps a model, or calls a collective
     RANK = auto()  # it asks which one it is on
 
+    def __repr__(self) -> str:
+        return f"Does({self:d})"
+
 
 ANYTHING = ~Does.NOTHING
 TRAINS = Does.BACKWARD | Does.STEP | Does.ZERO | Does.CLIP | Does.OPTIMIZE

@@ -9,9 +9,9 @@ import re
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path as File
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
-from gradlint.analysis.domain.summary import SETS_UP, Does
+from gradlint.analysis.domain.summary import SETS_UP, Does, may_train
 from gradlint.analysis.driver.resolver import Resolver
 from gradlint.analysis.driver.source import Piece, SourceFile
 from gradlint.analysis.driver.summaries import Summaries
@@ -23,6 +23,17 @@ from gradlint.syntax.outline import Imported
 
 Question = tuple[Any, ...]  # the name of a method, and its arguments
 Q = TypeVar("Q", bound=Callable[..., object])
+
+
+NEAR = 2  # calls
+
+
+class Unit(NamedTuple):
+    """A top level or a function, as it is known before it runs."""
+
+    name: str  # empty for a top level
+    own: Does  # by its own code
+    does: Does  # with what it calls
 
 
 def question(method: Q) -> Q:
@@ -177,3 +188,16 @@ class Index:
         sources = map(self.source, self.all_imports(file, script))
         every = ((source, f"{cls}.{name}") for source in sources for cls in source.classes)
         return signs.union(self._summaries.of(each) for each in every if each[1] in each[0].functions)
+
+    @question
+    def units(self, file: File) -> dict[str, Unit]:
+        """A function that trains nothing is judged only with the code near it."""
+        source, found = self.source(file), {}
+        for name in ("", *source.functions):
+            own, does = self._summaries.own((source, name)), self._summaries.of((source, name))
+            if name and does != own and not may_train(does):
+                does = self._summaries.near((source, name), NEAR)
+            if "." in name and (around := signs.of_method_name(name.rpartition(".")[2])):
+                own, does = own | around, does | around
+            found[name] = Unit(name, own, does)
+        return found

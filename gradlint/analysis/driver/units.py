@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path as File
-from typing import NamedTuple
 
 from gradlint.analysis.domain.history import History, Visits
 from gradlint.analysis.domain.summary import ANYTHING, ON_TENSORS, SETS_UP, TRAINS, Does, may_train
 from gradlint.analysis.domain.values import Class, Const, Func, Namespace, Obj, clock
 from gradlint.analysis.driver import lone_functions
-from gradlint.analysis.driver.index import Index
+from gradlint.analysis.driver.index import Index, Unit
 from gradlint.analysis.driver.source import SourceFile
 from gradlint.analysis.libraries import signs, zero_stage
 from gradlint.analysis.python import imports
@@ -22,17 +21,9 @@ from gradlint.syntax import tree
 
 SCRIPT_STEPS = 12_000
 TRAINING_STEPS = 3_000  # for a function that trains
-NEAR = 2  # calls
+HAS_WEIGHTS = Does.WEIGHTS | Does.BUILD | Does.TRAINER
 OTHER_STEPS = 150
 STEPS_PER_OWN_STATEMENT = 4  # so that a long unit has enough for its own loops
-
-
-class Unit(NamedTuple):
-    """What is known of one before it runs."""
-
-    name: str  # empty for a top level
-    own: Does  # by its own code
-    does: Does  # with all that it calls
 
 
 @dataclass
@@ -70,11 +61,8 @@ class Judge:
                 self._attempt(partial(self._alone, group))
 
     def _unit(self, name: str) -> Unit:
-        own, does = self.index.own_summary(self.file, name), self.index.summary(self.file, name)
-        if name and not may_train(does):
-            does = self.index.near_summary(self.file, name, NEAR)
-        around = signs.of_method_name(name.rpartition(".")[2]) if "." in name else Does.NOTHING
-        return Unit(name, own | around, does | around | self._surroundings)
+        unit = self.index.units(self.file)[name]
+        return unit._replace(does=unit.does | self._surroundings) if unit.does & HAS_WEIGHTS else unit
 
     def _unit_of(self, function: Func) -> Unit:
         node = function.node

@@ -111,7 +111,7 @@ def _by_bare_name() -> dict[str, Does]:
     for fact in facts.every():
         if does := BY_EFFECT.get(fact.effect, Does.NOTHING) & ~Does.TRAINER:
             ends = (name.replace("*", "").split(".")[-2:] for name in fact.calls)
-            called = (last for owner, last in ends if "_" in last or not (owner + last).islower())
+            called = (last for owner, last in ends if last.islower() and ("_" in last or not owner.islower()))
             called = (name for name in called if not name.startswith("from_"))  # these are called on a class
             attributes = [] if fact.calls and Does.RANK not in does else fact.attributes
             for name in (*fact.methods, *fact.operations, *attributes, *called):

@@ -28,7 +28,7 @@ from gradlint.analysis.python.machine import Arguments, Machine
 
 DEEPEST = 30
 SHORT = 6  # statements
-HELPER_STEPS, MODEL_STEPS = 100, 1_000
+HELPER_STEPS, MODEL_STEPS = 60, 1_000
 RESERVE = 400  # statements for a call that trains, when its caller has none left
 
 
@@ -55,7 +55,7 @@ def limit_for(m: Machine, function: Func, args: Arguments) -> int | None:
         node.later
         and visits
         and visits.steps > HELPER_STEPS
-        and visits.steps > _budget(visits.did | summary(m, function))
+        and visits.steps > _budget(visits.did | summary(m, function) & ~(Does.LAYERS | Does.FREEZE))
     ):
         return None
     left = m.limit - m.steps
@@ -80,7 +80,7 @@ def _budget(does: Does) -> float:
     """For all the calls of one function in one unit."""
     if does & (TRAINS | Does.FREEZE | Does.READ_GRAD):
         return float("inf")
-    return MODEL_STEPS if does & (Does.LAYERS | Does.LOSS | Does.GRAD_MODE) else HELPER_STEPS
+    return MODEL_STEPS if does & (Does.LAYERS | Does.LOSS) else HELPER_STEPS
 
 
 def _bears_on_gradients(m: Machine, function: Func, args: Arguments) -> bool:

@@ -241,6 +241,8 @@ class LossReview:
                 is_guess = isinstance(self.mark, Returned) and not self._is_a_loss(
                     self.mark, total, culprits[0]
                 )
+                if is_guess and not _is_computed(culprits[0]):
+                    continue
                 certainty = UNSETTLED if is_guess else SOMETIMES
                 yield self._blame("term", culprits, certainty, (total.site, "added to the loss here"))
 
@@ -270,11 +272,10 @@ class LossReview:
         if not (cut.cut and cut.cut.kind is CutKind.DETACH and any(map(_is_term, cut.inputs))):
             return False
         effects = {each.effect for each in graph.behind(total)}
-        is_computed = any(each.effect == "compute" for each in graph.attached(*cut.inputs))  # unlike a count
         return (
             returned.is_hook
             or "loss" in effects
-            or (is_computed and all(map(_is_term, map(_without_factors, total.inputs))))
+            or (_is_computed(cut) and all(map(_is_term, map(_without_factors, total.inputs))))
         )
 
     def _may_be_optimized(self, node: Node) -> bool:
@@ -394,6 +395,11 @@ class LossReview:
         ]
         steps = [*switch, *others[: 2 - len(switch)], *way, (self.mark.site, self.mark.says)]
         return cut.kind, fault(message, first.site, paths.weakest(certainty, cut.certainty), *steps, **words)
+
+
+def _is_computed(cut: Node) -> bool:
+    """Whether what is cut is more than a count, or a sum of what was given."""
+    return any(each.effect in ("compute", "layer", "loss") for each in (cut, *graph.attached(*cut.inputs)))
 
 
 def _is_setting(claim: object) -> bool:
