@@ -113,7 +113,8 @@ def _statements(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
         case cst.If():
             yield node
             yield from _statements(node.body)
-            yield from _statements(node.orelse) if node.orelse else ()
+            if node.orelse:
+                yield from _statements(node.orelse)
         case cst.Else() | cst.With():
             yield from _statements(node.body)
         case _:

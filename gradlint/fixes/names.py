@@ -70,8 +70,10 @@ def _targets(node: cst.CSTNode) -> set[str]:
 
 def _earlier_cells(code: Code) -> Iterator[cst.CSTNode]:
     """A cell that writes a file shares no names with the others."""
+    if code.chunk.writes:
+        return
     chunks = code.file.chunks
-    for chunk in () if code.chunk.writes else chunks[: chunks.index(code.chunk)]:
+    for chunk in chunks[: chunks.index(code.chunk)]:
         if "import" in chunk.python and not chunk.writes:
             try:
                 yield from code.file.code(chunk).module.body
@@ -81,7 +83,9 @@ def _earlier_cells(code: Code) -> Iterator[cst.CSTNode]:
 
 def _imports(statement: cst.CSTNode) -> Iterator[tuple[str, str]]:
     """Each name that a statement imports, and what it stands for."""
-    for each in statement.body if isinstance(statement, cst.SimpleStatementLine) else ():
+    if not isinstance(statement, cst.SimpleStatementLine):
+        return
+    for each in statement.body:
         if isinstance(each, cst.Import):
             for alias in each.names:
                 package = alias.evaluated_name.partition(".")[0]

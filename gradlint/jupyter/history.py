@@ -64,11 +64,13 @@ class RunCell:
     @cached_property
     def names(self) -> tuple[set[str], set[str]]:
         """The variables that it needs from earlier cells, and those that it sets other than by import."""
+        if not self.code:
+            return set(), set()
         needs: set[str] = set()
         sets: set[str] = set()
         imports: set[str] = set()
         previous = ""
-        for each in dis.get_instructions(self.code) if self.code else ():
+        for each in dis.get_instructions(self.code):
             if each.opname == "STORE_NAME":
                 (imports if previous.startswith("IMPORT") else sets).add(each.argval)
             elif each.opname == "LOAD_NAME" and each.argval not in sets | imports:

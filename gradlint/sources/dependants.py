@@ -85,8 +85,10 @@ def dependants(project: Project, files: Iterable[Path]) -> set[Path]:
     """
     found = set(files)
     others = [path for path in project.files if is_code(path) and path not in found]
+    if not others:
+        return set(filter(is_code, found))
     texts: list[Text] = []
-    for path in [*filter(is_code, found), *others] if others else ():
+    for path in [*filter(is_code, found), *others]:
         with suppress(Unreadable):
             texts.append(Text(path, project.disk.read(path).decode(errors="replace")))
     configs = [path.name for path in found if is_config(path)]

@@ -167,10 +167,12 @@ class Launches:
             if is_open and not self._is_noted(command, path):
                 cause = f"the DeepSpeed configuration for {script.name} was not found, or names no stage"
                 self._note(path, cause, here)
+            files = {path}
             if zero:
                 zero = replace(zero, why=(Step(here, "launched under DeepSpeed here"), *zero.why))
+                files.update(Path(step.site.span().filename) for step in zero.why)
             self.by_script.setdefault(script, []).append(zero)
-            for file in {path, *(Path(step.site.span().filename) for step in (zero.why if zero else ()))}:
+            for file in files:
                 self.by_file.setdefault(file, set()).add(script)
 
     def _scripts(self, command: shell.Command, path: Path) -> Iterator[Path]:

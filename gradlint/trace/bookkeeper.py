@@ -147,8 +147,9 @@ class Bookkeeper(Watcher):
             if is_new and (latest.reached is None or latest.reached & step.book.bits):
                 step.book.pending.setdefault(latest, 1)
         step.book.is_scheduled = any("initial_lr" in group for group in step.optimizer.param_groups)
-        for done in step.book.pending if step.book.is_kept else ():
-            done.applied.add(step.book)
+        if step.book.is_kept:
+            for done in step.book.pending:
+                done.applied.add(step.book)
         pairs = zip(step.parameters, step.gradients, strict=True)
         fed = [gradient is not None and parameter.requires_grad for parameter, gradient in pairs]
         if self.run.has_replicas:

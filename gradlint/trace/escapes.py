@@ -40,15 +40,17 @@ class Escapes:
 
     def note(self, tag: Tag, value: object) -> None:
         cuts, uses = [cut for cut in tag.nearest if cut.upstream], {}
-        for frame in self._users() if cuts else ():
+        if not cuts:
+            return
+        for frame in self._users():
             uses[id(frame.f_code)], is_handed_on = _follow(frame.f_code, frame.f_lasti)
             if not is_handed_on:
                 break
         for cut in cuts:
             cut.escaped = True
-            earlier = self.latest.pop(cut, None)
-            for code, offsets in earlier.uses.items() if earlier else ():
-                uses[code] = offsets | uses.get(code, frozenset())
+            if earlier := self.latest.pop(cut, None):
+                for code, offsets in earlier.uses.items():
+                    uses[code] = offsets | uses.get(code, frozenset())
             self.latest[cut] = Escape(
                 float(value) if isinstance(value, float | int) else 0.0, tag.stems, uses
             )

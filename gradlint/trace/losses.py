@@ -35,8 +35,10 @@ class LossKeeper(Watcher):
                 self._forced = self.ledger.bit(leaf), call.at
 
     def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
+        if not self.run.is_deep:
+            return
         provenance = self.run.provenance
-        for root in roots if self.run.is_deep else ():
+        for root in roots:
             loss, operand = self.run.losses[done], provenance.operand(root)
             tag, whole = operand.tag, provenance.sums.whole(operand, done.span)
             terms = tag.terms or (whole if operand.alive else Term(whole.span, 0, tag.nearest),)

@@ -167,8 +167,9 @@ class Mode(Observer):
             self.run.provenance.record(call)
         for observe in self._on_call:
             observe(call)
-        for observe in self._on_write if writes and operands and not raised else ():
-            observe(call)
+        if writes and operands and not raised:
+            for observe in self._on_write:
+                observe(call)
 
     def unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run a function of torch's whose many calls would tell nothing new."""

@@ -58,7 +58,9 @@ class Provenance:
             return False
         if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
             return False
-        for each in tensors_in((*args, *kwargs.values())) if self.tags.rows else ():
+        if not self.tags.rows:
+            return True
+        for each in tensors_in((*args, *kwargs.values())):
             is_plain = type(each) is Parameter or type(each) is torch.Tensor
             if not is_plain or self.tags.get(each) or not each.dim():  # a scalar may have its base's tag
                 return False
@@ -78,8 +80,9 @@ class Provenance:
             operands = operands[:1]
         outputs = [operands[0].tensor] if name in ("__setitem__", "requires_grad=") else call.outputs
         if not operands:
-            for output in outputs if name in ENTERS_TORCH and call.args else ():
-                self._set(output, self.escapes.tag(call.args[0]), is_new=True)
+            if name in ENTERS_TORCH and call.args:
+                for output in outputs:
+                    self._set(output, self.escapes.tag(call.args[0]), is_new=True)
             return
         is_alive = any(operand.alive for operand in operands)
         if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():

@@ -39,8 +39,9 @@ class Sums:
         for tag in dead:
             # A constant made of what also feeds the live side belongs to it, as a teacher's entropy does.
             cuts = frozenset(cut for cut in tag.nearest if not (cut in tag.floats and cut in fed))
-            for cut in cuts if is_scalar and tag.witness is None else ():
-                cut.is_constant = True
+            if is_scalar and tag.witness is None:
+                for cut in cuts:
+                    cut.is_constant = True
             # A target or an old log-probability is subtracted too, but comes from a forward pass of its own.
             is_own = (
                 bool(tag.stems) if effect == "subtract" else all(c.kind is not CutKind.GENERATE for c in cuts)

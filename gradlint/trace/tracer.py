@@ -210,8 +210,9 @@ class Tracer:
         if not self.run.in_backward:
             self._reached = 0
             self._tell("before_backward", roots)
-        for root in roots if self.run.is_deep else ():
-            self._reached |= self.run.provenance.reach.of_loss(root)
+        if self.run.is_deep:
+            for root in roots:
+                self._reached |= self.run.provenance.reach.of_loss(root)
         given = intercept.tensors_inside(list(inputs) if isinstance(inputs, Iterator) else inputs)
         if named := {self.run.ledger.bit(each) for each in given if each.is_leaf}:
             self._reached &= sum(named)  # no other leaf gets a gradient

@@ -85,6 +85,8 @@ class Adapters(Watcher):
 
 def _bypassed(root: Module, models: Models) -> Iterator[tuple[str, Module]]:
     for path, parent in tree.named_modules(root):
-        for name in models.bypassed_by(type(parent)) if models.was_called(parent) else ():
+        if not models.was_called(parent):
+            continue
+        for name in models.bypassed_by(type(parent)):
             if not models.was_called(child := getattr(parent, name)):
                 yield f"{path}.{name}".lstrip("."), child

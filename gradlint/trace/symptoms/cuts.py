@@ -64,8 +64,9 @@ class Cuts(Watcher):
     def conclude(self) -> None:
         self._starved()
         for done, loss in self.run.losses.items():
-            for term in loss.terms if done.reached else ():
-                self._term(term, loss, done)
+            if done.reached:
+                for term in loss.terms:
+                    self._term(term, loss, done)
             if loss.forced_at:
                 self._forced(loss.forced_at, done)
         for cut in self.run.provenance.cuts.values():
@@ -77,9 +78,11 @@ class Cuts(Watcher):
             e for e in self.ledger.entries if e.trainable and e.steps and not (e.is_sharded or e.by_hand)
         )
         left = {e for e in stepped if not e.has_gradient or e.has_stopped} - self.log.explained
+        if not left:
+            return
         # A GAN's generator is cut off from its critic's loss on purpose, so its own loss comes first.
         passes = sorted(self.run.losses, key=lambda done: not done.next or left.isdisjoint(done.next.entries))
-        for done in passes if left else ():
+        for done in passes:
             loss = self.run.losses[done]
             for cut in _gravest_first(loss.cuts):
                 behind = [e for e in self.ledger.among(cut.upstream) if e in left]

@@ -86,12 +86,13 @@ class Freezes(Watcher):
         for entry in self.ledger.entries:
             if entry.frozen and not entry.trainable and entry not in self.log.explained:
                 by_line[entry.frozen.span].append(entry)
-        for span, entries in by_line.items() if self.run.trace.backward_passes else ():
-            idle = [entry for entry in entries if not entry.has_gradient]
-            self._by_adapters(span, [e for e in idle if e.frozen and e.frozen.by_adapters])
-            if idle:
-                evidence = f"{named(idle)} were frozen here, and never got a gradient"
-                self.log.note("GL704", Weight.SYMPTOM, evidence, span)
+        if self.run.trace.backward_passes:
+            for span, entries in by_line.items():
+                idle = [entry for entry in entries if not entry.has_gradient]
+                self._by_adapters(span, [e for e in idle if e.frozen and e.frozen.by_adapters])
+                if idle:
+                    evidence = f"{named(idle)} were frozen here, and never got a gradient"
+                    self.log.note("GL704", Weight.SYMPTOM, evidence, span)
         self._head()
 
     def _by_adapters(self, span: Span, idle: list[Entry]) -> None:

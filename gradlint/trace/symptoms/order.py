@@ -120,7 +120,9 @@ class Order(Watcher):
 
     def conclude(self) -> None:
         self._no_backward()
-        for book in self.ledger.books if not self.run.by_deepspeed else ():
+        if self.run.by_deepspeed:
+            return
+        for book in self.ledger.books:
             if book.steps and book.stepped_at:
                 self._stepped(book, self._records[book], book.stepped_at)
             elif not (self._records[book].is_attempted or self.run.is_compiled):  # which hides a step
@@ -177,7 +179,9 @@ class Order(Watcher):
         hooks = {code for _, code in self.run.timeline.ran.values() if code.co_name in LOSS_HOOKS}
         has_weights = any(entry.held and entry.layer for entry in self.ledger.entries)
         is_fed = trace.backward_passes or any(entry.fed for entry in self.ledger.entries)
-        for code in hooks if trace.steps and has_weights and not is_fed else ():
+        if is_fed or not (trace.steps and has_weights):
+            return
+        for code in hooks:
             lines = self.run.frames.lines(code)
             evidence = f"{counted(trace.steps, 'step')} had no backward pass"
             self.log.explained.update(self.ledger.entries)

@@ -85,7 +85,9 @@ class Reuse(Watcher):
     def _carried(self, roots: list[torch.Tensor], done: Pass, symptom: str) -> bool:
         """A result of the last iteration: the line that made it has run again since."""
         old = self._old_parts(roots)
-        for node in old if done.span == self._earlier_pass else ():
+        if done.span != self._earlier_pass:
+            return False
+        for node in old:
             if (made_at := self.timeline.made_at(node)) and self.timeline.ran_since_backward(made_at):
                 detached = next((each.metadata[DETACHED] for each in old if DETACHED in each.metadata), None)
                 way = [
@@ -98,12 +100,7 @@ class Reuse(Watcher):
                 )
                 return True
         # Beyond the deep tier nodes have no lines, but the same line has worked until now.
-        if (
-            old
-            and not self.timeline.made_at(old[0])
-            and self.run.trace.backward_passes > 2
-            and done.span == self._earlier_pass
-        ):
+        if old and not self.timeline.made_at(old[0]) and self.run.trace.backward_passes > 2:
             evidence = f"the loss led back to a `{old[0].name()}` of an earlier step, and {symptom}"
             self.log.fault("GL602", "late", done.span, evidence, about=[])
             return True

@@ -54,8 +54,9 @@ class Unreached(Watcher):
             if entry.born:
                 groups[entry.born.span].append(entry)
             # If it was made before the trace, or by a helper, only a name ties it to a finding.
-            for name in set(entry.layer.path.split(".")) if entry.layer else ():
-                groups[name].append(entry)
+            if entry.layer:
+                for name in set(entry.layer.path.split(".")):
+                    groups[name].append(entry)
         passes = counted(self.run.trace.backward_passes, "backward pass")
         for key, group in groups.items():
             span, subject = (key, "") if isinstance(key, Span) else (None, f"`{key}`")

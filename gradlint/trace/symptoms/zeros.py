@@ -91,16 +91,17 @@ class Zeros(Watcher):
 
     def conclude(self) -> None:
         """Layers that start at zero wake those before them step by step, so that must have ended."""
+        if self._is_spreading or self.run.by_deepspeed:
+            return
         updated = {entry for book in self.ledger.books if self._updates[book] > 1 for entry in book.entries}
         zero = [
             e for e in self._zero() if e.fed >= ENOUGH_STEPS and e in updated and e not in self.log.explained
         ]
         learning = [entry for entry in self.ledger.entries if entry.nonzero]
         groups: dict[Stopper | None, list[Entry]] = defaultdict(list)
-        for entry in zero if not (self._is_spreading or self.run.by_deepspeed) else ():
-            groups[
-                next((each._replace(leaves=0) for each in self._stoppers if each.leaves & entry.bit), None)
-            ].append(entry)
+        for entry in zero:
+            stoppers = (each._replace(leaves=0) for each in self._stoppers if each.leaves & entry.bit)
+            groups[next(stoppers, None)].append(entry)
         backward = self.run.backward_at
         for stopper, entries in groups.items():
             evidence = (
