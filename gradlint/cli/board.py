@@ -1,4 +1,4 @@
-"""A file that the ranks of one launch on one machine share, since a collective could hang."""
+"""A file through which the ranks on one machine share results, since a collective could hang."""
 
 from __future__ import annotations
 
@@ -23,7 +23,9 @@ LAUNCH = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RES
 
 
 @dataclass
-class Notes:
+class RankNotes:
+    """What the ranks of one launch tell each other."""
+
     joined: set[int] = field(default_factory=set)
     left: set[int] = field(default_factory=set)  # these have chosen their exit status
     survey: Survey = field(default_factory=Survey)
@@ -31,8 +33,11 @@ class Notes:
     reported: set[tuple[str, Span]] | None = None  # the faults shown, once there has been a report
 
 
-class Board:
-    """A lock on byte 0 guards the notes. Rank N locks byte N + 1 for as long as its process lives."""
+class RankNotesFile:
+    """The locked file through which the ranks on one machine share their notes.
+
+    A lock on byte 0 guards the notes. Rank N locks byte N + 1 for as long as its process lives.
+    """
 
     def __init__(self, rank: int) -> None:
         if sys.platform == "win32":
@@ -47,24 +52,24 @@ class Board:
             raise PermissionError(f"{self.path} is not private")
         with self.notes() as notes:
             if not self.others_alive(notes):  # any notes are from a launch that was killed
-                vars(notes).update(vars(Notes()))
+                vars(notes).update(vars(RankNotes()))
             fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank + 1)
             notes.joined.add(rank)
 
     @contextmanager
-    def notes(self) -> Iterator[Notes]:
+    def notes(self) -> Iterator[RankNotes]:
         """The notes, to read and change while the other ranks wait."""
         fcntl.lockf(self._file, fcntl.LOCK_EX, 1)
         try:
             before = os.pread(self._file, os.fstat(self._file).st_size, 0)
-            notes = pickle.loads(before) if before else Notes()
+            notes = pickle.loads(before) if before else RankNotes()
             yield notes
             if (after := pickle.dumps(notes)) != before:
                 os.pwrite(self._file, after, 0)  # a pickle ends itself, so an older tail does no harm
         finally:
             fcntl.lockf(self._file, fcntl.LOCK_UN, 1)
 
-    def others_alive(self, notes: Notes) -> set[int]:
+    def others_alive(self, notes: RankNotes) -> set[int]:
         """Ask only while holding the notes, or two ranks could take each other's test for a life."""
         return set(filter(self._is_alive, notes.joined - {self.rank}))
 

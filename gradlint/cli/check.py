@@ -61,9 +61,9 @@ def check(
     findings, remarks = _findings(request, output)
     has_failed = False
     if fix or diff:
-        from gradlint.cli.fixing import Fixing
+        from gradlint.cli.fixing import FixRun
 
-        fixing = Fixing(request, lambda edited: _findings(edited, output)[0])
+        fixing = FixRun(request, lambda edited: _findings(edited, output)[0])
         if diff:
             has_changes = fixing.show(findings)
             sys.exit(has_changes and not exit_zero)

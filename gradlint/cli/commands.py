@@ -17,7 +17,7 @@ from gradlint.report import terminal, words
 from gradlint.sources.configuration import Configuration
 
 
-class Failure(click.ClickException):
+class CommandFailure(click.ClickException):
     exit_code = 2
 
 
@@ -32,7 +32,7 @@ class CheckByDefault(click.Group):
         try:
             super().invoke(ctx)
         except BadFile as error:
-            raise Failure(words.shown(str(error))) from error
+            raise CommandFailure(words.shown(str(error))) from error
         except KeyboardInterrupt:
             sys.exit(INTERRUPTED)
 
@@ -74,7 +74,7 @@ def run(
     try:
         sys.exit(trace(Program(program, args, is_module), not no_lint, steps, output, configuration))
     except (CannotRun, TorchMissing) as error:
-        raise Failure(str(error)) from error
+        raise CommandFailure(str(error)) from error
 
 
 @command.command()
@@ -90,5 +90,5 @@ def explain(code: str) -> None:
     matching = [rule for rule in catalog.rules().values() if code.lower() in (rule.code.lower(), rule.name)]
     if not matching:
         nearest = suggestion(code, [*selection.names(), *selection.names().values()])
-        raise Failure(f"there is no rule {code!r}{nearest or '; `gradlint rules` lists them'}")
+        raise CommandFailure(f"there is no rule {code!r}{nearest or '; `gradlint rules` lists them'}")
     click.echo(terminal.rule_page(matching[0]))

@@ -18,7 +18,7 @@ from gradlint.report import words
 MOST_ROUNDS = 10
 
 
-class Fixing:
+class FixRun:
     def __init__(self, request: Request, lint: Callable[[Request], list[Finding]]) -> None:
         self._request, self._lint = request, lint
         self._changes: dict[Path, Rewrite] = {}

@@ -11,7 +11,7 @@ from types import FrameType, ModuleType
 
 from gradlint.core.data import PACKAGE
 from gradlint.sources.documents import Unreadable
-from gradlint.trace.frames import Cell, package_of
+from gradlint.trace.frames import CellSource, package_of
 
 # What `accelerate launch` exports, as the options that it was given.
 EXPORTS = {
@@ -31,10 +31,10 @@ class Program:
         self.source = self._find_source()
         self._notebook = None
         if not is_module and name.lower().endswith(".ipynb"):
-            from gradlint.jupyter.headless import Notebook
+            from gradlint.jupyter.headless import NotebookRunner
 
             try:
-                self._notebook = Notebook(Path(name))
+                self._notebook = NotebookRunner(Path(name))
             except Unreadable as error:
                 raise CannotRun(f"cannot run {name}: {error}") from error
 
@@ -47,7 +47,7 @@ class Program:
             raise CannotRun(f"cannot run {self.name}: no such file")
         return Path(self.name)
 
-    def find_cell(self, filename: str) -> Cell | None:
+    def find_cell(self, filename: str) -> CellSource | None:
         return self._notebook.find(filename) if self._notebook else None
 
     def command(self) -> list[str]:

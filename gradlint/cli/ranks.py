@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import click
 
-from gradlint.cli.board import Board, Notes
+from gradlint.cli.board import RankNotes, RankNotesFile
 from gradlint.cli.output import Output
 from gradlint.confirm import judge
 from gradlint.core.finding import Finding, Span
@@ -32,7 +32,7 @@ class Rank:
         self._board = None
         if self._expected > 1 and _variable("RANK") is not None:
             try:
-                self._board = Board(self.number)
+                self._board = RankNotesFile(self.number)
             except OSError as error:
                 click.echo(f"gradlint: rank {self.number} reports by itself: {error}", err=True)
 
@@ -50,13 +50,13 @@ class Rank:
             own.write(self._policy.sift(judge(Survey(), trace)), trace)
         if self._board:
             return int(self._conclude_together(self._board, trace, failed) or failed)
-        alone = Notes(joined={self.number}, survey=self._survey, traces={self.number: trace})
+        alone = RankNotes(joined={self.number}, survey=self._survey, traces={self.number: trace})
         return int(self._report(alone) or failed)
 
-    def _conclude_together(self, board: Board, trace: Trace, failed: bool) -> bool:
+    def _conclude_together(self, board: RankNotesFile, trace: Trace, failed: bool) -> bool:
         """A launcher ends all ranks when one exits with 1, so only the last to leave does so for a fault."""
 
-        def may_go_on(notes: Notes) -> bool:
+        def may_go_on(notes: RankNotes) -> bool:
             if notes.reported is not None:
                 return True
             if len(notes.joined) < self._expected:
@@ -80,7 +80,7 @@ class Rank:
             _wait(board, lambda notes: not board.others_alive(notes), SECONDS_TO_EXIT)
         return is_last and has_faults
 
-    def _report(self, notes: Notes) -> bool:
+    def _report(self, notes: RankNotes) -> bool:
         """Show what no rank has shown yet, and say whether there is a fault."""
         trace = _merged(notes)
         findings = self._policy.sift(judge(notes.survey, trace))
@@ -102,7 +102,7 @@ def _variable(name: str) -> int | None:
     return int(value) if value.isdecimal() else None
 
 
-def _wait(board: Board, is_over: Callable[[Notes], bool], seconds: float) -> None:
+def _wait(board: RankNotesFile, is_over: Callable[[RankNotes], bool], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with board.notes() as notes:
@@ -115,7 +115,7 @@ def _identity(finding: Finding) -> tuple[str, Span]:
     return finding.code, finding.span
 
 
-def _merged(notes: Notes) -> Trace:
+def _merged(notes: RankNotes) -> Trace:
     """The ranks' traces as one run. What several of them saw counts once, in the lowest rank's words."""
     traces = dict(sorted(notes.traces.items()))
     observations: dict[object, Observation] = {}

@@ -1,4 +1,4 @@
-"""Static findings + observations -> verdicts."""
+"""Compares the linter's findings with a run's observations, and gives each a verdict."""
 
 from __future__ import annotations
 

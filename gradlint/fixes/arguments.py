@@ -6,7 +6,7 @@ import libcst as cst
 
 from gradlint.checks.faults import Fault
 from gradlint.core.finding import Edit
-from gradlint.fixes.code import Files, Place, called, expect, require
+from gradlint.fixes.code import Files, NodeInTree, called, expect, require
 from gradlint.fixes.proposal import Proposal
 
 
@@ -37,7 +37,7 @@ def _keyword(call: cst.Call, name: str) -> cst.Arg | None:
     return next((each for each in call.args if each.keyword and each.keyword.value == name), None)
 
 
-def _set(place: Place, name: str, value: str, most_positional: int | None = None) -> list[Edit]:
+def _set(place: NodeInTree, name: str, value: str, most_positional: int | None = None) -> list[Edit]:
     code, call = place.code, expect(place.node, cst.Call)
     require(call.args and not any(each.star for each in call.args))
     require(most_positional is None or sum(not each.keyword for each in call.args) <= most_positional)

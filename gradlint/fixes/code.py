@@ -22,18 +22,18 @@ COMPREHENSIONS = (cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp)
 DEFERRING = (*COMPREHENSIONS, cst.Lambda, cst.IfExp, cst.BooleanOperation)
 
 
-class Doubt(Exception):
+class NoSureFix(Exception):
     """The code has a shape for which no one edit is known to be right."""
 
 
 def require(condition: object) -> None:
     if not condition:
-        raise Doubt
+        raise NoSureFix
 
 
 def expect(node: object, kind: type[N]) -> N:
     if not isinstance(node, kind):
-        raise Doubt
+        raise NoSureFix
     return node
 
 
@@ -57,8 +57,10 @@ def is_dotted(node: cst.CSTNode) -> bool:
     return isinstance(node, cst.Name) or (isinstance(node, cst.Attribute) and is_dotted(node.value))
 
 
-class Code:
-    def __init__(self, chunk: Chunk, file: File) -> None:
+class ParsedChunk:
+    """A script or one cell, parsed by libcst."""
+
+    def __init__(self, chunk: Chunk, file: ParsedFile) -> None:
         self.chunk, self.file = chunk, file
         self.module = cst.parse_module(chunk.python)
         self._rows, self._python = chunk.rows, chunk.python.split("\n")
@@ -68,18 +70,18 @@ class Code:
         found = MetadataWrapper(self.module, unsafe_skip_copy=True).resolve(PositionProvider)
         return {node: (each.start, each.end) for node, each in found.items()}
 
-    def find(self, span: Span) -> Place:
+    def find(self, span: Span) -> NodeInTree:
         """The innermost expression or simple statement that has exactly this span."""
         start = span.row, span.column - self._shift(span.row)
         end = span.end_row, span.end_column - self._shift(span.end_row)
-        place, found = Place(self, self.module, None), None
+        place, found = NodeInTree(self, self.module, None), None
         while inner := next((each for each in place.node.children if self._covers(each, start, end)), None):
-            place = Place(self, inner, place)
+            place = NodeInTree(self, inner, place)
             is_exact = [(each.line, each.column) for each in self._ranges[inner]] == [start, end]
             if is_exact and isinstance(inner, cst.BaseExpression | cst.BaseSmallStatement):
                 found = place
         if found is None:
-            raise Doubt
+            raise NoSureFix
         return found
 
     def _covers(self, node: cst.CSTNode, start: tuple[int, int], end: tuple[int, int]) -> bool:
@@ -138,25 +140,27 @@ class Code:
 
 
 @dataclass(frozen=True)
-class Place:
-    code: Code
+class NodeInTree:
+    """A node of libcst's tree, with its parents and the code that it is in."""
+
+    code: ParsedChunk
     node: cst.CSTNode
-    parent: Place | None
+    parent: NodeInTree | None
 
     @property
-    def outer(self) -> Place:
+    def outer(self) -> NodeInTree:
         if self.parent is None:
-            raise Doubt
+            raise NoSureFix
         return self.parent
 
-    def way_out(self, *kinds: type) -> list[Place]:
+    def way_out(self, *kinds: type) -> list[NodeInTree]:
         """The places around this one, up to and with the nearest of these kinds."""
         way = [self.outer]
         while not isinstance(way[-1].node, kinds):
             way.append(way[-1].outer)
         return way
 
-    def enclosing(self, *kinds: type) -> Place:
+    def enclosing(self, *kinds: type) -> NodeInTree:
         return self.way_out(*kinds)[-1]
 
     @property
@@ -166,7 +170,7 @@ class Place:
     def is_in(self, node: cst.CSTNode) -> bool:
         return self.node is node or (self.parent is not None and self.parent.is_in(node))
 
-    def own_line(self) -> Place:
+    def own_line(self) -> NodeInTree:
         """The statement that always evaluates this once, and shares its rows with no other."""
         way = self.way_out(cst.BaseStatement, cst.BaseSuite)
         require(not any(isinstance(each.node, DEFERRING) for each in way))
@@ -174,12 +178,12 @@ class Place:
         return way[-1]
 
 
-class File:
+class ParsedFile:
     """A script, or a notebook's cells. Each is parsed when it is first needed."""
 
     def __init__(self, chunks: Sequence[Chunk]) -> None:
         self.chunks = chunks
-        self.code = cache(lambda chunk: Code(chunk, self))
+        self.code = cache(lambda chunk: ParsedChunk(chunk, self))
 
     def mentions(self, pattern: str) -> bool:
         """Comments and strings count too, so this serves only to withhold a fix."""
@@ -187,13 +191,15 @@ class File:
 
 
 class Files:
-    def __init__(self, read: Callable[[Path], Sequence[Chunk]]) -> None:
-        self._file = cache(lambda name: File(read(Path(name))))
+    """The parsed files that fixes are proposed for, by name."""
 
-    def at(self, site: Site) -> Place:
+    def __init__(self, read: Callable[[Path], Sequence[Chunk]]) -> None:
+        self._file = cache(lambda name: ParsedFile(read(Path(name))))
+
+    def at(self, site: Site) -> NodeInTree:
         span = site.span()
         file = self._file(span.filename)
         for chunk in file.chunks:
             if chunk.cell == span.cell:
                 return file.code(chunk).find(span)
-        raise Doubt
+        raise NoSureFix

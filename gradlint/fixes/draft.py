@@ -10,8 +10,8 @@ import warnings
 from pathlib import Path
 
 from gradlint.core.finding import Fix
-from gradlint.fixes.notebook import Source
-from gradlint.fixes.splice import Splice, Text, spliced
+from gradlint.fixes.notebook import CellJson
+from gradlint.fixes.splice import SavedText, Splice, spliced
 from gradlint.sources import documents
 from gradlint.sources.notebook_json import cell_literals
 
@@ -27,10 +27,12 @@ class Draft:
         if self._document.encode(self._encoding) != content:
             raise ValueError("its encoding has two spellings of one character")
         saved = enumerate(cell_literals(self._document) if cells else [], 1)
-        self._sources = {n: Source(self._document, each) for n, each in saved if n in cells and each}
-        self._texts: dict[int | None, Text] = {n: Text(source.text) for n, source in self._sources.items()}
+        self._sources = {n: CellJson(self._document, each) for n, each in saved if n in cells and each}
+        self._texts: dict[int | None, SavedText] = {
+            n: SavedText(source.text) for n, source in self._sources.items()
+        }
         if not cells:
-            self._texts[None] = Text(self._document)
+            self._texts[None] = SavedText(self._document)
         self.splices: Splices = {}
 
     def add(self, fix: Fix, must_parse: bool = False) -> bool:

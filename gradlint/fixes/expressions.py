@@ -10,7 +10,7 @@ from gradlint.checks.faults import Fault
 from gradlint.core import facts
 from gradlint.core.finding import Edit
 from gradlint.fixes import names
-from gradlint.fixes.code import Code, Files, called, expect, require
+from gradlint.fixes.code import Files, ParsedChunk, called, expect, require
 from gradlint.fixes.proposal import Proposal
 
 
@@ -90,5 +90,5 @@ def _loss(backward: cst.Call) -> cst.Name:
     return expect(receiver, cst.Name)
 
 
-def _wrap(code: Code, node: cst.CSTNode, opening: str, closing: str) -> list[Edit]:
+def _wrap(code: ParsedChunk, node: cst.CSTNode, opening: str, closing: str) -> list[Edit]:
     return [code.before(node, opening), code.after(node, closing)]

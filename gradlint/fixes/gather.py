@@ -7,7 +7,7 @@ import libcst as cst
 from gradlint.checks.faults import Fault
 from gradlint.core import facts
 from gradlint.fixes import names
-from gradlint.fixes.code import DEFERRING, Files, Place, called, expect, require
+from gradlint.fixes.code import DEFERRING, Files, NodeInTree, called, expect, require
 from gradlint.fixes.proposal import Proposal
 
 LITERALS = (cst.Integer, cst.Float, cst.SimpleString)
@@ -24,7 +24,7 @@ def gather(files: Files, fault: Fault) -> Proposal:
     require(_is_a_path(weight) and "\n" not in code.text(weight))
     statement = expect(line.node, cst.SimpleStatementLine).body[0]
     require(isinstance(statement, cst.Assign | cst.AnnAssign | cst.Expr | cst.Return))
-    _require_only_looks(Place(code, statement, line), weight)
+    _require_only_looks(NodeInTree(code, statement, line), weight)
 
     manager, imports = names.spelling(site, "deepspeed.zero.GatheredParameters")
     span, indent, unit = code.span(line.node), code.indent(line.node), code.module.default_indent
@@ -60,7 +60,7 @@ def _is_a_path(node: cst.CSTNode) -> bool:
     return isinstance(node, cst.Name)
 
 
-def _require_only_looks(place: Place, weight: cst.BaseExpression) -> None:
+def _require_only_looks(place: NodeInTree, weight: cst.BaseExpression) -> None:
     """Nothing is written, and no view of the weight or graph through it outlives the gather."""
     node = place.node
     if weight.deep_equals(node):
@@ -74,10 +74,10 @@ def _require_only_looks(place: Place, weight: cst.BaseExpression) -> None:
         is_method = name in (*STATISTICS, *NUMBERS, *ACCESSORS) or facts.of_operation(name) == "size"
         require(name in BUILTINS if isinstance(node.func, cst.Name) else is_method)
     for child in node.children:
-        _require_only_looks(Place(place.code, child, place), weight)
+        _require_only_looks(NodeInTree(place.code, child, place), weight)
 
 
-def _is_only_looked_at(weight: Place) -> bool:
+def _is_only_looked_at(weight: NodeInTree) -> bool:
     for place in weight.way_out(cst.BaseSmallStatement):
         node = place.node
         if isinstance(node, cst.AssignTarget):

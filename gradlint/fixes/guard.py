@@ -8,7 +8,17 @@ import libcst as cst
 
 from gradlint.analysis.domain.marks import GradUse
 from gradlint.checks.faults import Fault
-from gradlint.fixes.code import COMPREHENSIONS, DEFERRING, Doubt, Files, Place, called, expect, require, walk
+from gradlint.fixes.code import (
+    COMPREHENSIONS,
+    DEFERRING,
+    Files,
+    NodeInTree,
+    NoSureFix,
+    called,
+    expect,
+    require,
+    walk,
+)
 from gradlint.fixes.names import bound_by
 from gradlint.fixes.proposal import Proposal
 
@@ -31,7 +41,7 @@ def guard(files: Files, fault: Fault) -> Proposal:
     return _skip(loop, expect(loop.node, cst.For), name)
 
 
-def _filter(loop: Place, clause: cst.CompFor, read: Place, name: str) -> Proposal:
+def _filter(loop: NodeInTree, clause: cst.CompFor, read: NodeInTree, name: str) -> Proposal:
     while clause.inner_for_in:
         clause = clause.inner_for_in
     require(name in bound_by(clause))
@@ -50,7 +60,7 @@ def _filter(loop: Place, clause: cst.CompFor, read: Place, name: str) -> Proposa
     return Proposal("skip" if is_safe else "shorten", [edit], is_safe)
 
 
-def _skip(place: Place, loop: cst.For, name: str) -> Proposal:
+def _skip(place: NodeInTree, loop: cst.For, name: str) -> Proposal:
     require(name in bound_by(loop))
     body, code = expect(loop.body, cst.IndentedBlock), place.code
     require(not any(name in bound_by(node) for node in walk(body) if not isinstance(node, cst.AugAssign)))
@@ -118,7 +128,7 @@ def _statements(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
         case cst.Else() | cst.With():
             yield from _statements(node.body)
         case _:
-            raise Doubt
+            raise NoSureFix
 
 
 def _names(node: cst.CSTNode) -> set[str]:

@@ -1,4 +1,4 @@
-"""How a file can spell a library's name."""
+"""Finds the name under which a file has imported a library's function or module."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import libcst as cst
 from libcst.helpers import get_full_name_for_node
 
 from gradlint.core.finding import Edit
-from gradlint.fixes.code import Code, Place, require, walk
+from gradlint.fixes.code import NodeInTree, ParsedChunk, require, walk
 
 
-def spelling(place: Place, qualified: str) -> tuple[str, list[Edit]]:
+def spelling(place: NodeInTree, qualified: str) -> tuple[str, list[Edit]]:
     """What to write for a name at this place, and the import that it needs, if any."""
     code = place.code
     top = next(each.node for each in place.way_out(cst.Module) if each.outer.node is code.module)
@@ -34,7 +34,7 @@ def spelling(place: Place, qualified: str) -> tuple[str, list[Edit]]:
     return qualified, [code.above(top, f"import {package}")]
 
 
-def require_unshadowed(code: Code, name: str) -> None:
+def require_unshadowed(code: ParsedChunk, name: str) -> None:
     """Nothing in the file but an import binds the name."""
     for chunk in code.file.chunks:
         # Most files have no binding, and to look at the text first saves a walk.
@@ -68,7 +68,7 @@ def _targets(node: cst.CSTNode) -> set[str]:
     return {node.value} if isinstance(node, cst.Name) else set()
 
 
-def _earlier_cells(code: Code) -> Iterator[cst.CSTNode]:
+def _earlier_cells(code: ParsedChunk) -> Iterator[cst.CSTNode]:
     """A cell that writes a file shares no names with the others."""
     if code.chunk.writes:
         return

@@ -1,4 +1,4 @@
-"""From an edit of a cell's code to an edit of the notebook's JSON, so that nothing else is written again."""
+"""Turns an edit of a cell's code into an edit of the notebook's JSON, leaving the rest as it is."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from gradlint.fixes.splice import Splice
 from gradlint.sources.notebook_json import Literal, offset
 
 
-class Source:
+class CellJson:
     """The string, or list of strings, that holds one cell's code."""
 
     def __init__(self, document: str, literals: list[Literal]) -> None:

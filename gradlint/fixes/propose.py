@@ -33,5 +33,5 @@ def fix_for(finding: Finding, fault: Fault, files: Files) -> Fix | None:
     try:
         name, edits, is_safe = FIXERS[finding.code](files, fault)
         return Fix(rule(finding.code).fixes[name], is_safe, tuple(edits))
-    except Exception:  # a Doubt as a rule; whatever it is, the finding stands
+    except Exception:  # a NoSureFix as a rule; whatever it is, the finding stands
         return None

@@ -1,4 +1,4 @@
-"""Findings -> the files as they are with the fixes made."""
+"""Applies findings' fixes to the content of their files."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gradlint.fixes.draft import Draft
 
 
 class CannotFix(Exception):
-    """The file is as it was. The message gives the cause."""
+    """A file could not be fixed, and is left as it was. The message gives the cause."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ class Splice(NamedTuple):
         return self.start <= other.end and other.start <= self.end
 
 
-class Text:
+class SavedText:
     def __init__(self, text: str) -> None:
         self.text = text
         self.rows = list(ROW.finditer(text))

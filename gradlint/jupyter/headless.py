@@ -17,12 +17,12 @@ from traitlets.config import Config
 from gradlint.sources import documents, notebooks, reading
 from gradlint.sources.notebooks import CodeCell
 from gradlint.sources.reading import Unreadable
-from gradlint.trace.frames import Cell
+from gradlint.trace.frames import CellSource
 
 IGNORED_MAGICS = frozenset({"gradcheck", "matplotlib", "autosave", "clear"})
 
 
-class Notebook:
+class NotebookRunner:
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.abspath(path))
         data = reading.read_bytes(self.path)
@@ -30,9 +30,9 @@ class Notebook:
         self._saved = notebooks.parse(data)
         if not self._saved.is_python:
             raise Unreadable(f"its kernel's language is {self._saved.language}, not Python")
-        self._cells: dict[str, Cell] = {}
+        self._cells: dict[str, CellSource] = {}
 
-    def find(self, filename: str) -> Cell | None:
+    def find(self, filename: str) -> CellSource | None:
         """The cell that code with this file name came from."""
         return self._cells.get(filename)
 
@@ -58,7 +58,7 @@ class Notebook:
         if "skip-execution" in tags or not chunk.python.strip():
             return
         name = shell.compile.next_name = f"<{self.path.name}, cell {saved.number}>"
-        self._cells[name] = Cell(saved.number, chunk.text, 0, chunk.filename)
+        self._cells[name] = CellSource(saved.number, chunk.text, 0, chunk.filename)
         # The linter's text keeps the rows, and drops `%%time`, whose code could not be told from another's.
         magic, *options = chunk.text.lstrip().partition("\n")[0].split() or [""]
         if magic == "%%capture":

@@ -24,7 +24,7 @@ from gradlint.lint import isolated
 from gradlint.lint.policy import Policy
 from gradlint.lint.request import Request
 from gradlint.sources import documents
-from gradlint.trace.frames import Cell, mentions
+from gradlint.trace.frames import CellSource, mentions
 
 OWN_LINES = re.compile(r"^[ \t]*%(gradcheck|(re|un)?load_ext[ \t]+gradlint)\b.*", re.MULTILINE)
 TRAINING_WORDS = frozenset({"backward", "grad", "zero_grad"})  # torch's names
@@ -37,7 +37,7 @@ def has_code(text: str) -> bool:
 
 
 @dataclass
-class RunCell:
+class ExecutedCell:
     number: int
     text: str
     id: str | None
@@ -92,7 +92,7 @@ class RunCell:
     def trains(self) -> bool:
         return bool(self.code and not TRAINING_WORDS.isdisjoint(self.code.co_names))
 
-    def replaces(self, older: RunCell, is_subject: Callable[[str], bool]) -> bool:
+    def replaces(self, older: ExecutedCell, is_subject: Callable[[str], bool]) -> bool:
         """Whether it is an edit of the older cell. Not every client sends the ids that settle this.
 
         Without them, an edit sets the same variables anew. But all training cells do that, so one must
@@ -111,11 +111,11 @@ class RunCell:
         return not older.trains or SequenceMatcher(None, new, old, autojunk=False).ratio() >= LIKENESS
 
 
-class History:
+class CellHistory:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         self.ids: dict[int, str] = {}  # known for the cells run since the extension was loaded
-        self._bodies: dict[str, Cell] = {}  # what `%%capture` has run, by its file name
+        self._bodies: dict[str, CellSource] = {}  # what `%%capture` has run, by its file name
         self._running: int | None = self.latest()[0]
         self.failed = self._last_traceback()  # the latest cell that raised; 0 for none
         self.failed_in_training = _passes_through_training(getattr(sys, "last_traceback", None))
@@ -139,7 +139,7 @@ class History:
         elif text.lstrip().startswith("%%") and (body := info.raw_cell.strip()) in text:
             python = self.shell.transform_cell(info.raw_cell)
             name = self.shell.compile.get_code_name(info.raw_cell, python, self.shell.execution_count)
-            self._bodies[name] = Cell(number, text, text[: text.rindex(body)].count("\n"))
+            self._bodies[name] = CellSource(number, text, text[: text.rindex(body)].count("\n"))
 
     def after_cell(self, result: Any) -> None:
         if result and result.error_in_exec is not None and self._running and has_code(result.info.raw_cell):
@@ -154,7 +154,7 @@ class History:
         if trace.start.cell and trace.has_verdict:
             self._verdicts[trace.start.cell] = bool(found and self.sift(found))
 
-    def was_faulty(self, cell: RunCell) -> bool:
+    def was_faulty(self, cell: ExecutedCell) -> bool:
         """When it, or the latest of its earlier versions, was last traced."""
         traced = [number for number in (*cell.earlier, cell.number) if number in self._verdicts]
         return bool(traced) and self._verdicts[traced[-1]]
@@ -169,15 +169,15 @@ class History:
     def texts(self) -> dict[int, str]:
         return {number: text for _, number, text in self.shell.history_manager.get_range(raw=True)}
 
-    def cell(self, number: int) -> RunCell | None:
+    def cell(self, number: int) -> ExecutedCell | None:
         text = self.texts().get(number)
-        return None if text is None else RunCell(number, text, self.ids.get(number))
+        return None if text is None else ExecutedCell(number, text, self.ids.get(number))
 
-    def current(self) -> list[RunCell]:
+    def current(self) -> list[ExecutedCell]:
         """Each cell as it last ran. A new version takes the old one's place, if what it needs is above."""
-        cells: list[RunCell] = []
+        cells: list[ExecutedCell] = []
         for number, text in self.texts().items():
-            cell = RunCell(number, text, self.ids.get(number))
+            cell = ExecutedCell(number, text, self.ids.get(number))
             place = next((n for n, older in enumerate(cells) if cell.id and cell.id == older.id), None)
             if not has_code(text):
                 if place is not None and not OWN_LINES.search(text):  # it was commented out
@@ -194,7 +194,7 @@ class History:
             cells.insert(place, cell)
         return [cell for cell in cells if not self._is_gone(cell)]
 
-    def _is_gone(self, cell: RunCell) -> bool:
+    def _is_gone(self, cell: ExecutedCell) -> bool:
         """A deleted cell's models and functions live on in the kernel, but its training is over."""
         return cell.id in self._deleted and cell.trains
 
@@ -229,19 +229,19 @@ class History:
             entry = entry.tb_next
         return 0
 
-    def find(self, filename: str) -> Cell | None:
+    def find(self, filename: str) -> CellSource | None:
         """The cell that code with this file name came from."""
         if filename in self._bodies:
             return self._bodies[filename]
         if filename in ("<timed exec>", "<timed eval>"):  # all that `%%time` compiles has these names
-            timed = [Cell(number, text, 1) for number, text in self.texts().items() if "%%time" in text]
+            timed = [CellSource(number, text, 1) for number, text in self.texts().items() if "%%time" in text]
             return timed[-1] if timed else None
         replayed = REPLAYED.fullmatch(filename)
         named = self.shell.compile.format_code_name(filename)
         found = replayed or (named and re.fullmatch(r"In\[(\d+)\]", named[1]))
         if not found or (text := self.texts().get(int(found[1]))) is None:
             return None
-        return Cell(int(found[1]), text, 0 if replayed else documents.leading_blank_rows(text))
+        return CellSource(int(found[1]), text, 0 if replayed else documents.leading_blank_rows(text))
 
 
 def _passes_through_training(traceback: TracebackType | None) -> bool:
@@ -249,7 +249,7 @@ def _passes_through_training(traceback: TracebackType | None) -> bool:
     return any(mentions(frame, TRAINING_WORDS) for frame, _ in walk_tb(traceback))
 
 
-def _without_outdated_definitions(cells: list[RunCell]) -> dict[int, str]:
+def _without_outdated_definitions(cells: list[ExecutedCell]) -> dict[int, str]:
     """Each cell's text, blank where it defines a function or class that a later cell defines again."""
     latest = {name: cell for cell in sorted(cells, key=lambda cell: cell.number) for name in cell.definitions}
     texts = {}

@@ -13,7 +13,7 @@ from gradlint.core.finding import KERNEL, Span, Verdict
 from gradlint.core.observation import Trace, Weight
 from gradlint.core.survey import Survey
 from gradlint.jupyter.answer import show
-from gradlint.jupyter.history import History, has_code
+from gradlint.jupyter.history import CellHistory, has_code
 from gradlint.trace.startup import after_torch_is_imported, handling, noting_faults
 
 if TYPE_CHECKING:
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Run:
-    """The cell that is being traced."""
+class CellTracing:
+    """The state of the trace of the cell that is running."""
 
     start: Span
     survey: Survey | None  # None in a quiet run, which lints afterwards if at all
@@ -33,11 +33,11 @@ class Run:
     thread: int = field(default_factory=threading.get_ident)
 
 
-class Live:
-    def __init__(self, history: History) -> None:
+class LiveTracer:
+    def __init__(self, history: CellHistory) -> None:
         self.history = history
         self.is_on = False
-        self._run: Run | None = None
+        self._run: CellTracing | None = None
         self._earlier: Tracer | None = None  # the last cell's, while every cell is traced
 
     @property
@@ -90,11 +90,11 @@ class Live:
                 show(faults, trace)
 
     def _begin(self, number: int, survey: Survey | None) -> None:
-        run = self._run = Run(Span(KERNEL, number), survey)
+        run = self._run = CellTracing(Span(KERNEL, number), survey)
         start = noting_faults(run.gaps)(lambda: self._start_tracer(run))
         run.waiting.enter_context(after_torch_is_imported(start))
 
-    def _start_tracer(self, run: Run) -> None:
+    def _start_tracer(self, run: CellTracing) -> None:
         from gradlint.trace.tracer import Tracer
 
         suspected = run.survey.findings if run.survey else ()

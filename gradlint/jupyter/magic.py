@@ -11,9 +11,9 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class
 
 from gradlint.core.data import BadFile
 from gradlint.jupyter.answer import show_state
-from gradlint.jupyter.history import History, has_code
-from gradlint.jupyter.live import Live
-from gradlint.jupyter.replays import Replays
+from gradlint.jupyter.history import CellHistory, has_code
+from gradlint.jupyter.live import LiveTracer
+from gradlint.jupyter.replays import CellReplayer
 from gradlint.lint.policy import Policy
 from gradlint.lint.request import Request
 from gradlint.trace import TorchMissing, require_torch
@@ -26,8 +26,8 @@ BELOW_THE_MAGIC = re.compile(r"^[ \t]*%%?gradcheck\b(?![^#\n]*--(?:on|off|state)
 class GradCheck(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
-        self.history = History(shell)
-        self.live = Live(self.history)
+        self.history = CellHistory(shell)
+        self.live = LiveTracer(self.history)
         self.callbacks = [
             ("pre_run_cell", self.history.before_cell),
             ("pre_run_cell", self.live.before_cell),
@@ -73,7 +73,7 @@ class GradCheck(Magics):
             self._state(" ".join(options.state))
         elif not has_code(cell or (below[1] if below else "")):
             self.live.finish()  # a replay has a tracer of its own
-            Replays(self.history).run(options.cell, options.steps or REPLAY_STEPS)
+            CellReplayer(self.history).run(options.cell, options.steps or REPLAY_STEPS)
         elif chooses_a_replay:
             raise UsageError(
                 "--cell and --steps choose a replay, so they need `%gradcheck` alone in its cell"

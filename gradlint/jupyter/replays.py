@@ -16,7 +16,7 @@ from gradlint.core.observation import Trace
 from gradlint.core.survey import Survey
 from gradlint.core.text import counted
 from gradlint.jupyter.answer import show
-from gradlint.jupyter.history import History, RunCell, has_code
+from gradlint.jupyter.history import CellHistory, ExecutedCell, has_code
 from gradlint.report.words import place
 from gradlint.trace.startup import Stop
 
@@ -27,8 +27,8 @@ SETUP_MAGICS = ("aimport", "autoreload", "config", "load_ext", "matplotlib", "re
 OTHER_FORM = "Put `%gradcheck` at the top of the cell (or `%%gradcheck`), to trace it as it really runs."
 
 
-class Replays:
-    def __init__(self, history: History) -> None:
+class CellReplayer:
+    def __init__(self, history: CellHistory) -> None:
         self.history = history
 
     def run(self, chosen: int | None, steps: int) -> None:
@@ -50,7 +50,7 @@ class Replays:
         trace = Trace.of_all(traces)
         show(self.history.sift(judge(survey, trace)), trace, remarks)
 
-    def _replay_cell(self, cell: RunCell, survey: Survey, steps: int) -> tuple[Trace, list[str]]:
+    def _replay_cell(self, cell: ExecutedCell, survey: Survey, steps: int) -> tuple[Trace, list[str]]:
         from gradlint.trace.intercept import wrap
         from gradlint.trace.replay.halt import CannotReplay
         from gradlint.trace.replay.run import replay
@@ -86,13 +86,13 @@ class Replays:
         remarks += [f"Not undone: {what}." for what in done.not_undone]
         return done.trace, [*remarks, OTHER_FORM] if done.is_held_back and not done.trace.steps else remarks
 
-    def _chosen(self, number: int) -> RunCell:
+    def _chosen(self, number: int) -> ExecutedCell:
         cell = self.history.cell(number)
         if cell is None or not has_code(cell.text):
             raise UsageError(f"In[{number}] is not a cell that this kernel has run, or has no code to replay")
         return cell
 
-    def _drivers(self, survey: Survey, cells: list[RunCell]) -> list[RunCell]:
+    def _drivers(self, survey: Survey, cells: list[ExecutedCell]) -> list[ExecutedCell]:
         """Those that drive the findings, else the last that trained; and those seen to go wrong."""
         by_number = {cell.number: cell for cell in cells}
         trained = by_number.keys() & survey.training_cells

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from gradlint.report.tree import Parameters, Part
+from gradlint.report.tree import ModelPart, Parameters
 
 BLOCKS = "▁▂▃▄▅▆▇█"
 LEAST_DECADES = 3  # on a narrower scale, noise would look like a trend
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Scale:
-    """From 10**low to 10**high."""
+    """A logarithmic scale for gradient sizes, from 10**low to 10**high."""
 
     low: int
     high: int
@@ -61,14 +61,16 @@ def figure(gradient: float | None) -> str:
     return "" if gradient is None else "0" if gradient == 0 else f"{gradient:.1e}"
 
 
-def layers(parameters: Parameters, most: int) -> list[Part]:
+def layers(parameters: Parameters, most: int) -> list[ModelPart]:
     """Each member of a list of modules, and each module outside one. Beyond `most`, neighbours merge."""
     held = defaultdict(list)
     for parameter in parameters:
         listed = IN_A_LIST.match(parameter.name)
         held[listed[0] if listed else parameter.name.rpartition(".")[0] or parameter.name].append(parameter)
     return [
-        Part(" to ".join(dict.fromkeys([names[0], names[-1]])), [p for name in names for p in held[name]])
+        ModelPart(
+            " to ".join(dict.fromkeys([names[0], names[-1]])), [p for name in names for p in held[name]]
+        )
         for names in _batches(list(held), most)
     ]
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from gradlint.core.observation import Status
 from gradlint.report import gradients, marks, markup, tree, words
 from gradlint.report.gradients import Scale
-from gradlint.report.tree import Parameters, Part
+from gradlint.report.tree import ModelPart, Parameters
 
 MOST_PARTS = 100
 MOST_STATE_PARTS = 300
@@ -48,7 +48,7 @@ def marked(statuses: Iterable[tuple[Status, str]]) -> str:
     return "&nbsp; ".join(badges)
 
 
-def _part(part: Part, scale: Scale) -> str:
+def _part(part: ModelPart, scale: Scale) -> str:
     statuses, rest = marks.brief(part.statuses)
     size = sum(parameter.size for parameter in part.parameters)
     columns = _columns(
@@ -77,7 +77,7 @@ def _columns(status: str, size: str, gradient: str, bar: str) -> str:
     )
 
 
-def _bar(part: Part, scale: Scale) -> str:
+def _bar(part: ModelPart, scale: Scale) -> str:
     colour = _colour(part)
     if sparkline := scale.sparkline(part.members, MOST_MEMBERS):
         return f'<tt style="color:{colour}">{sparkline}</tt>'
@@ -101,7 +101,7 @@ def _chart(parameters: Parameters, scale: Scale) -> str:
     )
 
 
-def _column(layer: Part, scale: Scale) -> str:
+def _column(layer: ModelPart, scale: Scale) -> str:
     """A layer's bar. One that is not simply learning has its status's glyph on top."""
     gradient, status = gradients.largest(layer.parameters), marks.gravest(layer.statuses)
     share = scale.share(gradient)
@@ -112,5 +112,5 @@ def _column(layer: Part, scale: Scale) -> str:
     return f'<b title="{title}" style="{style}">{glyph}</b>'
 
 
-def _colour(part: Part) -> str:
+def _colour(part: ModelPart) -> str:
     return marks.MARKS[marks.gravest(part.statuses)].css

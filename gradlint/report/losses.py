@@ -12,12 +12,14 @@ from gradlint.core.text import counted
 
 
 @dataclass(frozen=True)
-class Loss:
+class TermGroup:
+    """The terms of the loss that one line back-propagates."""
+
     backward: Span
     terms: Sequence[LossTerm]
 
 
-def group(terms: Sequence[LossTerm], most: int) -> tuple[list[Loss], str]:
+def group(terms: Sequence[LossTerm], most: int) -> tuple[list[TermGroup], str]:
     """The losses with `most` terms in all, dead ones first; and a sentence on those left out."""
     distinct = list(dict.fromkeys(terms))
     ranked = sorted(distinct, key=lambda term: not is_dead(term))
@@ -27,7 +29,7 @@ def group(terms: Sequence[LossTerm], most: int) -> tuple[list[Loss], str]:
         if term in kept:
             by_backward[term.backward].append(term)
     note = f"Left out: {counted(total(rest), 'more term')}, {total(filter(is_dead, rest))} of them dead."
-    return [Loss(*each) for each in by_backward.items()], note if rest else ""
+    return [TermGroup(*each) for each in by_backward.items()], note if rest else ""
 
 
 def total(terms: Iterable[LossTerm]) -> int:

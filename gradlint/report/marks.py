@@ -10,7 +10,7 @@ from gradlint.core.observation import Status
 MOST_IN_A_ROW = 2
 
 
-class Mark(NamedTuple):
+class StatusMark(NamedTuple):
     glyph: str
     ansi: str | None
     css: str  # a middle tone, which shows on white and on black
@@ -18,14 +18,14 @@ class Mark(NamedTuple):
 
 # Gravest first.
 MARKS = {
-    Status.NON_FINITE: Mark("!", "magenta", "#c850c8"),
-    Status.UNREACHED: Mark("✗", "red", "#e5484d"),
-    Status.NOT_IN_OPTIMIZER: Mark("▲", "yellow", "#c47500"),
-    Status.NOT_UPDATED: Mark("≡", "yellow", "#c47500"),
-    Status.ZERO: Mark("Ø", "yellow", "#c47500"),
-    Status.LEARNING: Mark("✓", "green", "#26965f"),
-    Status.FROZEN: Mark("■", "cyan", "#3a88cf"),
-    Status.UNKNOWN: Mark("?", None, "#83858f"),
+    Status.NON_FINITE: StatusMark("!", "magenta", "#c850c8"),
+    Status.UNREACHED: StatusMark("✗", "red", "#e5484d"),
+    Status.NOT_IN_OPTIMIZER: StatusMark("▲", "yellow", "#c47500"),
+    Status.NOT_UPDATED: StatusMark("≡", "yellow", "#c47500"),
+    Status.ZERO: StatusMark("Ø", "yellow", "#c47500"),
+    Status.LEARNING: StatusMark("✓", "green", "#26965f"),
+    Status.FROZEN: StatusMark("■", "cyan", "#3a88cf"),
+    Status.UNKNOWN: StatusMark("?", None, "#83858f"),
 }
 TROUBLE = frozenset(Status) - {Status.LEARNING, Status.FROZEN, Status.UNKNOWN}
 

@@ -11,7 +11,7 @@ from gradlint.report import words
 
 
 @dataclass(frozen=True)
-class Tally:
+class RuleTally:
     code: str
     name: str
     count: int
@@ -22,9 +22,9 @@ class Tally:
         return self.fixable_count == self.count
 
 
-def by_rule(findings: Sequence[Finding]) -> list[Tally]:
+def by_rule(findings: Sequence[Finding]) -> list[RuleTally]:
     """The most frequent first. Refuted findings do not count."""
     counts = Counter((each.code, each.name) for each in findings if each.verdict is not Verdict.REFUTED)
     fixable = Counter(each.code for each in findings if words.has_safe_fix(each))
-    tallies = [Tally(code, name, count, fixable[code]) for (code, name), count in counts.items()]
+    tallies = [RuleTally(code, name, count, fixable[code]) for (code, name), count in counts.items()]
     return sorted(tallies, key=lambda tally: (-tally.count, tally.code))

@@ -10,7 +10,7 @@ from gradlint.core.finding import Span
 from gradlint.core.observation import LossTerm, Status
 from gradlint.core.text import counted
 from gradlint.report import gradients, losses, marks, tree, words
-from gradlint.report.tree import Parameters, Part
+from gradlint.report.tree import ModelPart, Parameters
 
 MOST_PARTS = 24
 MOST_HEALTHY_PARTS = 4
@@ -54,7 +54,7 @@ def terms(every: Sequence[LossTerm]) -> list[str]:
     return [*lines, note] if note else lines
 
 
-def _overview(root: Part) -> list[str]:
+def _overview(root: ModelPart) -> list[str]:
     lines = [f"{style('parameters:', bold=True)} {_marked(marks.tally(root.statuses))}"]
     scale, layers = gradients.Scale.of(root.parameters), gradients.layers(root.parameters, MOST_LAYERS)
     if sparkline := scale.sparkline([layer.parameters for layer in layers], MOST_LAYERS):
@@ -62,14 +62,14 @@ def _overview(root: Part) -> list[str]:
     return lines
 
 
-def _drawn(root: Part, left_out: int = 0) -> list[str]:
+def _drawn(root: ModelPart, left_out: int = 0) -> list[str]:
     rows = _rows(root, "", gradients.Scale.of(root.parameters))
     name = [words.shown(root.name, NAME_WIDTH)] if root.name else []
     note = [words.left_out(left_out)] if left_out else []
     return [*_overview(root), *name, *_table(list(rows)), *note]
 
 
-def _rows(parent: Part, indent: str, scale: gradients.Scale) -> Iterator[list[str]]:
+def _rows(parent: ModelPart, indent: str, scale: gradients.Scale) -> Iterator[list[str]]:
     for part in parent.children:
         branch, trunk = ("└ ", "  ") if part is parent.children[-1] else ("├ ", "│ ")
         name = words.shown(part.name, NAME_WIDTH) + (f" x{part.repeats}" if part.repeats > 1 else "")

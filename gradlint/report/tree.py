@@ -21,12 +21,12 @@ Parameters = Sequence[ParameterState]
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class ModelPart:
     """A module, a parameter, or a group of repeated ones."""
 
     name: str
     parameters: Parameters  # all that it holds
-    children: Sequence[Part] = ()
+    children: Sequence[ModelPart] = ()
     repeats: int = 1
     members: Sequence[Parameters] = ()  # its parameters in each member of the nearest group
 
@@ -44,9 +44,9 @@ class Part:
         return self.has_trouble and len(self.statuses) > 1
 
 
-def build(parameters: Parameters) -> Part:
+def build(parameters: Parameters) -> ModelPart:
     """The whole model, named by the path that all of its parameters share."""
-    root = _Node()
+    root = _TreeNode()
     for parameter in parameters:
         node = root
         for name in parameter.name.split(".", MOST_DEPTH):
@@ -55,29 +55,31 @@ def build(parameters: Parameters) -> Part:
     children = _children([[root]])
     if len(children) == 1 and children[0].children and children[0].repeats == 1:
         return children[0]
-    return Part("", parameters, children)
+    return ModelPart("", parameters, children)
 
 
-def folded(part: Part) -> Part:
+def folded(part: ModelPart) -> ModelPart:
     """Without the insides of the parts that start folded."""
     children = [folded(c) if c.hides_trouble else replace(c, children=()) for c in part.children]
     return replace(part, children=children)
 
 
-def limited(root: Part, most: int) -> tuple[Part, int]:
+def limited(root: ModelPart, most: int) -> tuple[ModelPart, int]:
     """Keep `most` parts, and count those left out. The rarest trouble is kept first."""
 
-    def ranked(parent: Part, is_hidden: bool, depth: int) -> Iterator[tuple[tuple[float, ...], Part]]:
+    def ranked(
+        parent: ModelPart, is_hidden: bool, depth: int
+    ) -> Iterator[tuple[tuple[float, ...], ModelPart]]:
         for part in parent.children:
             rarity = min((root.statuses[s] for s in part.statuses if s in TROUBLE), default=math.inf)
             yield (is_hidden, rarity, depth), part
             yield from ranked(part, is_hidden or not part.hides_trouble, depth + 1)
 
-    def pruned(parent: Part) -> Part:
+    def pruned(parent: ModelPart) -> ModelPart:
         children = [pruned(part) for part in parent.children if part in kept]
         rest = [part for part in parent.children if part not in kept]
         if children and rest:
-            children.append(Part(f"… {len(rest)} more", [p for part in rest for p in part.parameters]))
+            children.append(ModelPart(f"… {len(rest)} more", [p for part in rest for p in part.parameters]))
         return replace(parent, children=children)
 
     parts = [part for _, part in sorted(ranked(root, False, 0), key=lambda pair: pair[0])]
@@ -86,9 +88,9 @@ def limited(root: Part, most: int) -> tuple[Part, int]:
 
 
 @dataclass
-class _Node:
+class _TreeNode:
     own: list[ParameterState] = field(default_factory=list)
-    children: defaultdict[str, _Node] = field(default_factory=lambda: defaultdict(_Node))
+    children: defaultdict[str, _TreeNode] = field(default_factory=lambda: defaultdict(_TreeNode))
 
     @cached_property
     def parameters(self) -> list[ParameterState]:
@@ -101,7 +103,7 @@ class _Node:
         return own, frozenset((name, child.likeness) for name, child in self.children.items())
 
 
-def _children(members: list[list[_Node]]) -> list[Part]:
+def _children(members: list[list[_TreeNode]]) -> list[ModelPart]:
     """The parts inside nodes that are all alike, given by member of their group."""
     groups = defaultdict(list)
     for name, child in members[0][0].children.items():
@@ -117,7 +119,7 @@ def _children(members: list[list[_Node]]) -> list[Part]:
     return parts
 
 
-def _parts(names: list[str], members: list[list[_Node]]) -> list[Part]:
+def _parts(names: list[str], members: list[list[_TreeNode]]) -> list[ModelPart]:
     """One part; or its children under its name, if it is only a link in a chain or a list of layers."""
     name, first, children = _label(names), members[0][0], _children(members)
     is_list = all(map(str.isdigit, first.children)) and any(child.repeats > 1 for child in children)
@@ -125,7 +127,7 @@ def _parts(names: list[str], members: list[list[_Node]]) -> list[Part]:
         return [replace(c, name=f"{name}.{c.name}", repeats=c.repeats * len(names)) for c in children]
     held = [[each for node in nodes for each in node.parameters] for nodes in members]
     everything = [each for member in held for each in member]
-    return [Part(name, everything, children, len(names), held if len(held) > 1 else ())]
+    return [ModelPart(name, everything, children, len(names), held if len(held) > 1 else ())]
 
 
 def _label(names: list[str]) -> str:

@@ -42,7 +42,7 @@ class CellMagic:
 
 
 @dataclass(frozen=True)
-class Escape:
+class ShellEscape:
     """Text for a shell of its own, or the folder that `%cd` moves the kernel to."""
 
     row: int
@@ -53,7 +53,7 @@ class Escape:
 @dataclass(frozen=True)
 class Translation:
     python: str
-    escapes: tuple[Escape, ...] = ()
+    escapes: tuple[ShellEscape, ...] = ()
     magic: CellMagic | None = None
 
 
@@ -68,7 +68,7 @@ def translate(text: str, magics: Collection[str] = (), is_whole: bool = True) ->
             magic = CellMagic(found[1], found[2].strip(), head.count("\n") + 1, text[start + 1 :])
             call = f"get_ipython().run_cell_magic({magic.name!r}, {magic.arguments!r}, {magic.body!r})"
             is_shell = SHELL_MAGIC.match(f"{magic.name} {magic.arguments}")
-            escapes = (Escape(magic.row + 1, magic.body),) if is_shell else ()
+            escapes = (ShellEscape(magic.row + 1, magic.body),) if is_shell else ()
             return Translation(head + call + "\n" * text.count("\n", start), escapes, magic)
     body = _without_prompts(_dedented(text[start:])) if is_whole else text[start:]
     return _translate_lines(head + body)
@@ -93,7 +93,7 @@ def _without_prompts(text: str) -> str:
 
 def _translate_lines(text: str) -> Translation:
     done: list[str] = []
-    escapes: list[Escape] = []
+    escapes: list[ShellEscape] = []
     start, row = 0, 1
     while start <= len(text):
         lead = ""
@@ -129,15 +129,15 @@ def _call(target: str, sign: str, command: str) -> str:
     return f"get_ipython().run_line_magic({name!r}, {arguments!r})"
 
 
-def _escapes(row: int, sign: str, command: str) -> list[Escape]:
+def _escapes(row: int, sign: str, command: str) -> list[ShellEscape]:
     """IPython fills in `{name}` from the kernel, so its value is not known."""
     command = EXPANSION.sub(lambda use: UNKNOWN if use[1] else use[0], command)
     if sign.startswith("!"):
-        return [Escape(row, command)]
+        return [ShellEscape(row, command)]
     name, _, arguments = command.partition(" ")
     if name == "run":
-        return [Escape(row, f"python {arguments}")]
-    return [Escape(row, arguments, name == "cd")] if name in ("cd", "sx", "system") else []
+        return [ShellEscape(row, f"python {arguments}")]
+    return [ShellEscape(row, arguments, name == "cd")] if name in ("cd", "sx", "system") else []
 
 
 def _by_ipython(line: str) -> str:

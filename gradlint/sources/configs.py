@@ -34,8 +34,11 @@ def _json(text: str) -> Any:
 def _yaml(text: str) -> Any:
     import yaml
 
-    class Loader(yaml.SafeLoader):
-        """Deep nesting takes quadratic time, and `<<` can double a mapping with each line."""
+    class BoundedLoader(yaml.SafeLoader):
+        """A YAML loader that limits nesting and the number of keys.
+
+        Deep nesting takes quadratic time, and `<<` can double a mapping with each line.
+        """
 
         depth = keys = 0
 
@@ -53,4 +56,4 @@ def _yaml(text: str) -> Any:
             if self.keys > MOST_KEYS:
                 raise ValueError(f"it expands to more than {MOST_KEYS:,} keys")
 
-    return yaml.load(text, Loader)
+    return yaml.load(text, BoundedLoader)

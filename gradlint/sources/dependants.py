@@ -25,7 +25,7 @@ Module = tuple[str, ...]  # the parts of its path, or the last ones
 
 
 @dataclass(eq=False)
-class Text:
+class FileText:
     path: Path
     text: str
 
@@ -37,16 +37,16 @@ class Text:
     def module(self) -> Module:
         return self.path.parent.parts if self.is_package else self.path.with_suffix("").parts
 
-    def imports(self) -> Iterator[Import]:
+    def imports(self) -> Iterator[ImportEdge]:
         for dots, source, listed in IMPORT_FROM.findall(self.text):
             if dots or not facts.is_library(source):
                 module = (*(self.path.parts[: -len(dots)] if dots else ()), *filter(None, source.split(".")))
                 names = frozenset(re.findall(r"\w+|\*", listed)) - {"as"}
-                yield Import(self, module, names)
-                yield from (Import(self, (*module, name)) for name in names)  # it may be a submodule
+                yield ImportEdge(self, module, names)
+                yield from (ImportEdge(self, (*module, name)) for name in names)  # it may be a submodule
         for name in re.findall(r"[\w.]+", " ".join(IMPORT.findall(IMPORT_FROM.sub("", self.text)))):
             parts = () if facts.is_library(name) else tuple(name.split("."))
-            yield from (Import(self, parts[: n + 1]) for n in range(len(parts)))
+            yield from (ImportEdge(self, parts[: n + 1]) for n in range(len(parts)))
 
     @cached_property
     def bindings(self) -> set[str]:
@@ -64,12 +64,12 @@ class Text:
         return set(re.findall(r"\w+", re.sub(r"""#.*|["']\w+["']""", "", IMPORT_FROM.sub("", self.text))))
 
 
-class Import(NamedTuple):
-    importer: Text
+class ImportEdge(NamedTuple):
+    importer: FileText
     module: Module
     names: frozenset[str] = frozenset()  # what it takes and what it calls that; none for the module itself
 
-    def taken(self, source: Text, passed: set[str], is_whole: bool) -> set[str]:
+    def taken(self, source: FileText, passed: set[str], is_whole: bool) -> set[str]:
         """The importer's names for what it may take of the passed ones, or of all that the source has."""
         if "*" in self.names:
             return passed | source.bindings if is_whole else passed
@@ -87,13 +87,13 @@ def dependants(project: Project, files: Iterable[Path]) -> set[Path]:
     others = [path for path in project.files if is_code(path) and path not in found]
     if not others:
         return set(filter(is_code, found))
-    texts: list[Text] = []
+    texts: list[FileText] = []
     for path in [*filter(is_code, found), *others]:
         with suppress(Unreadable):
-            texts.append(Text(path, project.disk.read(path).decode(errors="replace")))
+            texts.append(FileText(path, project.disk.read(path).decode(errors="replace")))
     configs = [path.name for path in found if is_config(path)]
     found |= {each.path for each in texts if any(name in each.text for name in configs)}
-    imports: dict[Module, list[Import]] = {}
+    imports: dict[Module, list[ImportEdge]] = {}
     for each in (each for text in texts for each in text.imports()):
         imports.setdefault(each.module, []).append(each)
 

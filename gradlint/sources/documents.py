@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gradlint.core.finding import Span
 from gradlint.sources import cells, lines, notebooks, reading
-from gradlint.sources.cells import Escape
+from gradlint.sources.cells import ShellEscape
 from gradlint.sources.reading import Unreadable as Unreadable
 
 # Their bodies are Python, but it cannot be run in the magic's place.
@@ -22,7 +22,7 @@ APPEND = re.compile(r"(?<!\S)(?:-a|--append)(?!\S)")
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenFile:
     """The file that `%%writefile` makes."""
 
     name: str
@@ -38,8 +38,8 @@ class Chunk:
     cell: int | None
     text: str  # as written
     python: str  # the same rows, with IPython's own syntax turned into calls
-    escapes: tuple[Escape, ...] = ()
-    writes: Written | None = None
+    escapes: tuple[ShellEscape, ...] = ()
+    writes: WrittenFile | None = None
     appended: tuple[tuple[int, int], ...] = ()  # further cells in the text: the rows above each, its number
 
     @cached_property
@@ -104,7 +104,7 @@ def leading_blank_rows(text: str) -> int:
 
 def _script_of_cells(filename: str, text: str, magics: Collection[str]) -> Chunk:
     python: list[str] = []
-    escapes: list[Escape] = []
+    escapes: list[ShellEscape] = []
     above = 0
     for part in CELL_MARKER.split(text):
         translation = cells.translate(part, magics, is_whole=False)
@@ -123,12 +123,12 @@ def _saved_cell(filename: str, saved: notebooks.CodeCell, magics: Collection[str
     return Chunk(filename, saved.number, text, translation.python, translation.escapes)
 
 
-def _written(magic: cells.CellMagic | None) -> Written | None:
+def _written(magic: cells.CellMagic | None) -> WrittenFile | None:
     if magic is None or magic.name not in ("writefile", "file"):
         return None
     name = posixpath.normpath(APPEND.sub("", magic.arguments).strip(" \t'\""))
     content = "\n" * magic.row + magic.body if magic.body else ""
-    return Written(name, content, bool(APPEND.search(magic.arguments)))
+    return WrittenFile(name, content, bool(APPEND.search(magic.arguments)))
 
 
 def _joined(first: Chunk, second: Chunk) -> Chunk:

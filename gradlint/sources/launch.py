@@ -27,7 +27,7 @@ CONFIG_WORDS = re.compile("zero_optimization|deepspeed_config|micro_batch_size_p
 
 @dataclass(frozen=True)
 class Zero:
-    """DeepSpeed is on."""
+    """The ZeRO settings of a program that runs under DeepSpeed."""
 
     stage: int | None  # None where the configuration cannot be read
     why: tuple[Step, ...]

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from gradlint.sources.reading import MB, MOST_CODE, Placeholder, Unreadable
+from gradlint.sources.reading import MB, MOST_CODE, PlaceholderFile, Unreadable
 
 OTHER_KERNEL = re.compile(r"ir$|julia|x?cpp|bash$")
 
@@ -47,7 +47,7 @@ def parse(data: bytes) -> Notebook:
 
 def _json(data: bytes) -> Any:
     if not data or data.isspace():
-        raise Placeholder("it is empty")
+        raise PlaceholderFile("it is empty")
     try:
         return json.loads(data, object_hook=_without_outputs)
     except UnicodeError as error:

@@ -20,7 +20,7 @@ class Unreadable(Exception):
     """A file that cannot be read at all. The message gives the cause."""
 
 
-class Placeholder(Unreadable):
+class PlaceholderFile(Unreadable):
     """A file that only holds the place of one, which is nobody's mistake."""
 
 
@@ -45,7 +45,7 @@ def check(path: Path, data: bytes) -> None:
     """Refuse bytes that are too many, or that are not the file's real content."""
     _check_size(path, len(data))
     if data.startswith(LFS_POINTER):
-        raise Placeholder("it is a Git LFS pointer, and `git lfs pull` fetches its content")
+        raise PlaceholderFile("it is a Git LFS pointer, and `git lfs pull` fetches its content")
 
 
 def with_newlines(text: str) -> str:
@@ -65,6 +65,6 @@ def _check_size(path: Path, size: int) -> None:
 
 
 def refusal(path: Path, cause: Unreadable) -> Finding:
-    if isinstance(cause, Placeholder):
+    if isinstance(cause, PlaceholderFile):
         return rule("GL001").finding("placeholder", Span(str(path)), Severity.NOTE, cause=cause)
     return rule("GL001").finding("unreadable", Span(str(path)), cause=cause)

@@ -15,7 +15,10 @@ HOSTED_FOLDER = re.compile(r"^/(?:content|kaggle/working)/")  # where Colab and 
 
 
 class WrittenFiles:
-    """A written file goes by a path that no real file has: `book.ipynb/CELL/train.py`."""
+    """The files that a project's notebooks make with `%%writefile`.
+
+    A written file goes by a path that no real file has: `book.ipynb/CELL/train.py`.
+    """
 
     def __init__(self, disk: Disk) -> None:
         self._disk = disk

@@ -1,4 +1,4 @@
-"""A real run -> observations. Only this package's modules import torch."""
+"""Traces a real run, and records observations. Only this package's modules import torch."""
 
 import re
 import sys
@@ -8,7 +8,7 @@ OLDEST_TORCH = (2, 6)
 
 
 class TorchMissing(ImportError):
-    """Or too old."""
+    """PyTorch is not installed, or is too old to trace."""
 
 
 def require_torch() -> None:

@@ -16,10 +16,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from gradlint.trace import scalers, tree
 from gradlint.trace.frames import is_inside, outwards
-from gradlint.trace.intercept import Call, patch, tensors_in
-from gradlint.trace.ledger import Book, Entry, Pass, grad_of, parameters_of
+from gradlint.trace.intercept import TorchCall, patch, tensors_in
+from gradlint.trace.ledger import BackwardRecord, LeafEntry, OptimizerRecord, grad_of, parameters_of
 from gradlint.trace.meter import Readings, are_finite
-from gradlint.trace.run import Run, Step, Watcher
+from gradlint.trace.run import OptimizerStep, Run, Watcher
 
 OVERWRITES = ("copy_", "__setitem__")
 MOST_CENSUSES = 2  # between two steps
@@ -30,7 +30,7 @@ class Bookkeeper(Watcher):
         super().__init__(run)
         self._censuses = 0
         self._scale: torch.Tensor | None = None  # of the latest loss, until its gradients are unscaled
-        self._counted_in: dict[Pass, int] = {}  # the window of the deep tier
+        self._counted_in: dict[BackwardRecord, int] = {}  # the window of the deep tier
 
     def start(self) -> None:
         run = self.run
@@ -95,11 +95,11 @@ class Bookkeeper(Watcher):
             if name not in missing:
                 self._written(self.ledger.entry(parameter), is_overwritten=True)
 
-    def _written(self, entry: Entry, is_overwritten: bool) -> None:
+    def _written(self, entry: LeafEntry, is_overwritten: bool) -> None:
         entry.is_loaded |= is_overwritten
         entry.by_hand |= self.run.trace.backward_passes > 0 and not entry.is_sharded
 
-    def on_write(self, call: Call) -> None:
+    def on_write(self, call: TorchCall) -> None:
         for tensor in tensors_in(call.args[:1]):
             tag = next((each.tag for each in call.operands if each.tensor is tensor), None)
             is_leaf = isinstance(tensor, Parameter)
@@ -109,14 +109,14 @@ class Bookkeeper(Watcher):
                 self._written(entry, call.name in OVERWRITES)
 
     def _optimizer_made(self, _: None, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        book = self.ledger.book(optimizer, self.run.frames.origin())
+        record = self.ledger.optimizer_record(optimizer, self.run.frames.origin())
         # A new phase of training gets the deep tier again.
-        is_first_here = [each.span for each in self.ledger.books].count(book.span) == 1
+        is_first_here = [each.span for each in self.ledger.optimizer_records].count(record.span) == 1
         self.run.wants_depth |= is_first_here and self.run.trace.steps > 0
 
     def _scheduled(self, scheduler: LRScheduler, optimizer: Any = None, *_: Any, **__: Any) -> None:
-        if book := isinstance(optimizer, Optimizer) and self.ledger.optimizers.get(optimizer):
-            book.scheduled_at = self.run.frames.here()
+        if record := isinstance(optimizer, Optimizer) and self.ledger.optimizers.get(optimizer):
+            record.scheduled_at = self.run.frames.here()
 
     def _scaled(self, _: object, scaler: object, *args: Any, **kwargs: Any) -> None:
         self._scale = scalers.scale_of(scaler)
@@ -125,45 +125,49 @@ class Bookkeeper(Watcher):
     def _scale_removed(self, *_: Any, **__: Any) -> None:
         self._scale = None
 
-    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
+    def after_backward(
+        self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
+    ) -> None:
         self.run.by_deepspeed |= self.run.is_deep and is_inside("deepspeed")
         is_new = self._counted_in.get(done) != self.run.window
         if self.run.is_deep and is_new and self._censuses < MOST_CENSUSES:
             self._censuses, self._counted_in[done] = self._censuses + 1, self.run.window
             self.run.models.census()
-        for optimizer, book in self.ledger.optimizers.items():
-            if done.reached and not any(entry.is_sharded for entry in book.entries[:1]):
-                is_fed = bool(done.reached & book.bits)
+        for optimizer, record in self.ledger.optimizers.items():
+            if done.reached and not any(entry.is_sharded for entry in record.entries[:1]):
+                is_fed = bool(done.reached & record.bits)
             else:
                 is_fed = any(grad_of(parameter) is not None for parameter in parameters_of(optimizer))
             if is_fed:
-                book.pending[done] = book.pending.get(done, 0) + 1
+                record.pending[done] = record.pending.get(done, 0) + 1
 
-    def on_step(self, step: Step) -> None:
+    def on_step(self, step: OptimizerStep) -> None:
         self._censuses = 0
         if latest := self.run.last_pass:
-            latest.next = latest.next or step.book
-            is_new = not step.book.steps and step.book not in latest.discarded  # unknown until now, perhaps
-            if is_new and (latest.reached is None or latest.reached & step.book.bits):
-                step.book.pending.setdefault(latest, 1)
-        step.book.is_scheduled = any("initial_lr" in group for group in step.optimizer.param_groups)
-        if step.book.is_kept:
-            for done in step.book.pending:
-                done.applied.add(step.book)
+            latest.next = latest.next or step.record
+            is_new = (
+                not step.record.steps and step.record not in latest.discarded
+            )  # unknown until now, perhaps
+            if is_new and (latest.reached is None or latest.reached & step.record.bits):
+                step.record.pending.setdefault(latest, 1)
+        step.record.is_scheduled = any("initial_lr" in group for group in step.optimizer.param_groups)
+        if step.record.is_kept:
+            for done in step.record.pending:
+                done.applied.add(step.record)
         pairs = zip(step.parameters, step.gradients, strict=True)
         fed = [gradient is not None and parameter.requires_grad for parameter, gradient in pairs]
         if self.run.has_replicas:
-            reached = reduce(or_, (done.reached or 0 for done in step.book.pending), 0)
+            reached = reduce(or_, (done.reached or 0 for done in step.record.pending), 0)
             step.on_measured.append(
-                partial(self._count_late, step.entries, fed, not step.book.steps, reached)
+                partial(self._count_late, step.entries, fed, not step.record.steps, reached)
             )
         else:
-            self._count(step.entries, fed, not step.book.steps)
+            self._count(step.entries, fed, not step.record.steps)
         step.on_measured.append(partial(note_gradients, step.entries))
-        then = partial(self._hand_out, step.book, step.checks_itself, step.on_measured)
+        then = partial(self._hand_out, step.record, step.checks_itself, step.on_measured)
         self.run.meter.largest([*step.gradients, step.scale, step.overflow], then)
 
-    def _count(self, entries: list[Entry], fed: list[bool], is_first: bool) -> None:
+    def _count(self, entries: list[LeafEntry], fed: list[bool], is_first: bool) -> None:
         for entry, is_fed in zip(entries, fed, strict=True):
             entry.steps += 1
             if is_fed:
@@ -175,29 +179,33 @@ class Bookkeeper(Watcher):
                 self.run.wants_depth |= entry.missed == 2 and entry.has_stopped
 
     def _count_late(
-        self, entries: list[Entry], fed: list[bool], is_first: bool, reached: int, readings: Readings
+        self, entries: list[LeafEntry], fed: list[bool], is_first: bool, reached: int, readings: Readings
     ) -> None:
         """`DataParallel` gives zeros in place of no gradient, so only the values or the graph tell."""
 
-        def is_real(entry: Entry, value: float | None) -> bool:
+        def is_real(entry: LeafEntry, value: float | None) -> bool:
             return value != 0 or bool(entry.bit & reached) or (entry.reached and not entry.nonzero)
 
         rows = zip(entries, fed, readings, strict=True)
         self._count(entries, [is_fed and is_real(entry, value) for entry, is_fed, value in rows], is_first)
 
     def _hand_out(
-        self, book: Book, checks_itself: bool, listeners: list[Callable[[Readings], None]], readings: Readings
+        self,
+        record: OptimizerRecord,
+        checks_itself: bool,
+        listeners: list[Callable[[Readings], None]],
+        readings: Readings,
     ) -> None:
         *gradients, scale, overflow = readings
         if overflow or (checks_itself and not are_finite(gradients)):
-            book.skips += 1
-            self.run.trace.steps = max(each.updates for each in (book, *self.ledger.books))
+            record.skips += 1
+            self.run.trace.steps = max(each.updates for each in (record, *self.ledger.optimizer_records))
             return
         gradients = _unscaled(gradients, scale)
         for listener in listeners:
             listener(gradients)
 
-    def _note_leftovers(self, entries: list[Entry], readings: Readings) -> None:
+    def _note_leftovers(self, entries: list[LeafEntry], readings: Readings) -> None:
         """Gradients that no step has applied. An overflow among them is the scaler's to deal with."""
         *gradients, scale = readings
         if not self.run.has_scaler or are_finite(gradients):
@@ -228,7 +236,7 @@ def _unscaled(gradients: Readings, scale: float | None) -> Readings:
     return [each and each / scale for each in gradients] if scale else gradients
 
 
-def note_gradients(entries: list[Entry], readings: Readings) -> None:
+def note_gradients(entries: list[LeafEntry], readings: Readings) -> None:
     for entry, reading in zip(entries, readings, strict=True):
         if reading is not None:
             entry.gradient, entry.nonzero = reading, entry.nonzero or reading != 0

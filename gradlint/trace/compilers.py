@@ -25,7 +25,7 @@ def is_transforming() -> bool:
     return is_jit_tracing() or _has_transforms() or torch.compiler.is_compiling()
 
 
-class Compiled:
+class CompiledCodeDetector:
     """Tells when compiled code starts and ends. With a mode on the stack, Dynamo would build other graphs."""
 
     def __init__(self, run: Run, on_start: Callable[[bool], None], on_end: Callable[[], None]) -> None:

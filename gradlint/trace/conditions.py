@@ -6,14 +6,14 @@ import ast
 from collections.abc import Iterator
 from functools import lru_cache
 
-from gradlint.trace.written import Place
+from gradlint.trace.written import FramePosition
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 
 @lru_cache(maxsize=64)
-def is_scheduled(place: Place, work: int | None) -> bool:
+def is_scheduled(place: FramePosition, work: int | None) -> bool:
     """`work` is the row, in the same function, that the program went on to."""
     items: set[str] = set()  # the variables of loops that end before that row
     rounds: set[str] = set()  # and of those that it is in

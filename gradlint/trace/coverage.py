@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.multiprocessing.spawn import ProcessContext
 
-from gradlint.trace.ledger import Pass
+from gradlint.trace.ledger import BackwardRecord
 from gradlint.trace.run import Run, Watcher
 
 
-class Coverage(Watcher):
+class CoverageWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._has_seen_a_pass = False
@@ -22,7 +22,9 @@ class Coverage(Watcher):
     def _spawned(self, *_: Any, **__: Any) -> None:
         self.log.gap("the tracer does not see the processes that `torch.multiprocessing` started")
 
-    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
+    def after_backward(
+        self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
+    ) -> None:
         """A pass on another thread comes without its roots, and one in compiled code is never deep."""
         self._has_seen_a_pass |= bool(roots) and self.run.is_deep and error is None
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradlint.trace.frames import Frames, outwards
-from gradlint.trace.tags import UNTAGGED, Cut, Tag
+from gradlint.trace.tags import UNTAGGED, TensorTag, TracedCut
 
 ROUND_DIGITS = 4
 HANDS_ON = ("RETURN_VALUE", "YIELD_VALUE")
@@ -27,18 +27,20 @@ ADDS = (".append", ".extend", ".add", ".update")
 ENDS = ("STORE_", "POP_TOP", "POP_JUMP", *HANDS_ON)  # of a statement, more or less
 
 
-class Escape(NamedTuple):
+class EscapedValue(NamedTuple):
+    """A value that left torch as a Python number or a NumPy array."""
+
     number: float  # that left; 0 for a list or an array
     stems: frozenset[int]
     uses: dict[int, frozenset[int]]  # the instructions that may get it, by the id of their code
 
 
-class Escapes:
+class EscapeTracker:
     def __init__(self, frames: Frames) -> None:
         self.frames = frames
-        self.latest: dict[Cut, Escape] = {}  # since the last backward pass
+        self.latest: dict[TracedCut, EscapedValue] = {}  # since the last backward pass
 
-    def note(self, tag: Tag, value: object) -> None:
+    def note(self, tag: TensorTag, value: object) -> None:
         cuts, uses = [cut for cut in tag.nearest if cut.upstream], {}
         if not cuts:
             return
@@ -51,11 +53,11 @@ class Escapes:
             if earlier := self.latest.pop(cut, None):
                 for code, offsets in earlier.uses.items():
                     uses[code] = offsets | uses.get(code, frozenset())
-            self.latest[cut] = Escape(
+            self.latest[cut] = EscapedValue(
                 float(value) if isinstance(value, float | int) else 0.0, tag.stems, uses
             )
 
-    def tag(self, value: object) -> Tag:
+    def tag(self, value: object) -> TensorTag:
         """The tag of a number, list or array that may have come from one of the cuts."""
         number = _first_number(value) if self.latest else None
         if number is None:
@@ -66,9 +68,9 @@ class Escapes:
         only = frozenset([cut := (matched or led or list(self.latest))[-1]])
         # With neither sign it is a mere guess, which a witness that never changes keeps from being proven.
         witness = None if matched else number if led else 0.0
-        return Tag(only, only, only, stems=self.latest[cut].stems, witness=witness)
+        return TensorTag(only, only, only, stems=self.latest[cut].stems, witness=witness)
 
-    def tag_of_shared(self, tensor: torch.Tensor) -> Tag:
+    def tag_of_shared(self, tensor: torch.Tensor) -> TensorTag:
         """No mode sees `from_numpy`. Its result is known by memory that torch cannot resize."""
         has_arrays = any(not escape.number for escape in self.latest.values())
         is_plain = has_arrays and type(tensor) is torch.Tensor and tensor.layout is torch.strided

@@ -1,4 +1,4 @@
-"""From Python's frames to the user's lines."""
+"""Finds the user's source lines in Python's stack frames."""
 
 from __future__ import annotations
 
@@ -24,7 +24,9 @@ MODULE_CALL = "_call_impl"  # the frame in which every call of a Module runs
 _clock = count()
 
 
-class Cell(NamedTuple):
+class CellSource(NamedTuple):
+    """The text of the notebook cell that some code was compiled from."""
+
     number: int
     text: str
     dropped_rows: int  # from its top, before it was compiled
@@ -38,11 +40,11 @@ class Position(NamedTuple):
     end: int
 
 
-CellFinder = Callable[[str], Cell | None]
+CellFinder = Callable[[str], CellSource | None]
 
 
 @dataclass(frozen=True)
-class Origin:
+class CallOrigin:
     """The user's line that did something, and the library code through which it did so."""
 
     span: Span
@@ -177,7 +179,7 @@ class Frames:
         frame = self.caller()
         return self.span(frame) if frame else None
 
-    def origin(self) -> Origin | None:
+    def origin(self) -> CallOrigin | None:
         calls: set[str] = set()
         libraries: set[str] = set()
         for frame in outwards(sys._getframe(1)):
@@ -186,7 +188,7 @@ class Frames:
                 function = next((name for name in outer if not name.endswith(("comp>", "expr>"))), "")
                 inside = MODULE_CALL in outer, function == "__init__"
                 between = frozenset(calls), frozenset(libraries - PLUMBING)
-                return Origin(self.span(frame), *between, *inside, next(_clock))
+                return CallOrigin(self.span(frame), *between, *inside, next(_clock))
             parts = str(frame.f_globals.get("__name__")).split(".")
             libraries.add(part if (part := ".".join(parts[:2])) in OWN_LIBRARIES else parts[0])
             calls.add(frame.f_code.co_name)

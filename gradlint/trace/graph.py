@@ -74,8 +74,8 @@ def stems(node: Node) -> frozenset[int]:
     return frozenset(found)
 
 
-class Reach:
-    """The leaves behind a tensor. Answers are kept in the nodes' metadata, and so die with the graph."""
+class LeafFinder:
+    """Finds the leaves behind a tensor. Answers are kept in the nodes' metadata, and die with the graph."""
 
     def __init__(self, bit_of: Callable[[torch.Tensor], int]) -> None:
         self._bit_of, self._key = bit_of, object()

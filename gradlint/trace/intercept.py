@@ -1,4 +1,4 @@
-"""The two ways in: a function mode that sees torch's calls, and patches for what it cannot see."""
+"""Intercepts torch's calls, with a function mode and with patches for the calls that a mode cannot see."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ INPLACE_OPERATORS = frozenset(
 )
 
 
-class Call(NamedTuple):
+class TorchCall(NamedTuple):
     """A torch call that has returned or raised."""
 
     name: str
@@ -56,8 +56,8 @@ class Patches:
 Stack = Patches | contextlib.ExitStack
 
 
-class Observer(TorchFunctionMode):
-    """A mode that can leave the stack from any position, and is inert once it has."""
+class RemovableMode(TorchFunctionMode):
+    """A torch function mode that can leave the stack from any position, and is inert once it has."""
 
     active = False
     _lifted_from: tuple[int, int] | None = None  # the thread, and the height of the stack below
@@ -72,7 +72,7 @@ class Observer(TorchFunctionMode):
         modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
         for mode in reversed(modes):
             # This also sweeps up an observer that an ill-timed interrupt left behind.
-            if not isinstance(mode, Observer) or mode.active:
+            if not isinstance(mode, RemovableMode) or mode.active:
                 torch._C._push_on_torch_function_stack(mode)
 
     def lift(self) -> bool:
@@ -100,14 +100,16 @@ def finish_dispatch(interrupt: BaseException) -> None:
                 generator.close()
 
 
-def is_on_this_thread(mode: Observer) -> bool:
+def is_on_this_thread(mode: RemovableMode) -> bool:
     return mode in torch.overrides._get_current_function_mode_stack()
 
 
 def has_other_modes() -> bool:
     """A default device does not count, since it stays at the bottom of the stack."""
     modes = torch.overrides._get_current_function_mode_stack()
-    return any(not isinstance(mode, Observer) and type(mode).__name__ != "DeviceContext" for mode in modes)
+    return any(
+        not isinstance(mode, RemovableMode) and type(mode).__name__ != "DeviceContext" for mode in modes
+    )
 
 
 def name_of(function: Any) -> str:
@@ -221,7 +223,7 @@ def keep_fast_paths(stack: Stack) -> None:
     def has_torch_function(original: Callable[[Any], bool], arguments: Any) -> bool:
         hidden = []
         try:
-            while isinstance(torch.overrides._get_current_function_mode(), Observer):
+            while isinstance(torch.overrides._get_current_function_mode(), RemovableMode):
                 hidden.append(torch._C._pop_torch_function_stack())
             return original(arguments)
         finally:

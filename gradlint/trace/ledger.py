@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 
 from gradlint.core.finding import Span
 from gradlint.core.observation import ParameterState, Status
-from gradlint.trace.frames import Origin
-from gradlint.trace.outline import Outline
+from gradlint.trace.frames import CallOrigin
+from gradlint.trace.outline import ModelOutline
 from gradlint.trace.weak import WeakTable
 
-MOST_BOOKS = 8  # for one line, since an inner loop may make an optimizer at every step
+MOST_OPTIMIZERS = 8  # for one line, since an inner loop may make an optimizer at every step
 MOST_PASSES = 256  # routing and dropped layers reach other leaves at every step
 HISTORY = ("born", "trainable", "frozen", "unfrozen", "flag", "converted_at", "is_loaded")
 grad_of = torch.Tensor.grad.__get__  # type: ignore[union-attr]  # unseen by the watch on `Parameter.grad`
@@ -38,22 +38,22 @@ class Layer(NamedTuple):
 
 
 @dataclass(eq=False)
-class Entry:
-    """A parameter, or any other leaf of a graph."""
+class LeafEntry:
+    """What is known of one parameter, or of any other leaf of a graph."""
 
     kind: type
     is_parameter: bool
-    born: Origin | None = None
+    born: CallOrigin | None = None
     bit: int = 0
     name: str = ""
-    outline: Outline | None = None  # in which it has that name
+    outline: ModelOutline | None = None  # in which it has that name
     position: int = 0  # among the parameters of the models
     size: int = 0
     layer: Layer | None = None
     trainable: bool = True
     is_sharded: bool = False  # so that one rank cannot tell whether it learns
-    frozen: Origin | None = None
-    unfrozen: Origin | None = None
+    frozen: CallOrigin | None = None
+    unfrozen: CallOrigin | None = None
     flag: tuple[str, Span] | None = None  # another attribute that the user set to False, and where
     converted_at: Span | None = None  # to another dtype
     is_loaded: bool = False  # its first values were overwritten
@@ -117,31 +117,37 @@ class Entry:
 
 
 @dataclass(eq=False)
-class Pass:
+class BackwardRecord:
     """The backward passes of one line that reach the same leaves."""
 
     span: Span
     reached: int | None  # None beyond the deep tier
-    next: Book | None = None  # the optimizer that steps right after it
-    applied: set[Book] = field(default_factory=set)  # the optimizers that stepped with its gradients
-    discarded: set[Book] = field(default_factory=set)  # those whose share was cleared before a step
+    next: OptimizerRecord | None = None  # the optimizer that steps right after it
+    applied: set[OptimizerRecord] = field(
+        default_factory=set
+    )  # the optimizers that stepped with its gradients
+    discarded: set[OptimizerRecord] = field(
+        default_factory=set
+    )  # those whose share was cleared before a step
 
 
 @dataclass(eq=False)
-class Book:
-    """An optimizer."""
+class OptimizerRecord:
+    """What is known of one optimizer: where it was made, what it holds, and the steps that it took."""
 
-    made: Origin | None
+    made: CallOrigin | None
     is_kept: bool = True  # to be judged at the end
-    groups: list[list[Entry]] = field(default_factory=list)
-    entries: list[Entry] = field(default_factory=list)  # of all groups
+    groups: list[list[LeafEntry]] = field(default_factory=list)
+    entries: list[LeafEntry] = field(default_factory=list)  # of all groups
     scheduled_at: Span | None = None
     is_scheduled: bool = False
     stepped_at: Span | None = None
     steps: int = 0
     skips: int = 0  # of those, the ones that it is known to have skipped by itself
     last_pass: int = -1  # how many backward passes had run at its latest step
-    pending: dict[Pass, int] = field(default_factory=dict)  # passes that await a step, and how often
+    pending: dict[BackwardRecord, int] = field(
+        default_factory=dict
+    )  # passes that await a step, and how often
 
     @property
     def updates(self) -> int:
@@ -160,7 +166,7 @@ class Book:
         return self.made_at or self.stepped_at
 
 
-def bits_of(entries: Iterable[Entry]) -> int:
+def bits_of(entries: Iterable[LeafEntry]) -> int:
     return sum({entry.bit for entry in entries})
 
 
@@ -180,7 +186,9 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 class Ledger:
-    """Tensors are known by id, since a weak reference to one stands in the way of `swap_tensors`.
+    """The records of a run's parameters, optimizers and backward passes.
+
+    Tensors are known by id, since a weak reference to one stands in the way of `swap_tensors`.
 
     A dead tensor's id goes to a new one, whose record must start afresh. A parameter's birth is seen, or else
     its class differs. Nothing marks the birth of a plain leaf, so those that an optimizer holds do get a weak
@@ -188,30 +196,32 @@ class Ledger:
     """
 
     def __init__(self) -> None:
-        self.entries: list[Entry] = []  # those that have a bit, in its order
-        self.books: list[Book] = []
-        self.passes: dict[tuple[Span, int | None], Pass] = {}
-        self.optimizers: WeakTable[Optimizer, Book] = WeakTable()
-        self._by_id: dict[int, Entry] = {}
-        self._held_leaves: WeakTable[torch.Tensor, Entry] = WeakTable()
-        self._books_at: Counter[Span | None] = Counter()
+        self.entries: list[LeafEntry] = []  # those that have a bit, in its order
+        self.optimizer_records: list[OptimizerRecord] = []
+        self.passes: dict[tuple[Span, int | None], BackwardRecord] = {}
+        self.optimizers: WeakTable[Optimizer, OptimizerRecord] = WeakTable()
+        self._by_id: dict[int, LeafEntry] = {}
+        self._held_leaves: WeakTable[torch.Tensor, LeafEntry] = WeakTable()
+        self._optimizers_at: Counter[Span | None] = Counter()
 
     def inherit(self, earlier: Ledger) -> None:
         """Take over where things came from, but not how they have fared."""
         for key, old in earlier._by_id.items():
             if old.is_parameter:
-                self._by_id[key] = Entry(old.kind, True, **{name: getattr(old, name) for name in HISTORY})
-        for optimizer, book in earlier.optimizers.items():
-            self.book(optimizer, book.made).scheduled_at = book.scheduled_at
+                self._by_id[key] = LeafEntry(old.kind, True, **{name: getattr(old, name) for name in HISTORY})
+        for optimizer, record in earlier.optimizers.items():
+            self.optimizer_record(optimizer, record.made).scheduled_at = record.scheduled_at
 
-    def note_birth(self, parameter: torch.Tensor, origin: Origin | None) -> None:
+    def note_birth(self, parameter: torch.Tensor, origin: CallOrigin | None) -> None:
         """This also forgets the dead parameter that had the same id."""
-        self._by_id[id(parameter)] = Entry(type(parameter), True, origin, trainable=parameter.requires_grad)
+        self._by_id[id(parameter)] = LeafEntry(
+            type(parameter), True, origin, trainable=parameter.requires_grad
+        )
 
-    def entry(self, tensor: torch.Tensor) -> Entry:
+    def entry(self, tensor: torch.Tensor) -> LeafEntry:
         found = self._by_id.get(id(tensor)) or self._held_leaves.get(tensor)
         if found is None or not found.fits(tensor):
-            found = Entry(type(tensor), isinstance(tensor, Parameter), trainable=tensor.requires_grad)
+            found = LeafEntry(type(tensor), isinstance(tensor, Parameter), trainable=tensor.requires_grad)
             self._by_id[id(tensor)] = found
         return found
 
@@ -228,7 +238,7 @@ class Ledger:
     def bit(self, tensor: torch.Tensor) -> int:
         return self.entry(tensor).bit or self.enlist(tensor).bit
 
-    def enlist(self, tensor: torch.Tensor) -> Entry:
+    def enlist(self, tensor: torch.Tensor) -> LeafEntry:
         """The entry of a tensor that takes part in training."""
         entry = self.entry(tensor)
         if not entry.bit:
@@ -241,11 +251,11 @@ class Ledger:
         """The leaves that may be meant to train: not an input that only requires grad."""
         return sum(entry.bit for entry in self.entries if entry.is_parameter or entry.held)
 
-    def among(self, bits: int) -> list[Entry]:
+    def among(self, bits: int) -> list[LeafEntry]:
         digits = reversed(f"{bits:b}")
         return [entry for entry, digit in zip(self.entries, digits, strict=False) if digit == "1"]
 
-    def pass_at(self, span: Span, reached: int | None) -> Pass:
+    def pass_at(self, span: Span, reached: int | None) -> BackwardRecord:
         """An input that requires grad is a new leaf at each step, so it does not count."""
         key = span, reached and reached & self.trainees
         if key not in self.passes and len(self.passes) >= MOST_PASSES:
@@ -253,28 +263,30 @@ class Ledger:
                 (each for each in self.passes if each[0] == span and bool(each[1]) == bool(key[1])), key
             )
         if key not in self.passes:
-            self.passes[key] = Pass(*key)
+            self.passes[key] = BackwardRecord(*key)
         return self.passes[key]
 
-    def book(self, optimizer: Optimizer, made: Origin | None = None) -> Book:
-        book = self.optimizers.get(optimizer)
-        if book is None:
-            book = self.optimizers[optimizer] = Book(made)
-            self._books_at[book.span] += 1
-            book.is_kept = self._books_at[book.span] <= (MOST_BOOKS if made else MOST_BOOKS**2)
-            if book.is_kept:
-                self.books.append(book)
-            self.take_stock(optimizer, book)
-        return book
+    def optimizer_record(self, optimizer: Optimizer, made: CallOrigin | None = None) -> OptimizerRecord:
+        record = self.optimizers.get(optimizer)
+        if record is None:
+            record = self.optimizers[optimizer] = OptimizerRecord(made)
+            self._optimizers_at[record.span] += 1
+            record.is_kept = self._optimizers_at[record.span] <= (
+                MOST_OPTIMIZERS if made else MOST_OPTIMIZERS**2
+            )
+            if record.is_kept:
+                self.optimizer_records.append(record)
+            self.take_stock(optimizer, record)
+        return record
 
-    def take_stock(self, optimizer: Optimizer, book: Book) -> None:
+    def take_stock(self, optimizer: Optimizer, record: OptimizerRecord) -> None:
         known = self._by_id.get
-        if book.groups == [list(map(known, map(id, group["params"]))) for group in optimizer.param_groups]:
+        if record.groups == [list(map(known, map(id, group["params"]))) for group in optimizer.param_groups]:
             return
-        find = self.enlist if book.is_kept else self.entry
-        book.groups = [list(map(find, group["params"])) for group in optimizer.param_groups]
-        book.entries = [entry for group in book.groups for entry in group]
-        for entry, tensor in zip(book.entries, parameters_of(optimizer), strict=True):
+        find = self.enlist if record.is_kept else self.entry
+        record.groups = [list(map(find, group["params"])) for group in optimizer.param_groups]
+        record.entries = [entry for group in record.groups for entry in group]
+        for entry, tensor in zip(record.entries, parameters_of(optimizer), strict=True):
             entry.held = True
             if not entry.is_parameter:
                 self._held_leaves[tensor] = entry

@@ -9,17 +9,17 @@ from gradlint.core.catalog import rule
 from gradlint.core.finding import Related, Severity, Span
 from gradlint.core.observation import Observation, Trace, Weight
 from gradlint.core.text import counted, listed
-from gradlint.trace.ledger import Entry
-from gradlint.trace.outline import Outline
+from gradlint.trace.ledger import LeafEntry
+from gradlint.trace.outline import ModelOutline
 
 BACKWARD = "back-propagated here"
 SWITCHED_OFF = "gradients are switched off here"
 
 
-class Log:
+class ObservationLog:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.explained: set[Entry] = set()  # one fault gives one finding
+        self.explained: set[LeafEntry] = set()  # one fault gives one finding
         self._kept: dict[object, Observation] = {}
 
     @property
@@ -69,7 +69,7 @@ class Log:
             self.trace.gaps.append(what)
 
 
-def named(entries: Iterable[Entry]) -> str:
+def named(entries: Iterable[LeafEntry]) -> str:
     """Such as "2 parameters (`head.weight`, `head.bias`)"."""
     entries = sorted(entries, key=lambda entry: entry.position)
     names = [entry.name for entry in entries if entry.name]
@@ -77,9 +77,9 @@ def named(entries: Iterable[Entry]) -> str:
     return counted(len(entries), noun) + (f" ({listed(names)})" if names else "")
 
 
-def part(entries: Iterable[Entry]) -> str:
+def part(entries: Iterable[LeafEntry]) -> str:
     """Just these, as a sentence's subject in the singular."""
     known = sorted((entry for entry in entries if entry.name), key=lambda entry: entry.position)
-    outline = next((entry.outline for entry in known if entry.outline), Outline())
+    outline = next((entry.outline for entry in known if entry.outline), ModelOutline())
     held, loose = [e.name for e in known if e.outline], [e.name for e in known if not e.outline]
     return outline.subject(held, loose) if known else "a part of the model"

@@ -12,29 +12,31 @@ import torch
 from gradlint.core.finding import Span
 from gradlint.core.observation import LossTerm
 from gradlint.trace import graph
-from gradlint.trace.intercept import Call
-from gradlint.trace.ledger import Pass
+from gradlint.trace.intercept import TorchCall
+from gradlint.trace.ledger import BackwardRecord
 from gradlint.trace.run import Run, Watcher
 from gradlint.trace.summands import summands
 from gradlint.trace.sums import merged
-from gradlint.trace.tags import Loss, Term
+from gradlint.trace.tags import LossRecord, Term
 
 FORCES = ("requires_grad=", "requires_grad_", "tensor", "detach")  # `Variable` counts as the last
 MOST_SHOWN = 8
 
 
-class LossKeeper(Watcher):
+class LossWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._forced: tuple[int, Span] | None = None  # a leaf's bit, and where it was made to require grad
 
-    def on_call(self, call: Call) -> None:
+    def on_call(self, call: TorchCall) -> None:
         if call.at and call.name in FORCES:
             leaf = call.operands[0].tensor if call.name == "requires_grad=" else call.result
             if isinstance(leaf, torch.Tensor) and leaf.requires_grad and not self.ledger.entry(leaf).held:
                 self._forced = self.ledger.bit(leaf), call.at
 
-    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
+    def after_backward(
+        self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
+    ) -> None:
         if not self.run.is_deep:
             return
         provenance = self.run.provenance
@@ -54,7 +56,7 @@ class LossKeeper(Watcher):
             if operand.alive and (node := graph.node_of(root)):
                 self._count_terms(loss, summands((node, root.output_nr)), done.span)
 
-    def _note_constants(self, loss: Loss) -> None:
+    def _note_constants(self, loss: LossRecord) -> None:
         for term in (each for each in loss.terms if not each.leaves):
             runs, work = self.run.provenance.sums.runs[term.span], sum(cut.work for cut in term.cuts)
             earlier_runs, earlier_work = loss.last_seen.get(term, (runs, work))
@@ -62,7 +64,7 @@ class LossKeeper(Watcher):
             if runs > earlier_runs and work == earlier_work:
                 loss.constants.add(term)
 
-    def _count_terms(self, loss: Loss, nodes: Iterable[graph.Node], otherwise: Span) -> None:
+    def _count_terms(self, loss: LossRecord, nodes: Iterable[graph.Node], otherwise: Span) -> None:
         """A loop or a helper makes many terms at one place."""
         by_place = defaultdict(list)
         for node in nodes:

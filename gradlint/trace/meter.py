@@ -57,6 +57,8 @@ def _is_capturing() -> bool:
 
 
 class Meter:
+    """Measures tensors on their device, and fetches the results later in one batch."""
+
     def __init__(self) -> None:
         self._queue: list[tuple[list[tuple[list[int], torch.Tensor]], int, Callable[[Readings], None]]] = []
 

@@ -22,8 +22,8 @@ from gradlint.trace.compilers import is_jit_tracing, is_transforming
 from gradlint.trace.intercept import (
     DIFFERENTIATE,
     REDUCTIONS,
-    Call,
-    Observer,
+    RemovableMode,
+    TorchCall,
     is_inplace,
     name_of,
     tensors_in,
@@ -34,7 +34,7 @@ from gradlint.trace.run import Run, Watcher
 from gradlint.trace.tags import Operand
 
 
-class Kind(Enum):
+class OperationKind(Enum):
     UNFOLLOWED = auto()
     SIZE = auto()
     GRADIENT = auto()  # a read of `.grad`
@@ -44,7 +44,7 @@ class Kind(Enum):
     OTHER = auto()  # it may cut, write or communicate
 
 
-UNFOLLOWED, SIZE, GRADIENT, PLAIN, SUM, NEW, OTHER = Kind  # a member is slow to look up
+UNFOLLOWED, SIZE, GRADIENT, PLAIN, SUM, NEW, OTHER = OperationKind  # a member is slow to look up
 SPECIAL = {DIFFERENTIATE, "requires_grad_", *GATHERS, *LEAVES_TORCH}
 IGNORED = facts.words("metadata", "fresh") | {"backward", "_set_grad_enabled"}
 SIZES = facts.words("size")  # these matter only for a partitioned weight
@@ -53,14 +53,16 @@ MOST_NAMES = 2048
 _count_modes = torch._C._len_torch_function_stack
 
 
-class Mode(Observer):
+class DeepTierMode(RemovableMode):
+    """The torch function mode that shows each call to the deep tier."""
+
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.run = run
         self.is_updating = False  # inside an optimizer's arithmetic, where only a cleared gradient matters
-        self._operations: dict[Any, tuple[str, Kind]] = {}
-        self._on_call: list[Callable[[Call], None]] = []
-        self._on_write: list[Callable[[Call], None]] = []
+        self._operations: dict[Any, tuple[str, OperationKind]] = {}
+        self._on_call: list[Callable[[TorchCall], None]] = []
+        self._on_write: list[Callable[[TorchCall], None]] = []
 
     def show_calls_to(self, watchers: Sequence[Watcher]) -> None:
         self._on_call = [each.on_call for each in watchers if type(each).on_call is not Watcher.on_call]
@@ -108,7 +110,7 @@ class Mode(Observer):
             self.run.safely(self._afterwards, name, args, kwargs, result, False)
         return result
 
-    def _is_routine(self, kind: Kind, args: Any, kwargs: dict[str, Any], caller: FrameType) -> bool:
+    def _is_routine(self, kind: OperationKind, args: Any, kwargs: dict[str, Any], caller: FrameType) -> bool:
         """Whether no watcher cares for a call, unless it loses the graph or raises. Most calls are such.
 
         `safely` would cost too much here, so this reads no tensor that has code of its own, or that a mode
@@ -127,7 +129,7 @@ class Mode(Observer):
             return False
         return run.frames.is_in_layer(caller) and run.provenance.is_clear(args, kwargs)
 
-    def _classify(self, func: Any) -> tuple[str, Kind]:
+    def _classify(self, func: Any) -> tuple[str, OperationKind]:
         operation = (name := name_of(func)), _kind_of(name)
         if isinstance(func, Hashable) and len(self._operations) < MOST_NAMES:
             self._operations[func] = operation
@@ -162,7 +164,7 @@ class Mode(Observer):
 
     def _after(self, name: str, args: Any, before: Any, result: Any, raised: bool) -> None:
         operands, at, writes = before
-        call = Call(name, args, operands, result, tensors_in([result]), at, raised)
+        call = TorchCall(name, args, operands, result, tensors_in([result]), at, raised)
         if not raised and name not in NOT_VALUES:
             self.run.provenance.record(call)
         for observe in self._on_call:
@@ -212,7 +214,7 @@ def _may_be_cut(args: Any, kwargs: dict[str, Any], result: Any) -> bool:
     return any(each.requires_grad for each in tensors_in((*args, *kwargs.values())))
 
 
-def _kind_of(name: str) -> Kind:
+def _kind_of(name: str) -> OperationKind:
     effect = facts.of_operation(name)
     if name in IGNORED:
         return UNFOLLOWED

@@ -18,10 +18,10 @@ from gradlint.core import facts
 from gradlint.core.finding import Span
 from gradlint.trace import tree
 from gradlint.trace.frames import MODULE_CALL, Frames, is_library_class, outwards
-from gradlint.trace.ledger import Entry, Layer, Ledger, grad_of
-from gradlint.trace.outline import Outline
+from gradlint.trace.ledger import Layer, LeafEntry, Ledger, grad_of
+from gradlint.trace.outline import ModelOutline
 from gradlint.trace.weak import WeakTable
-from gradlint.trace.written import Place, callee
+from gradlint.trace.written import FramePosition, callee
 
 Named = list[tuple[str, Parameter]]
 Kind = TypeVar("Kind")
@@ -30,9 +30,11 @@ MOST_SEARCHES = 4
 
 
 @dataclass
-class Calls:
+class ModuleCalls:
+    """Where one module was called."""
+
     latest: Span
-    first: Place | None  # if the user's code made it
+    first: FramePosition | None  # if the user's code made it
     recorded: Span | None = None  # the latest with gradients on
 
 
@@ -40,8 +42,8 @@ class Models:
     def __init__(self, ledger: Ledger, frames: Frames) -> None:
         self.ledger, self.frames = ledger, frames
         self.kinds: set[type] = set()  # of the called modules
-        self.calls: WeakTable[Module, Calls] = WeakTable()
-        self.listed: list[Entry] = []  # the parameters of the latest census
+        self.calls: WeakTable[Module, ModuleCalls] = WeakTable()
+        self.listed: list[LeafEntry] = []  # the parameters of the latest census
         self._recent: dict[int, None] = {}  # called since the last backward pass, the latest last
         self._holders: WeakTable[Module, None] = WeakTable()  # never called, but around those that are
         self._searched: list[set[int]] = []
@@ -49,7 +51,7 @@ class Models:
 
     def note_call(self, module: Module, at: Span) -> None:
         if (calls := self.calls.get(module)) is None:
-            calls = self.calls[module] = Calls(at, self._direct_call())
+            calls = self.calls[module] = ModuleCalls(at, self._direct_call())
             self.kinds.add(type(module))
         calls.latest = at
         if torch.is_grad_enabled():
@@ -57,10 +59,10 @@ class Models:
         self._recent.pop(key := id(module), None)
         self._recent[key] = None
 
-    def _direct_call(self) -> Place | None:
+    def _direct_call(self) -> FramePosition | None:
         outer = dropwhile(lambda frame: frame.f_code.co_name != MODULE_CALL, outwards(sys._getframe()))
         caller = next(islice(outer, 2, None), None)  # past `__call__`
-        return Place.of(caller) if caller and self.frames.is_user(caller) else None
+        return FramePosition.of(caller) if caller and self.frames.is_user(caller) else None
 
     def end_pass(self) -> None:
         self._recent.clear()
@@ -100,8 +102,8 @@ class Models:
 
     def census(self) -> None:
         """Give each parameter's entry its name and its layer."""
-        found: dict[Entry, None] = {}
-        outline, roots, pairs = Outline(), self._whole_models(), self._globals()
+        found: dict[LeafEntry, None] = {}
+        outline, roots, pairs = ModelOutline(), self._whole_models(), self._globals()
         variables = {id(value): name for name, value in reversed(pairs)}
         names = [variables.get(id(root)) or self._called_as(root) for root in roots]
         if len(roots) == 1:
@@ -146,7 +148,7 @@ class Models:
         roots = weighted(holder for holder, _ in self._holders.items())
         keys = set(map(id, roots))
         inside = {self.ledger.entry(parameter) for root in roots for parameter in tree.parameters(root)}
-        held = (entry for _, book in self.ledger.optimizers.items() for entry in book.entries)
+        held = (entry for _, record in self.ledger.optimizers.items() for entry in record.entries)
         is_whole = len(roots) == 1 and all(entry in inside or not entry.is_parameter for entry in held)
         if is_whole or keys in self._searched or len(self._searched) >= 2 * MOST_SEARCHES:
             return roots

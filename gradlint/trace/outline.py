@@ -1,4 +1,4 @@
-"""Naming a set of parameters as the user would: all of it, and no more."""
+"""Names a set of parameters by the parts of the model that hold exactly that set."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from itertools import accumulate
 from gradlint.core.text import MOST_NAMES
 
 
-class Outline:
+class ModelOutline:
     """The models' parts, by their dotted paths. A lone model's own path is empty."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ import torch
 from gradlint.core import facts
 from gradlint.core.finding import Span
 from gradlint.trace import graph
-from gradlint.trace.intercept import Call
+from gradlint.trace.intercept import TorchCall
 from gradlint.trace.meter import Readings, are_finite
 from gradlint.trace.run import Run
 
@@ -20,7 +20,7 @@ MOST_PROBES = 1000  # in one step
 
 
 @dataclass
-class Search:
+class NonFiniteSearch:
     """What the probes saw in the passes before one step."""
 
     probes: int = 0
@@ -32,7 +32,7 @@ class Search:
     def cause(self) -> Span | None:
         return self.first_nan or self.first_infinite
 
-    def probe_call(self, run: Run, call: Call) -> None:
+    def probe_call(self, run: Run, call: TorchCall) -> None:
         if not (call.at and call.outputs and self.probes < MOST_PROBES):
             return
         node = graph.node_of(call.outputs[0])
@@ -66,7 +66,7 @@ def _has_room(tensors: list[torch.Tensor]) -> bool:
     return all(each.dtype is not torch.float16 for each in tensors)
 
 
-def _only_views(call: Call) -> bool:
+def _only_views(call: TorchCall) -> bool:
     """Whether it shows its input's own values in another shape."""
     output = call.outputs[0]
     if not call.operands or (base := output._base) is None:

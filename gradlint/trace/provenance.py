@@ -12,13 +12,13 @@ from gradlint.core import facts
 from gradlint.core.events import CutKind
 from gradlint.core.finding import Span
 from gradlint.trace import graph
-from gradlint.trace.escapes import Escapes
+from gradlint.trace.escapes import EscapeTracker
 from gradlint.trace.frames import MODULE_CALL, Frames
-from gradlint.trace.intercept import DIFFERENTIATE, Call, has_zero, tensors_in
+from gradlint.trace.intercept import DIFFERENTIATE, TorchCall, has_zero, tensors_in
 from gradlint.trace.ledger import Ledger
-from gradlint.trace.sums import Sums, merged
-from gradlint.trace.switches import Switches, kind_in
-from gradlint.trace.tags import NO_CUTS, UNTAGGED, Cut, Operand, Tag, union
+from gradlint.trace.sums import SumTracker, merged
+from gradlint.trace.switches import GradSwitchTracker, kind_in
+from gradlint.trace.tags import NO_CUTS, UNTAGGED, Operand, TensorTag, TracedCut, union
 from gradlint.trace.timeline import Timeline
 from gradlint.trace.weak import WeakTable
 
@@ -30,16 +30,20 @@ FLAT = {"step-function": CutKind.NO_DERIVATIVE, "draw": CutKind.SAMPLE}  # these
 
 
 class Provenance:
-    def __init__(self, frames: Frames, timeline: Timeline, ledger: Ledger, switches: Switches) -> None:
+    def __init__(
+        self, frames: Frames, timeline: Timeline, ledger: Ledger, switches: GradSwitchTracker
+    ) -> None:
         self.frames, self.timeline, self.ledger, self.switches = frames, timeline, ledger, switches
-        self.reach = graph.Reach(ledger.bit)
-        self.sums = Sums(self.reach, timeline)
-        self.escapes = Escapes(frames)
-        self.cuts: dict[tuple[CutKind, int, Span | None], Cut] = {}  # with the id of the cut's span
-        self.tags: WeakTable[torch.Tensor, Tag] = WeakTable()
+        self.reach = graph.LeafFinder(ledger.bit)
+        self.sums = SumTracker(self.reach, timeline)
+        self.escapes = EscapeTracker(frames)
+        self.cuts: dict[tuple[CutKind, int, Span | None], TracedCut] = {}  # with the id of the cut's span
+        self.tags: WeakTable[torch.Tensor, TensorTag] = WeakTable()
         self._generation: Span | None = None
         self._knows_generation = False
-        self._checkpoint: Cut | None = None  # a reentrant one that is running, with no input that needs grad
+        self._checkpoint: TracedCut | None = (
+            None  # a reentrant one that is running, with no input that needs grad
+        )
         self._was_recording = True
 
     def operand(self, tensor: torch.Tensor, is_written: bool = False) -> Operand:
@@ -73,7 +77,7 @@ class Provenance:
         is_dead = self._was_recording and not any(each.requires_grad for each in tensors_in(inputs))
         self._checkpoint = self._cut(CutKind.CHECKPOINT, self.frames.here(), True) if is_dead else None
 
-    def record(self, call: Call) -> None:
+    def record(self, call: TorchCall) -> None:
         name, operands = call.name, call.operands
         effect = "detach" if name in LEAVES_TORCH else facts.of_operation(name)
         if effect == "convert":  # its other arguments give only a type or a shape
@@ -97,7 +101,7 @@ class Provenance:
         elif region := self._region(is_alive):
             self._start(region, operands, outputs)
             if effect == "detach" and not outputs:
-                self.escapes.note(Tag(frozenset([region])), call.result)
+                self.escapes.note(TensorTag(frozenset([region])), call.result)
             return
         if effect == "detach" and not outputs:
             tag = self._detached(CutKind.DETACH, operands) if is_alive else _joined(operands)
@@ -105,7 +109,9 @@ class Provenance:
         for output in outputs:
             self._set(output, self._derived(call, effect, operands, output))
 
-    def _derived(self, call: Call, effect: str, operands: list[Operand], output: torch.Tensor) -> Tag:
+    def _derived(
+        self, call: TorchCall, effect: str, operands: list[Operand], output: torch.Tensor
+    ) -> TensorTag:
         tag = _joined(operands)
         for cut in (cut for each in operands for cut in each.tag.nearest if each.tensor.numel() > 1):
             cut.work += 1
@@ -120,8 +126,8 @@ class Provenance:
                 return tag
             # A forced scalar is a loss made to look alive; anything larger is an input to differentiate by.
             is_hollow = tag.hollow or (bool(tag.nearest) and output.numel() == 1)
-            return tag._replace(hollow=True) if is_hollow else Tag(used=tag.used, floats=tag.floats)
-        live = Tag(used=tag.used, floats=tag.floats)
+            return tag._replace(hollow=True) if is_hollow else TensorTag(used=tag.used, floats=tag.floats)
+        live = TensorTag(used=tag.used, floats=tag.floats)
         if tag.used and any(_is_weight(each.tensor) for each in alive):
             for cut in tag.used:
                 cut.feeds = True
@@ -141,7 +147,9 @@ class Provenance:
             return live._replace(terms=merged(term for each in alive for term in each.tag.terms))
         return live
 
-    def _cut_off(self, effect: str, operands: list[Operand], output: torch.Tensor, live: Tag) -> Tag:
+    def _cut_off(
+        self, effect: str, operands: list[Operand], output: torch.Tensor, live: TensorTag
+    ) -> TensorTag:
         kind = CutKind.DETACH if effect == "detach" else FLAT.get(effect, CutKind.NO_DERIVATIVE)
         tag = self._detached(kind, operands)
         source = operands[0].tensor
@@ -152,7 +160,7 @@ class Provenance:
         is_hollow = output.requires_grad and (effect in FLAT or output.numel() == 1)
         return tag._replace(used=tag.used | live.used, floats=tag.floats | live.floats, hollow=is_hollow)
 
-    def _detached(self, kind: CutKind, operands: list[Operand]) -> Tag:
+    def _detached(self, kind: CutKind, operands: list[Operand]) -> TensorTag:
         origin = self.frames.origin()
         if origin is None:
             return UNTAGGED
@@ -170,9 +178,9 @@ class Provenance:
             cut.upstream |= self.reach.of_node(node) if node else self.reach.of(operand.tensor)
             stems |= graph.stems(node)
         only = frozenset([cut])
-        return Tag(only, only, only, stems=stems)
+        return TensorTag(only, only, only, stems=stems)
 
-    def _leave_graph(self, call: Call) -> None:
+    def _leave_graph(self, call: TorchCall) -> None:
         """Gathered copies, and gradients taken without `create_graph`."""
         is_gather = call.name in GATHERS
         sources = call.operands[-1:] if is_gather else call.operands[:1]
@@ -182,7 +190,7 @@ class Provenance:
             for output in outputs:
                 self._set(output, tag._replace(stems=frozenset()))
 
-    def _region(self, is_needed: bool) -> Cut | None:
+    def _region(self, is_needed: bool) -> TracedCut | None:
         """The cut that stands for the present stretch with gradients off."""
         is_inference = torch.is_inference_mode_enabled()
         if not (torch._C._is_fwd_grad_enabled() or is_inference):
@@ -199,15 +207,17 @@ class Provenance:
             return self._cut(switch.kind, here, switch.by_user)
         return self._cut(CutKind.NO_GRAD, here, not switch or switch.by_user, switch.span if switch else None)
 
-    def _cut(self, kind: CutKind, span: Span | None, by_user: bool, switch: Span | None = None) -> Cut | None:
+    def _cut(
+        self, kind: CutKind, span: Span | None, by_user: bool, switch: Span | None = None
+    ) -> TracedCut | None:
         if span is None:
             return None
         if (cut := self.cuts.get(key := (kind, id(span), switch))) is None:
-            cut = self.cuts[key] = Cut(kind, span, by_user, switch)
+            cut = self.cuts[key] = TracedCut(kind, span, by_user, switch)
         cut.work += 1
         return cut
 
-    def _start(self, region: Cut, operands: list[Operand], outputs: list[torch.Tensor]) -> None:
+    def _start(self, region: TracedCut, operands: list[Operand], outputs: list[torch.Tensor]) -> None:
         if outputs and outputs[0].requires_grad and outputs[0] is operands[0].tensor:
             return  # a write under `no_grad` leaves its target in the graph
         stems: frozenset[int] = frozenset()
@@ -218,13 +228,15 @@ class Provenance:
         for cut in earlier.nearest:  # the lines of one block are one cut, which the last of them stands for
             region.upstream |= cut.upstream if stems and cut.switch and cut.switch == region.switch else 0
         is_generated = region.kind is CutKind.GENERATE
-        tag = Tag(only if stems or is_generated else only | earlier.nearest, only | earlier.used, stems=stems)
+        tag = TensorTag(
+            only if stems or is_generated else only | earlier.nearest, only | earlier.used, stems=stems
+        )
         for output in outputs:
             floats = NO_CUTS if is_generated and not output.is_floating_point() else only | earlier.floats
             # A view that is made here may require grad, and still leads nowhere.
             self._set(output, tag._replace(floats=floats, hollow=output.requires_grad))
 
-    def _set(self, tensor: torch.Tensor, tag: Tag, is_new: bool = False) -> None:
+    def _set(self, tensor: torch.Tensor, tag: TensorTag, is_new: bool = False) -> None:
         if is_new and tensor.requires_grad:
             tag = tag._replace(hollow=bool(tag.nearest) and tensor.numel() == 1 and tag.witness is None)
         if tag == UNTAGGED or isinstance(tensor, Parameter):
@@ -238,12 +250,12 @@ def _is_weight(tensor: torch.Tensor) -> bool:
     return tensor.dim() > 1 and (isinstance(tensor, Parameter) or type(graph.node_of(tensor)) is graph.LEAF)
 
 
-def _joined(operands: list[Operand]) -> Tag:
+def _joined(operands: list[Operand]) -> TensorTag:
     tags = [operand.tag for operand in operands if operand.tag is not UNTAGGED]
     if len(tags) == 1:
         return tags[0]._replace(terms=(), alias=None) if tags[0].terms or tags[0].alias else tags[0]
     witnesses = [tag.witness for tag in tags if tag.nearest]
-    return Tag(
+    return TensorTag(
         union(tag.nearest for tag in tags),
         union(tag.used for tag in tags),
         union(tag.floats for tag in tags),

@@ -18,7 +18,7 @@ from torch.nn.parallel._functions import Gather, Scatter
 
 from gradlint.core.finding import Span
 from gradlint.trace import graph, intercept, tree
-from gradlint.trace.mode import Mode
+from gradlint.trace.mode import DeepTierMode
 from gradlint.trace.run import Run
 from gradlint.trace.timeline import now
 from gradlint.trace.weak import WeakTable
@@ -29,7 +29,7 @@ class Replica(NamedTuple):
     is_first: bool
 
 
-class Running(NamedTuple):
+class ReplicaCall(NamedTuple):
     """The outermost call of a replica on one thread."""
 
     module: int  # its id
@@ -37,12 +37,12 @@ class Running(NamedTuple):
 
 
 class Replicas:
-    def __init__(self, run: Run, mode: Mode) -> None:
+    def __init__(self, run: Run, mode: DeepTierMode) -> None:
         self.run, self._mode = run, mode
         self._replicas: WeakTable[Module, Replica] = WeakTable()
         self._copied: set[int] = set()  # the originals of those that are being made
         self._made_at: Span | None = None
-        self._running: dict[int, Running] = {}  # by thread
+        self._running: dict[int, ReplicaCall] = {}  # by thread
         self._followed: int | None = None  # the thread
         self._is_hooked = False
 
@@ -90,7 +90,7 @@ class Replicas:
         run, thread = self.run, get_ident()
         if thread in self._running or not (replica := self._replicas.get(module)):
             return
-        self._running[thread] = Running(id(module), now())
+        self._running[thread] = ReplicaCall(id(module), now())
         self._copied.clear()
         run.safely(self._note_copies, module)
         if replica.is_first and thread != run.thread and self._followed is None:

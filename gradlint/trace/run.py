@@ -14,25 +14,25 @@ from gradlint.core.finding import Finding, Span
 from gradlint.core.observation import Trace
 from gradlint.trace import intercept
 from gradlint.trace.frames import CellFinder, Frames
-from gradlint.trace.intercept import Call, Patches
-from gradlint.trace.ledger import Book, Entry, Ledger, Pass
-from gradlint.trace.log import Log
+from gradlint.trace.intercept import Patches, TorchCall
+from gradlint.trace.ledger import BackwardRecord, LeafEntry, Ledger, OptimizerRecord
+from gradlint.trace.log import ObservationLog
 from gradlint.trace.meter import Meter, Readings
 from gradlint.trace.models import Models, every
 from gradlint.trace.provenance import Provenance
 from gradlint.trace.startup import own_fault
-from gradlint.trace.switches import Switches
-from gradlint.trace.tags import Loss
+from gradlint.trace.switches import GradSwitchTracker
+from gradlint.trace.tags import LossRecord
 from gradlint.trace.timeline import Timeline
 
 
-class Step(NamedTuple):
+class OptimizerStep(NamedTuple):
     """An optimizer's step, with the gradients that it applies."""
 
     optimizer: Optimizer
-    book: Book
+    record: OptimizerRecord
     parameters: list[torch.Tensor]
-    entries: list[Entry]
+    entries: list[LeafEntry]
     gradients: list[torch.Tensor | None]
     # These get each gradient's largest value when it is known, unless the step was skipped.
     on_measured: list[Callable[[Readings], None]]
@@ -42,21 +42,23 @@ class Step(NamedTuple):
 
 
 class Run:
+    """The state of one traced run, which all the watchers share."""
+
     def __init__(
         self, suspected: Sequence[Finding], find_cell: CellFinder | None, start: Span | None
     ) -> None:
         self.suspected = suspected
         self.frames = Frames(find_cell)
         self.trace = Trace(start=start or self.frames.here() or Span(""))
-        self.log = Log(self.trace)
+        self.log = ObservationLog(self.trace)
         self.ledger, self.meter = Ledger(), Meter()
-        self.timeline, self.switches = Timeline(self.frames), Switches(self.frames)
+        self.timeline, self.switches = Timeline(self.frames), GradSwitchTracker(self.frames)
         self.models = Models(self.ledger, self.frames)
         self.provenance = Provenance(self.frames, self.timeline, self.ledger, self.switches)
         self.cheap, self.deep = Patches(), Patches()
-        self.losses: dict[Pass, Loss] = defaultdict(Loss)
-        self.on_set_trainable: list[Callable[[Entry, bool], None]] = []  # also told what it was before
-        self.last_pass: Pass | None = None
+        self.losses: dict[BackwardRecord, LossRecord] = defaultdict(LossRecord)
+        self.on_set_trainable: list[Callable[[LeafEntry, bool], None]] = []  # also told what it was before
+        self.last_pass: BackwardRecord | None = None
         self.is_observing = self.is_deep = self.wants_depth = False
         self.thread = 0  # that the trace started on
         self.window = 0  # how often the deep tier has begun
@@ -74,7 +76,7 @@ class Run:
     def find_optimizers(self) -> None:
         """Add the older ones that have not stepped in this run."""
         for optimizer in every(Optimizer):
-            self.ledger.take_stock(optimizer, self.ledger.book(optimizer))
+            self.ledger.take_stock(optimizer, self.ledger.optimizer_record(optimizer))
 
     @property
     def backward_at(self) -> Span:
@@ -152,20 +154,22 @@ class Watcher:
     def start(self) -> None:
         """Add patches of its own."""
 
-    def on_call(self, call: Call) -> None:
+    def on_call(self, call: TorchCall) -> None:
         """Any call of torch's, in the deep tier."""
 
-    def on_write(self, call: Call) -> None:
+    def on_write(self, call: TorchCall) -> None:
         """A call that changed its first argument, in the deep tier."""
 
     def before_backward(self, roots: list[torch.Tensor]) -> None: ...
 
-    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None: ...
+    def after_backward(
+        self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
+    ) -> None: ...
 
     def before_update(self, optimizer: Optimizer) -> None:
         """The weights are still the old ones. With a closure, the gradients are yet to come."""
 
-    def on_step(self, step: Step) -> None: ...
+    def on_step(self, step: OptimizerStep) -> None: ...
 
     def after_update(self, optimizer: Optimizer) -> None: ...
 

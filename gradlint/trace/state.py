@@ -15,7 +15,7 @@ from gradlint.core.observation import ParameterState, Status
 from gradlint.trace import tree
 from gradlint.trace.ledger import is_deepspeeds
 from gradlint.trace.meter import Meter, Readings, spread
-from gradlint.trace.zero_starts import Weight, behind_gates
+from gradlint.trace.zero_starts import WeightState, behind_gates
 
 Rates = dict[int, float]  # the learning rate, by a parameter's id
 LONGEST_STEP = 11  # in learning rates; RMSprop's first step takes 10
@@ -76,7 +76,7 @@ def _behind_gates(
         if (key := id(parameter)) in largest:
             can_move = key in rates or not rates
             was_zero = can_move and _was_zero(parameter, rates.get(key, 0) * max(largest[key], 1))
-            weights[name] = Weight(parameter.dim(), largest[key], was_zero)
+            weights[name] = WeightState(parameter.dim(), largest[key], was_zero)
     return {id(named[name]) for name in behind_gates(weights)}
 
 

@@ -10,18 +10,20 @@ import torch
 from gradlint.core.events import CutKind
 from gradlint.core.finding import Span
 from gradlint.trace import graph
-from gradlint.trace.tags import Operand, Tag, Term, union
+from gradlint.trace.tags import Operand, TensorTag, Term, union
 from gradlint.trace.timeline import Timeline
 
 MOST_TERMS = 64
 
 
-class Sums:
-    def __init__(self, reach: graph.Reach, timeline: Timeline) -> None:
+class SumTracker:
+    def __init__(self, reach: graph.LeafFinder, timeline: Timeline) -> None:
         self.reach, self.timeline = reach, timeline
         self.runs: Counter[Span | None] = Counter()
 
-    def add(self, effect: str, operands: list[Operand], numbers: list[Tag], output: torch.Tensor) -> Tag:
+    def add(
+        self, effect: str, operands: list[Operand], numbers: list[TensorTag], output: torch.Tensor
+    ) -> TensorTag:
         """The terms of a sum, difference or stack that has a graph. `numbers` stand for its floats."""
         alive = [operand for operand in operands if operand.alive]
         dead = [*(operand.tag for operand in operands if not operand.alive), *numbers]
@@ -30,10 +32,10 @@ class Sums:
         here = self.timeline.latest
         self.runs[here] += 1
         if here is None or not (is_scalar or dead or any(operand.tag.terms for operand in alive)):
-            return Tag()
+            return TensorTag()
         terms = [term for operand in alive for term in operand.tag.terms or [self.whole(operand, here)]]
         if any(operand.tag.is_surrogate or _is_behind(operand, dead, effect) for operand in alive):
-            return Tag(terms=merged(term for term in terms if term.leaves), is_surrogate=is_scalar)
+            return TensorTag(terms=merged(term for term in terms if term.leaves), is_surrogate=is_scalar)
         fed = union(operand.tag.floats for operand in alive)
         is_per_sample = output.dim() <= 1 + (effect == "stack")  # anything wider is a residual
         for tag in dead:
@@ -48,7 +50,7 @@ class Sums:
             )
             if cuts:
                 terms.append(Term(here, 0, cuts, is_scalar or (is_per_sample and is_own), tag.witness))
-        return Tag(terms=merged(terms))
+        return TensorTag(terms=merged(terms))
 
     def whole(self, operand: Operand, otherwise: Span) -> Term:
         """A tensor that is no sum, as one term."""
@@ -66,7 +68,7 @@ def merged(terms: Iterable[Term]) -> tuple[Term, ...]:
     return tuple(found.values())[:MOST_TERMS]
 
 
-def _is_behind(operand: Operand, dead: list[Tag], effect: str) -> bool:
+def _is_behind(operand: Operand, dead: list[TensorTag], effect: str) -> bool:
     """Whether the live side is what was just cut, as in `soft + (hard - soft).detach()`, or holds what is
     taken away again, as in `loss + extra - extra.item()`."""
     node = (operand.node or graph.node_of(operand.tensor)) if dead else None

@@ -1,4 +1,4 @@
-"""Who turned gradients off."""
+"""Tracks where gradients were turned off, as by `no_grad` or `inference_mode`."""
 
 from __future__ import annotations
 
@@ -11,19 +11,21 @@ from typing import NamedTuple
 from gradlint.core import facts
 from gradlint.core.events import CutKind
 from gradlint.core.finding import Span
-from gradlint.trace.frames import MODULE_CALL, Frames, Origin, outwards, package_of
+from gradlint.trace.frames import MODULE_CALL, CallOrigin, Frames, outwards, package_of
 
 DECORATORS = ("decorate_context", "generator_context")  # the frames of `@torch.no_grad()` and its kin
 METRIC_LIBRARIES = frozenset(fact.library for fact in facts.with_effect("metric"))
 
 
-class Switch(NamedTuple):
+class GradSwitch(NamedTuple):
+    """A place where gradients were turned off."""
+
     span: Span  # the `with` line, the decorator, or the user's call of the library that did it
     kind: CutKind
     by_user: bool  # or by the very function that the user called, and not deep in a model
 
 
-def kind_in(origin: Origin, otherwise: CutKind) -> CutKind:
+def kind_in(origin: CallOrigin, otherwise: CutKind) -> CutKind:
     """A cut inside a metric or a draw is named after that."""
     if origin.libraries & METRIC_LIBRARIES:
         return CutKind.METRIC
@@ -31,11 +33,11 @@ def kind_in(origin: Origin, otherwise: CutKind) -> CutKind:
     return CutKind.SAMPLE if is_draw else otherwise
 
 
-class Switches:
+class GradSwitchTracker:
     def __init__(self, frames: Frames) -> None:
         self.frames = frames
-        self.latest: Switch | None = None
-        self.latest_inference: Switch | None = None
+        self.latest: GradSwitch | None = None
+        self.latest_inference: GradSwitch | None = None
 
     def note(self, is_inference: bool, in_depth: bool) -> None:
         """Gradients are about to be turned off. The cheap tier places only the user's own switches."""
@@ -44,14 +46,14 @@ class Switches:
         if is_inference:
             self.latest_inference = self.latest
 
-    def _switch(self, origin: Origin) -> Switch:
+    def _switch(self, origin: CallOrigin) -> GradSwitch:
         if code := _decorated():
             if self.frames.is_users_file(code.co_filename):
-                return Switch(self.frames.line(code), CutKind.NO_GRAD, True)
+                return GradSwitch(self.frames.line(code), CutKind.NO_GRAD, True)
         elif origin.by_user:
-            return Switch(origin.span, CutKind.NO_GRAD, True)
+            return GradSwitch(origin.span, CutKind.NO_GRAD, True)
         kind = kind_in(origin, CutKind.INFERENCE_CALL)
-        return Switch(origin.span, kind, kind is CutKind.METRIC or MODULE_CALL not in origin.calls)
+        return GradSwitch(origin.span, kind, kind is CutKind.METRIC or MODULE_CALL not in origin.calls)
 
     def generation(self) -> Span | None:
         """The user's call of a library's `generate`, if one is running."""

@@ -11,13 +11,13 @@ import torch
 
 from gradlint.core.events import CutKind
 from gradlint.core.finding import Span
-from gradlint.trace.ledger import Entry
+from gradlint.trace.ledger import LeafEntry
 
 GRAD_OFF = (CutKind.NO_GRAD, CutKind.INFERENCE_CALL, CutKind.GENERATE)
 
 
 @dataclass(eq=False)
-class Cut:
+class TracedCut:
     """A line at which values lose their graph. It is never a fault alone: it only explains a symptom."""
 
     kind: CutKind
@@ -31,7 +31,7 @@ class Cut:
     work: int = 0  # how often it ran, or more than a scalar of its values was computed on
 
 
-Cuts = frozenset[Cut]
+Cuts = frozenset[TracedCut]
 NO_CUTS: Cuts = frozenset()
 
 
@@ -42,17 +42,17 @@ class Term(NamedTuple):
     leaves: int  # none if it is dead
     cuts: Cuts  # why it is dead, or else all that it comes from
     proven: bool = False  # it is dead, and no usual idiom explains that
-    witness: float | None = None  # see Tag
+    witness: float | None = None  # see TensorTag
 
 
 @dataclass
-class Loss:
+class LossRecord:
     """What the deep tier saw of the losses of one line's backward passes."""
 
     terms: tuple[Term, ...] = ()
     live: dict[Span, tuple[int, int]] = field(default_factory=dict)  # how many terms, and their leaves
-    cuts: set[Cut] = field(default_factory=set)  # all that flow into it
-    floats: set[Cut] = field(default_factory=set)
+    cuts: set[TracedCut] = field(default_factory=set)  # all that flow into it
+    floats: set[TracedCut] = field(default_factory=set)
     witnesses: dict[Span, set[float]] = field(default_factory=lambda: defaultdict(set))  # by term
     forced_at: Span | None = None  # `requires_grad` was set on it, or on a value just before it
     step: int = 0  # of its latest pass
@@ -61,7 +61,9 @@ class Loss:
     constants: set[Term] = field(default_factory=set)  # dead terms that were made once, and added again
 
 
-class Tag(NamedTuple):
+class TensorTag(NamedTuple):
+    """What the deep tier knows about one tensor."""
+
     nearest: Cuts = NO_CUTS  # why it has no graph
     used: Cuts = NO_CUTS  # all the cuts that anything in it comes from
     floats: Cuts = NO_CUTS  # of `generate`, only its scores and states count here, not its tokens
@@ -72,17 +74,17 @@ class Tag(NamedTuple):
     # Its trail led through Python or NumPy, and so is a guess. This number came back; a constant would not
     # change from step to step.
     witness: float | None = None
-    alias: Entry | None = None  # the leaf whose memory it shares
+    alias: LeafEntry | None = None  # the leaf whose memory it shares
 
 
-UNTAGGED = Tag()
+UNTAGGED = TensorTag()
 
 
 class Operand(NamedTuple):
     """A call's input as it was before the call, which may change it in place."""
 
     tensor: torch.Tensor
-    tag: Tag
+    tag: TensorTag
     alive: bool
     node: Any = None  # only noted for a call that writes
 

@@ -9,27 +9,31 @@ from typing import NamedTuple
 from torch.nn import Module
 
 from gradlint.trace import intercept
-from gradlint.trace.mode import Mode
+from gradlint.trace.mode import DeepTierMode
 from gradlint.trace.replicas import Replicas
 from gradlint.trace.run import Run
 from gradlint.trace.schedule import Schedule
 
 
-class Aside(NamedTuple):
-    """What to go back to when compiled code ends."""
+class PausedTier(NamedTuple):
+    """The state of the deep tier before compiled code started, to go back to when it ends."""
 
     thread: int
     was_deep: bool
     had_mode: bool
 
 
-class Tiers:
+class TierSwitcher:
     def __init__(
-        self, run: Run, mode: Mode, replicas: Replicas, before_forward: Callable[[Module, object], None]
+        self,
+        run: Run,
+        mode: DeepTierMode,
+        replicas: Replicas,
+        before_forward: Callable[[Module, object], None],
     ) -> None:
         self.run, self.schedule = run, Schedule(run)
         self._mode, self._replicas, self._before_forward = mode, replicas, before_forward
-        self._aside: Aside | None = None
+        self._aside: PausedTier | None = None
 
     def choose(self) -> None:
         run = self.run
@@ -71,7 +75,7 @@ class Tiers:
             is_compiled and not self._mode.is_updating
         )  # an optimizer's arithmetic hides nothing
         if self._aside is None and (get_ident() == run.thread or run.in_backward):
-            self._aside = Aside(get_ident(), run.is_deep, intercept.is_on_this_thread(self._mode))
+            self._aside = PausedTier(get_ident(), run.is_deep, intercept.is_on_this_thread(self._mode))
             if self._aside.had_mode:
                 self._mode.take_off()
             run.is_deep = False

@@ -31,16 +31,16 @@ from gradlint.core.finding import Finding, Span
 from gradlint.core.text import counted
 from gradlint.trace import intercept, scalers, symptoms
 from gradlint.trace.bookkeeper import Bookkeeper
-from gradlint.trace.compilers import Compiled, never_compile_our_frames
+from gradlint.trace.compilers import CompiledCodeDetector, never_compile_our_frames
 from gradlint.trace.frames import CellFinder, outwards
 from gradlint.trace.ledger import bits_of, grad_of, is_torchs_own, parameters_of
-from gradlint.trace.losses import LossKeeper, terms_of
-from gradlint.trace.mode import Mode
+from gradlint.trace.losses import LossWatcher, terms_of
+from gradlint.trace.mode import DeepTierMode
 from gradlint.trace.replicas import Replicas
-from gradlint.trace.run import Run, Step, Watcher
+from gradlint.trace.run import OptimizerStep, Run, Watcher
 from gradlint.trace.schedule import DEEP_PASSES
 from gradlint.trace.startup import Stop, insisting
-from gradlint.trace.tiers import Tiers
+from gradlint.trace.tiers import TierSwitcher
 
 STEPS_PER_WAIT = 16  # for the cheap tier's readings
 _running: set[Tracer] = set()
@@ -60,10 +60,10 @@ class Tracer:
         self.run = run = Run(suspected, find_cell, start)
         self.frames, self.trace = run.frames, run.trace
         self._watchers: list[Watcher] = []
-        self._mode = Mode(run)
+        self._mode = DeepTierMode(run)
         self._replicas = Replicas(run, self._mode)
-        self._tiers = Tiers(run, self._mode, self._replicas, self._before_forward)
-        self._compiled = Compiled(run, self._tiers.step_aside, self._tiers.step_back)
+        self._tiers = TierSwitcher(run, self._mode, self._replicas, self._before_forward)
+        self._compiled = CompiledCodeDetector(run, self._tiers.step_aside, self._tiers.step_back)
         self._stop_after, self._most_idle_passes = stop_after, most_idle_passes
         self._reached = self._idle_passes = self._updates = self._counted_at = 0
         self._has_halted = self._in_scaler = False
@@ -128,7 +128,7 @@ class Tracer:
         self._compiled.watch()
         run.before(grad_mode.set_grad_enabled, "__init__", self._switching)
         run.before(grad_mode.inference_mode, "__enter__", self._entering_inference)
-        self._watchers = [watcher(run) for watcher in (Bookkeeper, LossKeeper, *symptoms.WATCHERS)]
+        self._watchers = [watcher(run) for watcher in (Bookkeeper, LossWatcher, *symptoms.WATCHERS)]
         self._mode.show_calls_to(self._watchers)
         self._tell("start")
         self._tiers.enter_deep()
@@ -282,21 +282,23 @@ class Tracer:
     def _note_step(self, optimizer: Optimizer, kwargs: Any, is_done: bool) -> None:
         """Subclasses and ZeRO call `step` several times for one update, with no backward pass between."""
         ledger, passes = self.run.ledger, self.trace.backward_passes
-        book = ledger.book(optimizer)
-        if book.last_pass == passes and passes:
+        record = ledger.optimizer_record(optimizer)
+        if record.last_pass == passes and passes:
             return
-        book.stepped_at, parameters = self.run.here(), parameters_of(optimizer)
-        ledger.take_stock(optimizer, book)
+        record.stepped_at, parameters = self.run.here(), parameters_of(optimizer)
+        ledger.take_stock(optimizer, record)
         gradients, scaler = list(map(grad_of, parameters)), kwargs.get("grad_scaler")
         scale = scalers.scale_on(scaler, optimizer) if scaler else getattr(optimizer, "grad_scale", None)
         scale = None if is_done else scale  # the step takes it off in place
         scaling = scale, getattr(optimizer, "found_inf", None), scalers.scale_of(scaler) is not None
-        self._tell("on_step", Step(optimizer, book, parameters, book.entries, gradients, [], *scaling))
-        book.steps, book.last_pass = book.steps + 1, passes
-        book.pending.clear()
+        self._tell(
+            "on_step", OptimizerStep(optimizer, record, parameters, record.entries, gradients, [], *scaling)
+        )
+        record.steps, record.last_pass = record.steps + 1, passes
+        record.pending.clear()
         self.run.steps, self.trace.steps = (
-            max(self.run.steps, book.steps),
-            max(self.trace.steps, book.updates),
+            max(self.run.steps, record.steps),
+            max(self.trace.steps, record.updates),
         )
         self._idle_passes = 0
 
@@ -306,7 +308,7 @@ class Tracer:
         if self._in_scaler:
             return
         if not run.is_observing and (self._idle_passes or not trace.backward_passes):
-            trace.steps += 1  # no book is kept after a fault, and stopping depends on this
+            trace.steps += 1  # no record is kept after a fault, and stopping depends on this
         self._updates, self._idle_passes = self._updates + 1, 0
         if run.is_deep or run.is_skipping or trace.steps >= last or not self._updates % STEPS_PER_WAIT:
             run.safely(run.meter.flush)

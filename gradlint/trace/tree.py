@@ -1,4 +1,4 @@
-"""What a module holds, read from its tables.
+"""Lists a module's submodules and parameters from its own dictionaries.
 
 A model's own `modules` and `parameters` may have side effects: peft's attention makes new parameters there.
 """

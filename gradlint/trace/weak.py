@@ -1,4 +1,4 @@
-"""Notes about objects that neither keep them alive nor show on them."""
+"""A table of values for objects, which neither keeps the objects alive nor changes them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ SLACK = 256  # dead entries that may gather between sweeps
 
 
 class WeakTable(Generic[Key, Value]):
-    """An attribute would leak into checkpoints, and a weak reference's callback can swallow Ctrl-C."""
+    """A mapping from objects to values, by identity, that does not keep the objects alive.
+
+    An attribute would leak into checkpoints, and a weak reference's callback can swallow Ctrl-C.
+    """
 
     def __init__(self) -> None:
         self.rows: dict[int, tuple[weakref.ref[Key], Value]] = {}

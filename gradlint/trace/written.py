@@ -1,4 +1,4 @@
-"""How the user wrote a line that has run."""
+"""Reads the source of a line that has run, to see how the user wrote it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gradlint.trace.frames import position_of
 ACCESS = re.compile(r"\w+(\.\w+|\[('\w+'|\d+)\])*")
 
 
-class Place(NamedTuple):
+class FramePosition(NamedTuple):
     """Where a frame was. The frame itself would keep the program's variables alive."""
 
     code: CodeType
@@ -24,7 +24,7 @@ class Place(NamedTuple):
     instruction: int
 
     @classmethod
-    def of(cls, frame: FrameType) -> Place:
+    def of(cls, frame: FrameType) -> FramePosition:
         return cls(frame.f_code, frame.f_lineno, frame.f_lasti)
 
     @property
@@ -44,7 +44,7 @@ def _parsed(source: str) -> ast.Module:
 
 
 @lru_cache(maxsize=64)
-def callee(place: Place) -> str:
+def callee(place: FramePosition) -> str:
     """What is called there, such as "encoder" or "nets['actor']"; or "" if that has no name."""
     position = position_of(place.code, place.instruction)
     calls = [

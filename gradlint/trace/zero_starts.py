@@ -14,19 +14,19 @@ import torch
 from torch.optim import Optimizer
 
 from gradlint.trace import tree
-from gradlint.trace.ledger import Entry, parameters_of
+from gradlint.trace.ledger import LeafEntry, parameters_of
 from gradlint.trace.meter import Readings, spread
 from gradlint.trace.outline import holders
 from gradlint.trace.run import Run, Watcher
 
 
-class Weight(NamedTuple):
+class WeightState(NamedTuple):
     dimensions: int
     gradient: float
     was_zero: bool  # its own values, when that gradient was computed
 
 
-def behind_gates(weights: Mapping[str, Weight]) -> set[str]:
+def behind_gates(weights: Mapping[str, WeightState]) -> set[str]:
     """The names of the parameters whose zero gradient a gate explains."""
     zero = {name for name, weight in weights.items() if weight.gradient == 0}
     learning = _by_holder(weights.keys() - zero)
@@ -45,7 +45,7 @@ def behind_gates(weights: Mapping[str, Weight]) -> set[str]:
     return {name for name in zero if _nearest(name, learning) in closed and dead.isdisjoint(holders(name))}
 
 
-def _is_bias(name: str, weight: Weight, layers: set[str]) -> bool:
+def _is_bias(name: str, weight: WeightState, layers: set[str]) -> bool:
     """It often starts at zero too, but is added, and so stops nothing."""
     return "bias" in name.rpartition(".")[2] or (weight.dimensions == 1 and holders(name)[-2] in layers)
 
@@ -62,18 +62,18 @@ def _nearest(name: str, among: Mapping[str, object]) -> str:
     return next((path for path in reversed(holders(name)) if path in among), "")
 
 
-class Gates(Watcher):
-    """Keeps a run of one or two steps from showing such gradients as trouble."""
+class ZeroStartWatcher(Watcher):
+    """Marks zero gradients that a weight starting at zero explains, so a short run does not flag them."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._dimensions: dict[Entry, int] = {}
-        self._zero: set[Entry] = set()  # before their latest update
+        self._dimensions: dict[LeafEntry, int] = {}
+        self._zero: set[LeafEntry] = set()  # before their latest update
 
     def before_update(self, optimizer: Optimizer) -> None:
         if not self.run.is_deep:
             self._zero.clear()
-        elif self._zero or not self.ledger.book(optimizer).steps:
+        elif self._zero or not self.ledger.optimizer_record(optimizer).steps:
             self._measure(parameters_of(optimizer))
 
     def _measure(self, parameters: list[torch.Tensor]) -> None:
@@ -83,7 +83,7 @@ class Gates(Watcher):
                 self._dimensions[entry], due[entry] = parameter.dim(), spread(parameter)
         self.run.meter.largest(list(due.values()), partial(self._measured, list(due)))
 
-    def _measured(self, entries: list[Entry], readings: Readings) -> None:
+    def _measured(self, entries: list[LeafEntry], readings: Readings) -> None:
         self._zero.difference_update(entries)
         self._zero.update(entry for entry, reading in zip(entries, readings, strict=True) if reading == 0)
 
@@ -98,7 +98,10 @@ class Gates(Watcher):
             self._measure([each for each in every if self.ledger.entry(each) in whole])
             run.meter.flush()
         waiting = behind_gates(
-            {e.name: Weight(self._dimensions.get(e, 0), e.gradient or 0, e in self._zero) for e in listed}
+            {
+                e.name: WeightState(self._dimensions.get(e, 0), e.gradient or 0, e in self._zero)
+                for e in listed
+            }
         )
         for entry in listed:
             entry.is_behind_a_gate = entry.name in waiting

@@ -11,7 +11,7 @@ from support import ROOT, lint, write
 
 from gradlint.core.catalog import rule, rules
 from gradlint.fixes import propose
-from gradlint.fixes.code import Doubt
+from gradlint.fixes.code import NoSureFix
 from gradlint.report.terminal import rule_page
 
 PROGRAMS = {
@@ -34,7 +34,7 @@ def only_doubts(monkeypatch):
             try:
                 return fixer(*given)
             except Exception as error:
-                failures.extend([] if isinstance(error, Doubt) else [error])
+                failures.extend([] if isinstance(error, NoSureFix) else [error])
                 raise
 
         return call

@@ -19,7 +19,7 @@ from gradlint.trace import symptoms
 from gradlint.trace.bookkeeper import Bookkeeper
 from gradlint.trace.frames import outwards
 from gradlint.trace.ledger import Ledger
-from gradlint.trace.losses import LossKeeper
+from gradlint.trace.losses import LossWatcher
 from gradlint.trace.run import Watcher
 from gradlint.trace.startup import Stop
 from gradlint.trace.tracer import Tracer
@@ -28,7 +28,7 @@ from .leftovers import changes, process_state, without_collector
 from .runs import adam, plain
 
 FOLDER = str(Path(gradlint.trace.__file__).parent)
-WATCHERS = (Bookkeeper, LossKeeper, *symptoms.WATCHERS)
+WATCHERS = (Bookkeeper, LossWatcher, *symptoms.WATCHERS)
 ENTRY_POINTS = [name for name, each in vars(Watcher).items() if inspect.isfunction(each)]
 # The program or torch calls these, so nothing of gradlint's is around them. They only pass a call on.
 DOORS = {
@@ -146,7 +146,9 @@ def test_any_function_that_raises(expected):
         assert changes(before) == [], call
 
 
-@pytest.mark.parametrize("broken", [(Ledger, "book"), (Ledger, "take_stock"), (Bookkeeper, "start")])
+@pytest.mark.parametrize(
+    "broken", [(Ledger, "optimizer_record"), (Ledger, "take_stock"), (Bookkeeper, "start")]
+)
 def test_a_run_still_ends_after_its_steps(broken, monkeypatch):
     model, steps = nn.Linear(2, 1), 0
     optimizer = adam(model)

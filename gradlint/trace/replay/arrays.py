@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradlint.trace.replay.holders import Access
+from gradlint.trace.replay.holders import ContentAccess
 
 
 def owner(array: Any) -> Any:
@@ -48,11 +48,11 @@ def as_bytes(whole: Any) -> torch.Tensor:
     start = whole.ctypes.data + sum(span for span in spans if span < 0)
     size = sum(map(abs, spans)) + whole.itemsize
 
-    class Memory:
+    class ArrayBytes:
         keeps_alive = whole
         __array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (start, False)}  # noqa: RUF012
 
-    return torch.from_numpy(numpy.asarray(Memory()))
+    return torch.from_numpy(numpy.asarray(ArrayBytes()))
 
 
 def _fill(array: Any, contents: list[Any]) -> None:
@@ -60,4 +60,4 @@ def _fill(array: Any, contents: list[Any]) -> None:
         array[sys.modules["numpy"].unravel_index(number, array.shape)] = value
 
 
-OBJECTS = Access(lambda array: list(array.flat), _fill)  # for an array of Python objects
+OBJECTS = ContentAccess(lambda array: list(array.flat), _fill)  # for an array of Python objects

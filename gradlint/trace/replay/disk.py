@@ -14,15 +14,15 @@ from typing import IO, Any
 from gradlint.core import facts
 from gradlint.trace.frames import outwards
 from gradlint.trace.replay import known
-from gradlint.trace.replay.halt import Halt, calling_module
+from gradlint.trace.replay.halt import ReplayStopper, calling_module
 
 # Python's audit events that change the file which they get first.
 CHANGES = ("os.truncate", "os.chmod", "os.chown", "os.chflags", "os.utime", "os.setxattr", "os.removexattr")
 WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
-class Disk:
-    def __init__(self, halt: Halt) -> None:
+class DiskGuard:
+    def __init__(self, halt: ReplayStopper) -> None:
         self._halt = halt
         self._created: dict[str, None] = {}  # in their order
         self._swallowed: set[str] = set()

@@ -23,15 +23,15 @@ import torch
 from gradlint.trace.frames import is_library_file
 from gradlint.trace.intercept import Patches, patch, wrap
 from gradlint.trace.replay import known, trackers
-from gradlint.trace.replay.halt import Halt, calling_module
-from gradlint.trace.replay.proxies import Barrier, Gate
+from gradlint.trace.replay.halt import ReplayStopper, calling_module
+from gradlint.trace.replay.proxies import Barrier, CallGate
 
 Around = Callable[..., Any]
 NUMBERS = (torch.Tensor, int, float, type(None), torch.dtype, torch.device)
 
 
-class Gates:
-    def __init__(self, halt: Halt) -> None:
+class CallGates:
+    def __init__(self, halt: ReplayStopper) -> None:
         self._halt = halt
         self._by_id: dict[int, Any] = {}  # of the function or class that each stands for
         self._methods: dict[tuple[type, str], Around] = {}
@@ -39,7 +39,7 @@ class Gates:
         self._searched: set[str] = set()  # modules
 
     def add(self, original: Any, around: Around) -> None:
-        self._by_id.setdefault(id(original), Gate(self._halt, original, around))
+        self._by_id.setdefault(id(original), CallGate(self._halt, original, around))
 
     def search(self) -> None:
         """Make gates for what has been imported since the last search."""
@@ -117,7 +117,7 @@ class Gates:
         if found := known.find(name):
             if isinstance(found[0], type):
                 self._methods[found] = around
-            elif type(original := known.member(*found)) is not Gate:
+            elif type(original := known.member(*found)) is not CallGate:
                 self.add(original, around)
 
     def _if_replaying(self, around: Around, original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -16,10 +16,10 @@ from gradlint.trace.startup import Stop, handling, insisting
 
 
 class CannotReplay(Exception):
-    """The message says why."""
+    """The cell cannot be replayed. The message says why."""
 
 
-class Halt:
+class ReplayStopper:
     """Knows which code belongs to the replay, and stops it."""
 
     def __init__(self, frames: Frames) -> None:

@@ -18,8 +18,8 @@ from gradlint.trace.replay import known
 EMPTY = object()  # a slot or a closure's variable that is not set
 
 
-class Access(NamedTuple):
-    """None of these runs a subclass's own code."""
+class ContentAccess(NamedTuple):
+    """The functions that read and write one kind of object's contents, without running a subclass's code."""
 
     read: Callable[[Any], list[Any]]
     write: Callable[[Any, list[Any]], None]
@@ -125,32 +125,32 @@ def _write_instance(slots: list[Any], instance: Any, contents: list[Any]) -> Non
                 slot.__delete__(instance)
 
 
-def of_instances(kind: type) -> Access | None:
+def of_instances(kind: type) -> ContentAccess | None:
     """Their class, their `__dict__` and their slots."""
     slots = [slot for base in kind.__mro__ for slot in known.slots(base)]
     if not (slots or kind.__dictoffset__):
         return None
-    return Access(partial(_read_instance, slots), partial(_write_instance, slots))
+    return ContentAccess(partial(_read_instance, slots), partial(_write_instance, slots))
 
 
-def of_container(kind: type) -> Access | None:
+def of_container(kind: type) -> ContentAccess | None:
     return next((CONTAINERS[base] for base in kind.__mro__ if base in CONTAINERS), None)
 
 
-CLASS = Access(lambda kind: list(chain.from_iterable(vars(kind).items())), _write_class)
-SCRIPT = Access(lambda module: list(chain.from_iterable(script_attributes(module))), _write_script)
-CONTAINERS: dict[type, Access] = {
+CLASS = ContentAccess(lambda kind: list(chain.from_iterable(vars(kind).items())), _write_class)
+SCRIPT = ContentAccess(lambda module: list(chain.from_iterable(script_attributes(module))), _write_script)
+CONTAINERS: dict[type, ContentAccess] = {
     **{
-        base: Access(partial(_read_mapping, base), partial(_write_mapping, base))
+        base: ContentAccess(partial(_read_mapping, base), partial(_write_mapping, base))
         for base in (dict, OrderedDict)
     },
     **{
-        base: Access(partial(_read_collection, base), partial(_write_collection, base))
+        base: ContentAccess(partial(_read_collection, base), partial(_write_collection, base))
         for base in (list, set, deque)
     },
-    **dict.fromkeys((bytearray, array.array), Access(_read_bytes, _write_bytes)),
-    CellType: Access(_read_cell, _write_cell),
-    FunctionType: Access(
+    **dict.fromkeys((bytearray, array.array), ContentAccess(_read_bytes, _write_bytes)),
+    CellType: ContentAccess(_read_cell, _write_cell),
+    FunctionType: ContentAccess(
         lambda each: [each.__code__, each.__defaults__, each.__kwdefaults__], _write_function
     ),
 }

@@ -17,7 +17,7 @@ from gradlint.trace.frames import outwards
 from gradlint.trace.intercept import patch, wrap
 from gradlint.trace.releases import iterate_here
 from gradlint.trace.replay import known
-from gradlint.trace.replay.halt import CannotReplay, Halt, calling_module
+from gradlint.trace.replay.halt import CannotReplay, ReplayStopper, calling_module
 
 Audits = dict[str, Callable[..., None]]
 # Python's audit events, by what they would do.
@@ -30,14 +30,14 @@ STEPS = {
     "changing a limit of the process": ("resource.setrlimit", "resource.prlimit"),
 }
 KERNEL = ("ipykernel", "IPython", "tornado", "zmq")
-_listening: list[tuple[Halt, Audits]] = []
+_listening: list[tuple[ReplayStopper, Audits]] = []
 
 
-def confine(halt: Halt, audits: Audits) -> None:
+def confine(halt: ReplayStopper, audits: Audits) -> None:
     """Until the replay ends. `audits` are further audit events to be told of."""
     patches = halt.patches
     stops = {event: partial(_stop, halt, step) for step, events in STEPS.items() for event in events}
-    listener: tuple[Halt, Audits] = (
+    listener: tuple[ReplayStopper, Audits] = (
         halt,
         {
             **audits,
@@ -68,7 +68,7 @@ def confine(halt: Halt, audits: Audits) -> None:
         patch(patches, hub, "HF_HUB_OFFLINE", True)
 
 
-def _stop(halt: Halt, step: str, *args: object) -> None:
+def _stop(halt: ReplayStopper, step: str, *args: object) -> None:
     halt.before(step)
 
 
@@ -76,30 +76,32 @@ def _outside_caller() -> str:
     return calling_module(sys.stdlib_module_names)
 
 
-def _running(halt: Halt, program: Any, *rest: object) -> None:
+def _running(halt: ReplayStopper, program: Any, *rest: object) -> None:
     is_probe = os.path.basename(os.fsdecode(program or "")) in known.LISTS["probes"]
     if not (is_probe and known.is_known(_outside_caller())):
         halt.before("a shell command")
 
 
-def _connecting(halt: Halt, database: object) -> None:
+def _connecting(halt: ReplayStopper, database: object) -> None:
     if database != ":memory:":
         halt.before("opening a database")
 
 
-def _loading(halt: Halt, *args: object) -> None:
+def _loading(halt: ReplayStopper, *args: object) -> None:
     if not known.is_known(_outside_caller()):
         halt.before("loading compiled code whose effects it does not know")
 
 
-def _sending(halt: Halt, send: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _sending(halt: ReplayStopper, send: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """On a connection that a library has kept open."""
     if halt.applies() and _outside_caller().partition(".")[0] not in KERNEL:
         halt.before("using the network")
     return send(*args, **kwargs)
 
 
-def _starting(halt: Halt, start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+def _starting(
+    halt: ReplayStopper, start: Callable[[threading.Thread], None], thread: threading.Thread
+) -> None:
     """A thread could outlive the replay, and then nothing would hold it back."""
     if not halt.applies():
         halt.bystanders.add(thread)
@@ -110,7 +112,7 @@ def _starting(halt: Halt, start: Callable[[threading.Thread], None], thread: thr
     start(thread)
 
 
-def held_by_other_threads(halt: Halt) -> dict[int, object]:
+def held_by_other_threads(halt: ReplayStopper) -> dict[int, object]:
     """What they work on, by id. Rolling it back would undo their work too."""
     held: list[object] = []
     for thread, innermost in sys._current_frames().items():

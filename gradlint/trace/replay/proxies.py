@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from gradlint.trace.replay import known
-from gradlint.trace.replay.halt import Halt
+from gradlint.trace.replay.halt import ReplayStopper
 
 USES = (
     *("call", "enter", "exit", "iter", "next", "len", "contains", "getitem", "setitem", "delitem", "await"),
@@ -21,10 +21,10 @@ PLAIN = (str, int, float, bool, type(None))
 
 
 class Proxy:
-    _halt: Halt
+    _halt: ReplayStopper
     _original: Any
 
-    def __init__(self, halt: Halt, original: Any) -> None:
+    def __init__(self, halt: ReplayStopper, original: Any) -> None:
         vars(self).update(_halt=halt, _original=original)
 
     def __deepcopy__(self, memo: object) -> Proxy:
@@ -48,7 +48,7 @@ def _operator(name: str) -> Callable[..., Any]:
     return lambda self, /, *args, **kwargs: self.__getattr__(name)(*args, **kwargs)
 
 
-class Instance(Proxy):
+class InstanceProxy(Proxy):
     """Stands for an object, and passes for one of its class."""
 
     @property  # type: ignore[misc]
@@ -57,10 +57,10 @@ class Instance(Proxy):
 
 
 for _use in USES:
-    setattr(Instance, f"__{_use}__", _operator(f"__{_use}__"))
+    setattr(InstanceProxy, f"__{_use}__", _operator(f"__{_use}__"))
 
 
-class Barrier(Instance):
+class Barrier(InstanceProxy):
     """Stops the replay when it is used."""
 
     def _attribute(self, name: str) -> Any:
@@ -74,12 +74,14 @@ class Barrier(Instance):
         return not hasattr(type(self._original), "__len__") or bool(len(self))
 
 
-class Sink(Instance):
+class Sink(InstanceProxy):
     """Swallows what is written to it. `settings` are what it can answer by name, such as a run's config."""
 
     _settings: dict[str, Any]
 
-    def __init__(self, halt: Halt, original: Any = None, settings: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, halt: ReplayStopper, original: Any = None, settings: dict[str, Any] | None = None
+    ) -> None:
         super().__init__(halt, original)
         vars(self).update(_settings=settings or {})
 
@@ -119,12 +121,12 @@ class Sink(Instance):
         return ""
 
 
-class Gate(Proxy):
+class CallGate(Proxy):
     """Stands for a function or a class, and sends the replay's calls through `around(original, ...)`."""
 
     _around: Callable[..., Any]
 
-    def __init__(self, halt: Halt, original: Any, around: Callable[..., Any]) -> None:
+    def __init__(self, halt: ReplayStopper, original: Any, around: Callable[..., Any]) -> None:
         super().__init__(halt, original)
         vars(self).update(_around=around)
 
@@ -136,7 +138,7 @@ class Gate(Proxy):
     def _attribute(self, name: str) -> Any:
         value = getattr(self._original, name)
         is_method = inspect.isroutine(value) and not name.startswith("__")
-        return Gate(self._halt, value, self._around) if is_method else value
+        return CallGate(self._halt, value, self._around) if is_method else value
 
     def __instancecheck__(self, value: object) -> bool:
         return isinstance(value, self._original)

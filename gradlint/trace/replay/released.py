@@ -24,7 +24,7 @@ from gradlint.trace.replay.tensors import is_leaf
 REST = 10  # between searches, as a multiple of the time that one takes
 
 
-class Released:
+class ReleasedTensors:
     def __init__(
         self, objects: Iterable[Any], references: Counter[int], let_go: Callable[[torch.Tensor], None]
     ) -> None:

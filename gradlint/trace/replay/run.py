@@ -24,9 +24,9 @@ from gradlint.core.observation import Trace
 from gradlint.trace import tree
 from gradlint.trace.frames import CellFinder, outwards
 from gradlint.trace.replay import trackers
-from gradlint.trace.replay.disk import Disk
-from gradlint.trace.replay.gates import Gates
-from gradlint.trace.replay.halt import CannotReplay, Halt, time_limit
+from gradlint.trace.replay.disk import DiskGuard
+from gradlint.trace.replay.gates import CallGates
+from gradlint.trace.replay.halt import CannotReplay, ReplayStopper, time_limit
 from gradlint.trace.replay.outside import confine
 from gradlint.trace.replay.snapshot import Snapshot
 from gradlint.trace.startup import Stop, handling
@@ -37,7 +37,7 @@ MOST_IDLE_SECONDS = 60.0
 
 
 @dataclass
-class Replay:
+class ReplayResult:
     trace: Trace
     ending: str = "ran to its end"
     stopped_at: Span | None = None
@@ -49,14 +49,14 @@ class Replay:
         return self.ending.startswith("was stopped before")
 
 
-class _Interrupts:
+class _InterruptHandler:
     """A handler that lets Ctrl-C stop the replayed code, and never the work before and after it."""
 
     has_come = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         self.has_come = True
-        if any(each.f_code is _Interrupts.run.__code__ for each in outwards(frame)):
+        if any(each.f_code is _InterruptHandler.run.__code__ for each in outwards(frame)):
             raise KeyboardInterrupt
 
     def run(self, code: CodeType, namespace: dict[str, Any]) -> None:
@@ -73,18 +73,18 @@ def replay(
     steps: int,
     find_cell: CellFinder,
     start: Span,
-) -> Replay:
+) -> ReplayResult:
     """`hidden` names the shell's own variables."""
     _check_room_for_copies(code, namespace)
     importlib.import_module("torch._dynamo")  # the first optimizer would, and compiled code is to run eagerly
     tracer = Tracer(suspected, steps, MOST_IDLE_PASSES, find_cell, start)
-    halt, outcome = Halt(tracer.frames), Replay(tracer.trace)
-    gates, disk = Gates(halt), Disk(halt)
+    halt, outcome = ReplayStopper(tracer.frames), ReplayResult(tracer.trace)
+    gates, disk = CallGates(halt), DiskGuard(halt)
     gates.add(io.open, disk.open)
     with _or_no_replay(), torch._C.DisableTorchFunction():
         gates.search()
         snapshot = Snapshot(halt, gates, code, namespace, hidden)
-    interrupts = _Interrupts()
+    interrupts = _InterruptHandler()
     with handling(signal.SIGINT, interrupts), ExitStack() as rollback:
         rollback.callback(disk.clean_up)
         rollback.callback(lambda: outcome.not_undone.extend(snapshot.restore()))
@@ -114,7 +114,7 @@ def _or_no_replay() -> Iterator[None]:
         raise CannotReplay(f"the session could not be saved ({type(error).__name__}: {error})") from error
 
 
-def _run(tracer: Tracer, halt: Halt, cell: Callable[[], None]) -> str:
+def _run(tracer: Tracer, halt: ReplayStopper, cell: Callable[[], None]) -> str:
     """Says how it ended. The error is not kept, since its traceback holds the replay's tensors."""
     counts = [0]
 

@@ -24,35 +24,43 @@ from torch.optim import Optimizer
 
 from gradlint.trace.frames import nested_code
 from gradlint.trace.replay import arrays, holders, known, process
-from gradlint.trace.replay.gates import Gates
-from gradlint.trace.replay.halt import CannotReplay, Halt
-from gradlint.trace.replay.holders import Access
+from gradlint.trace.replay.gates import CallGates
+from gradlint.trace.replay.halt import CannotReplay, ReplayStopper
+from gradlint.trace.replay.holders import ContentAccess
 from gradlint.trace.replay.outside import held_by_other_threads
 from gradlint.trace.replay.stand_ins import ATOMS, StandIns
-from gradlint.trace.replay.values import Values
+from gradlint.trace.replay.values import SavedValues
 
 MOST_OBJECTS = 3_000_000
 DICT = holders.CONTAINERS[dict]
 
 
-class Saved(NamedTuple):
+class SavedContents(NamedTuple):
     holder: Any
-    access: Access
+    access: ContentAccess
     contents: list[Any]
 
 
 class Snapshot:
-    """Taking it changes nothing. `hand_over` gives the session to the replay, until `restore`."""
+    """The saved state of all that a cell can reach.
+
+    Taking it changes nothing. `hand_over` gives the session to the replay, until `restore`.
+    """
 
     def __init__(
-        self, halt: Halt, gates: Gates, code: CodeType, namespace: dict[str, Any], hidden: Iterable[str]
+        self,
+        halt: ReplayStopper,
+        gates: CallGates,
+        code: CodeType,
+        namespace: dict[str, Any],
+        hidden: Iterable[str],
     ) -> None:
         self._stand_ins = StandIns(halt, gates, held_by_other_threads(halt))
         self._stand_ins.met.update({id(each): each for each in (sys.modules, vars(builtins))})
-        self._values = Values(halt)
-        self._saved: list[Saved] = []
-        self._swapped: list[Saved] = []  # those that hold a stand-in during the replay
-        self._accesses: dict[type, list[Access]] = {}
+        self._values = SavedValues(halt)
+        self._saved: list[SavedContents] = []
+        self._swapped: list[SavedContents] = []  # those that hold a stand-in during the replay
+        self._accesses: dict[type, list[ContentAccess]] = {}
         self._packages: set[str] = set()  # whose globals are saved
         self._undo = process.settings()
         try:
@@ -95,7 +103,7 @@ class Snapshot:
                 lost.append(str(error))
         return list(dict.fromkeys(lost))
 
-    def _put_stand_ins(self, saved: list[Saved]) -> None:
+    def _put_stand_ins(self, saved: list[SavedContents]) -> None:
         chosen, swapped = self._stand_ins.chosen, set(map(id, self._swapped))
         for each in saved:
             contents = each.contents
@@ -138,7 +146,7 @@ class Snapshot:
         elif kind not in holders.CONTAINERS:
             self._save_compiled_part(value)
 
-    def _accesses_of(self, kind: type) -> list[Access]:
+    def _accesses_of(self, kind: type) -> list[ContentAccess]:
         if kind.__name__ == "DeepSpeedEngine":
             raise CannotReplay("the model is in a DeepSpeed engine")
         if issubclass(kind, torch.ScriptModule):
@@ -183,11 +191,11 @@ class Snapshot:
         """Which objects it holds is always restored. What is inside the hidden ones is not."""
         shown = [value for name, value in namespace.items() if name not in hidden and str(name)[:2] != "__"]
         self._visit(shown)
-        self._saved.append(Saved(namespace, DICT, DICT.read(namespace)))
+        self._saved.append(SavedContents(namespace, DICT, DICT.read(namespace)))
         self._swapped.append(self._saved[-1])
 
-    def _save_contents(self, holder: Any, access: Access) -> None:
-        saved = Saved(holder, access, access.read(holder))
+    def _save_contents(self, holder: Any, access: ContentAccess) -> None:
+        saved = SavedContents(holder, access, access.read(holder))
         self._saved.append(saved)
         self._values.make_room(len(saved.contents))
         if ATOMS.issuperset(map(type, saved.contents)):

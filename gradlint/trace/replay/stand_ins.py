@@ -33,8 +33,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from gradlint.trace.releases import batches_from_the_start
 from gradlint.trace.replay import arrays, disk, holders, known, tensors, trackers
-from gradlint.trace.replay.gates import Gates
-from gradlint.trace.replay.halt import Halt
+from gradlint.trace.replay.gates import CallGates
+from gradlint.trace.replay.halt import ReplayStopper
 from gradlint.trace.replay.proxies import Barrier
 
 ATOMS = frozenset({int, float, str, bytes, bool, complex, type(None)})
@@ -56,7 +56,7 @@ Choice = Callable[[Any], Any]
 
 
 class StandIns:
-    def __init__(self, halt: Halt, gates: Gates, in_use: dict[int, object]) -> None:
+    def __init__(self, halt: ReplayStopper, gates: CallGates, in_use: dict[int, object]) -> None:
         """`in_use` is what other threads work on."""
         self._halt, self._gates, self._in_use = halt, gates, in_use
         self.met: dict[int, Any] = {}  # every object, so that none dies and passes its id on

@@ -18,7 +18,7 @@ SHARD_MARKS = ("ds_id", "_hp_mapping", "_fsdp_flattened", "_local_tensor", "_loc
 OLDER_GRAPH = "gradlint: older graph"  # marks the node that leads to one
 
 
-class Memory:
+class SavedStorage:
     """One storage. Once it is copied, it may be freed with its tensors, and is then made anew."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
@@ -52,7 +52,7 @@ class Memory:
 
 
 class SavedTensor:
-    def __init__(self, tensor: Tensor, memory: Memory | None) -> None:
+    def __init__(self, tensor: Tensor, memory: SavedStorage | None) -> None:
         if any(hasattr(tensor, mark) for mark in SHARD_MARKS):
             raise CannotReplay("the model is sharded")
         self.tensor, self.memory, self.was_leaf = tensor, memory, is_leaf(tensor)

@@ -9,12 +9,12 @@ from typing import Any
 
 from gradlint.trace.intercept import patch
 from gradlint.trace.replay import known
-from gradlint.trace.replay.halt import Halt
+from gradlint.trace.replay.halt import ReplayStopper
 from gradlint.trace.replay.proxies import Sink
 
 
-class Config(dict[str, Any]):
-    """Like `wandb.config`, it is read and written by key or by attribute."""
+class WandbConfig(dict[str, Any]):
+    """A stand-in for `wandb.config`, which is read and written by key or by attribute."""
 
     __setattr__ = dict.__setitem__
 
@@ -30,22 +30,22 @@ class Config(dict[str, Any]):
         return dict(self)
 
 
-def stand_in(halt: Halt, original: Any) -> Any:
+def stand_in(halt: ReplayStopper, original: Any) -> Any:
     name, held = known.qualified(type(original)), known.variables(original)
     if name == "wandb.sdk.wandb_config.Config":
-        return Config(copy.deepcopy(held["_items"]))
+        return WandbConfig(copy.deepcopy(held["_items"]))
     if name == "wandb.sdk.wandb_run.Run":
         return Sink(halt, original, {"config": stand_in(halt, held["_config"]), "resumed": False, "step": 0})
     return Sink(halt, original)
 
 
-def swallow(halt: Halt, function: Any, /, *args: Any, **kwargs: Any) -> Sink | None:
+def swallow(halt: ReplayStopper, function: Any, /, *args: Any, **kwargs: Any) -> Sink | None:
     """The result answers with what the call was given, as `writer.log_dir` does."""
     if function.__name__ == "__exit__":
         return None  # anything true would swallow the error too
     if (function.__module__, function.__name__) != ("wandb.sdk.wandb_init", "init"):
         return Sink(halt, settings=kwargs)
-    config = Config()
+    config = WandbConfig()
     config.update(kwargs.get("config"))
     run = Sink(halt, settings={**kwargs, "config": config, "resumed": False, "step": 0})
     patch(halt.patches, sys.modules["wandb"], "run", run)
@@ -53,7 +53,7 @@ def swallow(halt: Halt, function: Any, /, *args: Any, **kwargs: Any) -> Sink | N
     return run
 
 
-def replace_current_run(halt: Halt) -> None:
+def replace_current_run(halt: ReplayStopper) -> None:
     """W&B keeps the run in its own globals."""
     wandb = sys.modules.get("wandb")
     for name in ("run", "config", "summary"):

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from gradlint.trace.replay import arrays, known
 from gradlint.trace.replay.copies import Copies, write_back
-from gradlint.trace.replay.halt import CannotReplay, Halt
-from gradlint.trace.replay.released import Released
-from gradlint.trace.replay.tensors import Memory, SavedTensor, storage_of
-from gradlint.trace.replay.writes import Writes
+from gradlint.trace.replay.halt import CannotReplay, ReplayStopper
+from gradlint.trace.replay.released import ReleasedTensors
+from gradlint.trace.replay.tensors import SavedStorage, SavedTensor, storage_of
+from gradlint.trace.replay.writes import WriteDetector
 
 LARGE = 1 << 20  # bytes; a smaller tensor is cheaper to copy than to watch
 COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
@@ -25,13 +25,16 @@ COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse
 SHARED_MAP = re.compile(r"^(\w+)-(\w+) rw.s (?!.* /dev/|.*\(deleted\)$)", re.MULTILINE)
 
 
-class Values:
-    """What training changes is copied at once. Large frozen weights and data wait until a write is coming."""
+class SavedValues:
+    """Saves and restores the numbers in a session's tensors and arrays.
 
-    def __init__(self, halt: Halt) -> None:
+    What training changes is copied at once. Large frozen weights and data wait until a write is coming.
+    """
+
+    def __init__(self, halt: ReplayStopper) -> None:
         self._halt, self._copies = halt, Copies()
         self._tensors: dict[int, SavedTensor] = {}
-        self._memories: dict[int, Memory] = {}  # by the id of the storage
+        self._memories: dict[int, SavedStorage] = {}  # by the id of the storage
         self._shared: set[int] = set()  # those that are mapped from a file
         self._arrays: list[Tensor] = []
         self._undo: list[Callable[[], object]] = []
@@ -43,7 +46,7 @@ class Values:
             raise CannotReplay("a lazy module has not made its parameters yet")
         storage = storage_of(tensor)
         if storage is not None and id(storage) not in self._memories:
-            self._memories[id(storage)] = Memory(storage)
+            self._memories[id(storage)] = SavedStorage(storage)
         saved = self._tensors[id(tensor)] = SavedTensor(tensor, self._memories.get(id(storage)))
         numbers = tensor.detach().values() if tensor.layout in COMPRESSED else None
         return [saved.grad, *saved.tables, tensor._base, numbers]
@@ -92,8 +95,8 @@ class Values:
         """Until the replay ends. `references` counts those to the objects from the rest of the snapshot."""
         for saved in self._tensors.values():
             references.update(map(id, (saved.tensor, saved.grad, *saved.tables)))
-        released = Released(objects, references, self._let_go)
-        Writes(self._before_write, released.search).watch(self._halt.patches)
+        released = ReleasedTensors(objects, references, self._let_go)
+        WriteDetector(self._before_write, released.search).watch(self._halt.patches)
 
     def undo(self) -> list[Callable[[], object]]:
         """Arrays and tensors may share memory, so the earliest copy is written back last."""
@@ -108,7 +111,7 @@ class Values:
     def close(self) -> None:
         self._copies.close()
 
-    def _save(self, memory: Memory) -> bool:
+    def _save(self, memory: SavedStorage) -> bool:
         """Returns whether it has a copy now."""
         if memory.copy is None and self._copies.has_room(memory.size):
             self._undo.append(memory.restore)
@@ -144,7 +147,7 @@ def _leaves(values: Iterable[Any]) -> Iterable[Any]:
             yield value
 
 
-def _shared(memories: dict[int, Memory]) -> set[int]:
+def _shared(memories: dict[int, SavedStorage]) -> set[int]:
     """Only Linux says which memory is mapped from a file. Elsewhere it is written, and written back."""
     fixed = {key: each.held for key, each in memories.items() if each.is_fixed and each.device.type == "cpu"}
     listing = Path("/proc/self/maps")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradlint.trace.intercept import Observer, Patches, is_inplace, name_of, tensors_in, wrap
+from gradlint.trace.intercept import Patches, RemovableMode, is_inplace, name_of, tensors_in, wrap
 from gradlint.trace.replay.tensors import reach_older_graph
 
 # Calls that only read, and that torch's table of operators does not know by these names.
@@ -22,7 +22,7 @@ HIDDEN_WRITES = ("batch_norm", "instance_norm", "__array", "__cuda_array", "__dl
 PLAIN_OPERATORS = ("__index__", "__int__", "__invert__", "__iter__")
 
 
-class Writes(Observer):
+class WriteDetector(RemovableMode):
     """Tells `before_write` of each tensor that a call is not known only to read."""
 
     def __init__(

@@ -12,20 +12,22 @@ from gradlint.core.finding import Severity, Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted, listed
 from gradlint.trace import tree
-from gradlint.trace.intercept import Call
-from gradlint.trace.ledger import Entry, Pass
+from gradlint.trace.intercept import TorchCall
+from gradlint.trace.ledger import BackwardRecord, LeafEntry
 from gradlint.trace.log import BACKWARD, named
 from gradlint.trace.models import Models, named_parameters
 from gradlint.trace.run import Run, Watcher
 
 
-class Adapters(Watcher):
+class AdapterWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._examined: set[Pass] = set()
-        self._read_at: dict[Entry, Span] = {}  # weights under adapters that the user's own line computes with
+        self._examined: set[BackwardRecord] = set()
+        self._read_at: dict[
+            LeafEntry, Span
+        ] = {}  # weights under adapters that the user's own line computes with
 
-    def on_call(self, call: Call) -> None:
+    def on_call(self, call: TorchCall) -> None:
         if call.at and call.outputs and torch.is_grad_enabled():
             for weight in (each.tensor for each in call.operands if isinstance(each.tensor, Parameter)):
                 if (entry := self.ledger.entry(weight)).frozen and entry.frozen.by_adapters:
@@ -46,13 +48,15 @@ class Adapters(Watcher):
                 way = [(dead[0].born_at, "the adapters are injected here")]
                 self.log.fault("GL701", "read", span, evidence, Severity.WARNING, way, path=path)
 
-    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
+    def after_backward(
+        self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
+    ) -> None:
         if not (roots and self.run.is_deep) or done in self._examined:
             return
         self._examined.add(done)
         has_any = any(map(self.run.models.bypassed_by, list(self.run.models.kinds)))
         models = self.run.models.roots(only_recent=True) if has_any else []
-        dead: dict[str, dict[str, Entry]] = {}
+        dead: dict[str, dict[str, LeafEntry]] = {}
         for path, child in (each for model in models for each in _bypassed(model, self.run.models)):
             read = {id(getattr(child, name, None)) for name in facts.words("weight")}
             own = {

@@ -15,19 +15,21 @@ from gradlint.core.observation import Weight
 from gradlint.core.text import counted
 from gradlint.trace import scalers, tree
 from gradlint.trace.frames import mentions
-from gradlint.trace.ledger import Entry, Pass, grad_of, parameters_of
-from gradlint.trace.run import Run, Step, Watcher
+from gradlint.trace.ledger import BackwardRecord, LeafEntry, grad_of, parameters_of
+from gradlint.trace.run import OptimizerStep, Run, Watcher
 
 ONLY_MEASURES = 1e4  # a limit this high is there to get the norm
 FIRST_CLIPS = 16  # of each line; later ones show nothing new
 
 
-class Clipping(Watcher):
+class ClippingWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._fates: dict[Span, Counter[str]] = defaultdict(Counter)
-        self._open: dict[Span, set[Entry]] = {}  # clipped since the last backward pass, and not yet stepped
-        self._stepped: set[Entry] = set()  # since the last backward pass
+        self._open: dict[
+            Span, set[LeafEntry]
+        ] = {}  # clipped since the last backward pass, and not yet stepped
+        self._stepped: set[LeafEntry] = set()  # since the last backward pass
         self._stepped_at: Span | None = None
 
     def start(self) -> None:
@@ -78,22 +80,24 @@ class Clipping(Watcher):
         return any(str(each.sharding_strategy).rpartition(".")[2] != "NO_SHARD" for each in wrappers)
 
     def _unscaling(self, scaler: Any, optimizer: Optimizer | None = None, *_: Any, **__: Any) -> None:
-        book = self.ledger.optimizers.get(optimizer) if optimizer else None
+        record = self.ledger.optimizers.get(optimizer) if optimizer else None
         is_scaled = scalers.scale_on(scaler, optimizer) is not None
         for at, entries in list(self._open.items()):
-            if book is None or not entries.isdisjoint(book.entries):
+            if record is None or not entries.isdisjoint(record.entries):
                 self._fates[at]["scaled" if is_scaled else "applied"] += 1
                 del self._open[at]
 
-    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
+    def after_backward(
+        self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
+    ) -> None:
         for at in self._open:
             self._fates[at]["partial"] += 1
         self._open, self._stepped = {}, set()
 
-    def on_step(self, step: Step) -> None:
-        if self._fates or step.book.steps < FIRST_CLIPS:
+    def on_step(self, step: OptimizerStep) -> None:
+        if self._fates or step.record.steps < FIRST_CLIPS:
             self._stepped.update(step.entries)
-            self._stepped_at = step.book.stepped_at
+            self._stepped_at = step.record.stepped_at
         for at in [at for at, entries in self._open.items() if not entries.isdisjoint(step.entries)]:
             self._fates[at]["applied"] += 1
             del self._open[at]

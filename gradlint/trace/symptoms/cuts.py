@@ -11,16 +11,16 @@ from gradlint.core.events import CutKind
 from gradlint.core.finding import Severity, Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
-from gradlint.trace.ledger import Entry, Pass, bits_of
+from gradlint.trace.ledger import BackwardRecord, LeafEntry, bits_of
 from gradlint.trace.log import BACKWARD, SWITCHED_OFF, named, part
 from gradlint.trace.run import Watcher
-from gradlint.trace.tags import Cut, Loss, Term
+from gradlint.trace.tags import LossRecord, Term, TracedCut
 
 FORCED = "this hides the error, and trains nothing"
 STOP_GRADIENTS = (CutKind.DETACH, CutKind.NO_GRAD, CutKind.INFERENCE_CALL)  # how teachers are run
 
 
-class Cuts(Watcher):
+class CutWatcher(Watcher):
     _eval_was_chosen = False  # and not just left on by loading a model
 
     def start(self) -> None:
@@ -30,7 +30,9 @@ class Cuts(Watcher):
         if not (mode or self._eval_was_chosen) and (origin := self.run.frames.origin()):
             self._eval_was_chosen = "from_pretrained" not in origin.calls
 
-    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
+    def after_backward(
+        self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
+    ) -> None:
         if len(roots) != 1:
             return
         provenance = self.run.provenance
@@ -42,7 +44,7 @@ class Cuts(Watcher):
         if is_forced or not roots[0].requires_grad:
             self._no_graph(cuts, done)
 
-    def _no_graph(self, cuts: list[Cut], done: Pass) -> None:
+    def _no_graph(self, cuts: list[TracedCut], done: BackwardRecord) -> None:
         run, switch = self.run, self.run.switches.latest
         before_training = [cut for cut in cuts if cut.upstream & self.ledger.trainees]
         if self.log.has_fault and not before_training:
@@ -91,7 +93,7 @@ class Cuts(Watcher):
                     left -= set(behind)
                     self._report_starved(cut, behind, done)
 
-    def _report_starved(self, cut: Cut, behind: list[Entry], done: Pass) -> None:
+    def _report_starved(self, cut: TracedCut, behind: list[LeafEntry], done: BackwardRecord) -> None:
         steps, missed = behind[0].steps, behind[0].missed
         when = f"after step {steps - missed}" if behind[0].has_gradient else f"in {counted(steps, 'step')}"
         evidence = f"{_source(cut)} reached the loss, and {named(behind)} behind it got no gradient {when}"
@@ -109,16 +111,16 @@ class Cuts(Watcher):
         else:
             self.log.note(CUT_CODES[cut.kind], Weight.SYMPTOM, evidence, cut.span, cut.switch)
 
-    def _applied(self, done: Pass) -> int:
+    def _applied(self, done: BackwardRecord) -> int:
         """The leaves that this pass is meant to train: those of the optimizers that stepped with it."""
-        stepped = [entry for book in done.applied for entry in book.entries]
+        stepped = [entry for record in done.applied for entry in record.entries]
         holds_copies = self.run.by_deepspeed or any(entry.is_sharded for entry in stepped)
         return bits_of(stepped) if stepped and not holds_copies else self.ledger.trainees
 
-    def _term(self, term: Term, loss: Loss, done: Pass) -> None:
+    def _term(self, term: Term, loss: LossRecord, done: BackwardRecord) -> None:
         """A term is dead if it gives no gradient that is applied, while its cut stands before some."""
         applied = self._applied(done)
-        discarded = bits_of(entry for book in done.discarded - done.applied for entry in book.entries)
+        discarded = bits_of(entry for record in done.discarded - done.applied for entry in record.entries)
         if term.leaves & applied or term.leaves & ~discarded:
             return
         is_constant = term.witness is not None and len(loss.witnesses[term.span]) < 2
@@ -138,7 +140,7 @@ class Cuts(Watcher):
                 through = None if is_proven else term.span
                 self.log.note(CUT_CODES[cut.kind], Weight.SYMPTOM, evidence, cut.span, through=through)
 
-    def _forced(self, forced_at: Span, done: Pass) -> None:
+    def _forced(self, forced_at: Span, done: BackwardRecord) -> None:
         evidence = "the loss led back only to the value that is made to require grad here"
         self.log.note("GL106", Weight.SYMPTOM, evidence, forced_at)
         is_idle = not any(entry.has_gradient and entry.held for entry in self.ledger.entries)
@@ -146,7 +148,7 @@ class Cuts(Watcher):
             self.log.explained.update(self.ledger.entries)
             self.log.fault("GL106", "forced", forced_at, evidence, related=[(done.span, BACKWARD)])
 
-    def _otherwise(self, cut: Cut) -> tuple[Weight, str]:
+    def _otherwise(self, cut: TracedCut) -> tuple[Weight, str]:
         """What a run that showed no fault at this cut says about a suspicion of one."""
         flows = {done: loss for done, loss in self.run.losses.items() if cut in loss.cuts}
         with_values = [done for done, loss in flows.items() if cut in loss.floats]
@@ -164,7 +166,7 @@ class Cuts(Watcher):
         return Weight.UNCLEAR, "it ran, but its result was not seen to be a loss or a term of one"
 
     def _report_whole(
-        self, cut: Cut, evidence: str, done: Pass, others: Sequence[tuple[Span, str]] = ()
+        self, cut: TracedCut, evidence: str, done: BackwardRecord, others: Sequence[tuple[Span, str]] = ()
     ) -> None:
         loss = self.run.losses[done]
         loss.blamed |= dict.fromkeys(loss.terms, cut.span)
@@ -173,10 +175,10 @@ class Cuts(Watcher):
 
     def _report(
         self,
-        cut: Cut,
+        cut: TracedCut,
         message: str,
         evidence: str,
-        done: Pass,
+        done: BackwardRecord,
         way: Sequence[tuple[Span | None, str]] = (),
         what: str = "",
     ) -> None:
@@ -188,15 +190,15 @@ class Cuts(Watcher):
         self.log.fault(CUT_CODES[cut.kind], message, cut.span, evidence, severity, related, about, what=what)
 
 
-def _is_users(cut: Cut, done: Pass) -> bool:
+def _is_users(cut: TracedCut, done: BackwardRecord) -> bool:
     """A cut at the line of the backward pass is inside a framework's loop."""
     return cut.by_user and cut.span is not done.span
 
 
-def _gravest_first(cuts: Iterable[Cut]) -> list[Cut]:
+def _gravest_first(cuts: Iterable[TracedCut]) -> list[TracedCut]:
     return sorted(cuts, key=lambda c: (c.kind is not CutKind.GENERATE, -c.upstream.bit_count(), c.span.order))
 
 
-def _source(cut: Cut) -> str:
+def _source(cut: TracedCut) -> str:
     is_generated = cut.kind is CutKind.GENERATE
     return "a value from the no-grad region of `generate()`" if is_generated else "a value cut off here"

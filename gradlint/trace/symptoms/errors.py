@@ -12,11 +12,11 @@ import torch
 from gradlint.core.catalog import CUT_CODES
 from gradlint.core.events import CutKind
 from gradlint.core.finding import Span
-from gradlint.trace.intercept import DIFFERENTIATE, Call
+from gradlint.trace.intercept import DIFFERENTIATE, TorchCall
 from gradlint.trace.log import SWITCHED_OFF
 from gradlint.trace.run import Run, Watcher
-from gradlint.trace.switches import Switch
-from gradlint.trace.tags import GRAD_OFF, Cut
+from gradlint.trace.switches import GradSwitch
+from gradlint.trace.tags import GRAD_OFF, TracedCut
 
 NO_GRAPH = "does not require grad and does not have a grad_fn"
 NOT_RETAINED = "can't retain_grad on Tensor that has requires_grad=False"
@@ -27,14 +27,14 @@ TOO_FEW = re.compile(
 )
 
 
-class Errors(Watcher):
+class ErrorWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._cuts: list[Cut] = []  # behind the operands of the latest call that raised
-        self._off: Switch | None = None  # what had gradients off at that moment
+        self._cuts: list[TracedCut] = []  # behind the operands of the latest call that raised
+        self._off: GradSwitch | None = None  # what had gradients off at that moment
         self._was_differentiating = False
 
-    def on_call(self, call: Call) -> None:
+    def on_call(self, call: TorchCall) -> None:
         if call.raised:
             cuts = {cut for operand in call.operands for cut in operand.tag.nearest}
             self._cuts = sorted(cuts, key=lambda cut: cut.span.order)

@@ -13,19 +13,19 @@ from gradlint.core.finding import Severity, Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
 from gradlint.trace import tree
-from gradlint.trace.ledger import Entry, Pass, parameters_of
+from gradlint.trace.ledger import BackwardRecord, LeafEntry, parameters_of
 from gradlint.trace.log import named, part
 from gradlint.trace.models import named_parameters
-from gradlint.trace.run import Run, Step, Watcher
+from gradlint.trace.run import OptimizerStep, Run, Watcher
 
 NOTHING_LEFT = "nothing is left to train here"
 
 
-class Freezes(Watcher):
+class FreezeWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._all_frozen: tuple[list[Entry], Span] | None = None  # waits for a step that changes nothing
-        self._last_layer: list[Entry] = []
+        self._all_frozen: tuple[list[LeafEntry], Span] | None = None  # waits for a step that changes nothing
+        self._last_layer: list[LeafEntry] = []
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
         recent = self.run.models.recent() if self.run.is_deep else []
@@ -33,7 +33,9 @@ class Freezes(Watcher):
         if (last := next(weighted, None)) is not None:
             self._last_layer = [self.ledger.entry(parameter) for parameter in tree.parameters(last)]
 
-    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
+    def after_backward(
+        self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
+    ) -> None:
         models = self.run.models
         if done.reached or len(roots) != 1:
             return
@@ -49,7 +51,7 @@ class Freezes(Watcher):
             if entries:
                 self._nothing_trains(entries, done.span, "the loss had no graph")
 
-    def on_step(self, step: Step) -> None:
+    def on_step(self, step: OptimizerStep) -> None:
         if self._all_frozen and not any(parameter.requires_grad for parameter in step.parameters):
             self._nothing_trains(*self._all_frozen, "the optimizer stepped with no gradient")
         self._all_frozen = None
@@ -63,11 +65,11 @@ class Freezes(Watcher):
             if entries := self._if_frozen(p for _, p in named_parameters(models)):
                 self._nothing_trains(entries, at, "the optimizer got an empty list")
 
-    def _if_frozen(self, parameters: Iterable[torch.Tensor]) -> list[Entry]:
+    def _if_frozen(self, parameters: Iterable[torch.Tensor]) -> list[LeafEntry]:
         parameters = list(parameters)
         return [] if any(p.requires_grad for p in parameters) else list(map(self.ledger.enlist, parameters))
 
-    def _nothing_trains(self, entries: list[Entry], at: Span, symptom: str) -> None:
+    def _nothing_trains(self, entries: list[LeafEntry], at: Span, symptom: str) -> None:
         evidence = f"0 of {counted(len(entries), 'parameter')} require grad, and {symptom}"
         last = max((entry.frozen for entry in entries if entry.frozen), key=lambda o: o.time, default=None)
         code, message = "GL301", "frozen"
@@ -82,7 +84,7 @@ class Freezes(Watcher):
         )
 
     def conclude(self) -> None:
-        by_line: dict[Span, list[Entry]] = defaultdict(list)
+        by_line: dict[Span, list[LeafEntry]] = defaultdict(list)
         for entry in self.ledger.entries:
             if entry.frozen and not entry.trainable and entry not in self.log.explained:
                 by_line[entry.frozen.span].append(entry)
@@ -95,12 +97,14 @@ class Freezes(Watcher):
                     self.log.note("GL704", Weight.SYMPTOM, evidence, span)
         self._head()
 
-    def _by_adapters(self, span: Span, idle: list[Entry]) -> None:
+    def _by_adapters(self, span: Span, idle: list[LeafEntry]) -> None:
         if not idle:
             return
         adapters = [entry for entry in self.ledger.entries if entry.is_adapter]
         undone = [e for e in idle if e.unfrozen and e.unfrozen.by_user and not e.is_adapter]
-        groups = (group for book in self.ledger.books if book.steps for group in book.groups)
+        groups = (
+            group for record in self.ledger.optimizer_records if record.steps for group in record.groups
+        )
         whole = [entry for group in groups if group and set(group) <= set(idle) for entry in group]
         if undone and undone[0].unfrozen:
             evidence = f"{named(undone)} had been unfrozen, were frozen again here, and never got a gradient"

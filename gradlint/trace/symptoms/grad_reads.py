@@ -20,8 +20,8 @@ from gradlint.core.observation import Weight
 from gradlint.core.text import counted, listed
 from gradlint.trace import graph, intercept
 from gradlint.trace.frames import mentions
-from gradlint.trace.intercept import Call
-from gradlint.trace.ledger import Pass, grad_of, is_deepspeeds
+from gradlint.trace.intercept import TorchCall
+from gradlint.trace.ledger import BackwardRecord, grad_of, is_deepspeeds
 from gradlint.trace.run import Run, Watcher
 
 READ = re.compile(r"(?<![\w.])(\w+)\.grad\b")
@@ -29,7 +29,9 @@ MOST_CENSUSES = 3  # for one line; a guarded read may see None at every step of 
 
 
 @dataclass(frozen=True)
-class Reason:
+class NoGradientReason:
+    """Why a `.grad` was None."""
+
     code: str
     message: str
     evidence: str
@@ -37,21 +39,23 @@ class Reason:
 
 
 @dataclass
-class Line:
+class ReadsAtLine:
+    """What one line's reads of `.grad` found."""
+
     present: int = 0
     missing: int = 0
     zeroed: int = 0  # present, but just cleared
-    reason: Reason | None = None
+    reason: NoGradientReason | None = None
     censuses: int = 0
     census_pass: int = -1
     has_fallback: bool = False  # it asks DeepSpeed for the gradient too
 
 
-class GradReads(Watcher):
+class GradReadWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._lines: dict[Span, Line] = defaultdict(Line)
-        self._last_missing: tuple[Span, int | Reason, int] | None = (
+        self._lines: dict[Span, ReadsAtLine] = defaultdict(ReadsAtLine)
+        self._last_missing: tuple[Span, int | NoGradientReason, int] | None = (
             None  # place, parameter id or reason, pass
         )
         self._cleared_at: Span | None = None  # since the last backward pass
@@ -77,7 +81,9 @@ class GradReads(Watcher):
     def _clearing(self, *_: Any, **__: Any) -> None:
         self._cleared_at = self.run.frames.here()
 
-    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
+    def after_backward(
+        self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
+    ) -> None:
         self._cleared_at = None
 
     def _read(self, parameter: Parameter, is_none: bool, frame: FrameType) -> None:
@@ -95,7 +101,7 @@ class GradReads(Watcher):
             line.reason = self._reason(id(parameter))
             line.has_fallback = mentions(frame, facts.words("full-gradient"))
 
-    def on_call(self, call: Call) -> None:
+    def on_call(self, call: TorchCall) -> None:
         """Other tensors than parameters are seen in the deep tier only."""
         if call.name != "grad" or not call.at or isinstance(tensor := call.operands[0].tensor, Parameter):
             return
@@ -121,7 +127,7 @@ class GradReads(Watcher):
         else:
             self.log.note(reason.code, Weight.SYMPTOM, evidence, at, read)
 
-    def _tripped_over(self, error: BaseException, at: Span) -> tuple[Span, Reason] | None:
+    def _tripped_over(self, error: BaseException, at: Span) -> tuple[Span, NoGradientReason] | None:
         """The cheap tier sees only parameters' reads, but another tensor is still in the failed frame."""
         for tensor in map(self.run.frames.in_sight(error).get, READ.findall(at.excerpt)):
             if type(tensor) is not torch.Tensor or tensor.retains_grad:
@@ -130,7 +136,7 @@ class GradReads(Watcher):
                 return at, self._reason_of_tensor(tensor)
         if self._last_missing and self._last_missing[2] == self.run.trace.backward_passes:
             read, subject, _ = self._last_missing
-            return read, subject if isinstance(subject, Reason) else self._reason(subject)
+            return read, subject if isinstance(subject, NoGradientReason) else self._reason(subject)
         return None
 
     def conclude(self) -> None:
@@ -155,7 +161,7 @@ class GradReads(Watcher):
             else:
                 self.log.note("GL402", Weight.UNCLEAR, "this run did not use DeepSpeed", span)
 
-    def _missing(self, span: Span, line: Line, reason: Reason) -> None:
+    def _missing(self, span: Span, line: ReadsAtLine, reason: NoGradientReason) -> None:
         is_blind = not line.present and not line.has_fallback
         if reason.code == "GL402" and is_blind and line.censuses > 1:
             self.log.fault("GL402", "silent", span, reason.evidence, Severity.WARNING, [reason.cause])
@@ -164,28 +170,32 @@ class GradReads(Watcher):
         for code in ("GL401", "GL402"):
             self.log.note(code, Weight.UNCLEAR, f"{reason.evidence}, but the program went on", span)
 
-    def _out_of_time(self) -> Reason | None:
+    def _out_of_time(self) -> NoGradientReason | None:
         if self._cleared_at and self.run.trace.backward_passes:
             cause = self._cleared_at, "the gradients are cleared here"
-            return Reason("GL404", "cleared", "`.grad` was None after `zero_grad`", cause)
+            return NoGradientReason("GL404", "cleared", "`.grad` was None after `zero_grad`", cause)
         if not self.run.trace.backward_passes:
-            return Reason("GL404", "early", "`.grad` was None, and no backward pass had run")
+            return NoGradientReason("GL404", "early", "`.grad` was None, and no backward pass had run")
         return None
 
-    def _reason_of_tensor(self, tensor: torch.Tensor) -> Reason:
+    def _reason_of_tensor(self, tensor: torch.Tensor) -> NoGradientReason:
         if getattr(tensor._base, "_is_flat_param", False):
-            return Reason("GL405", "flattened", "`.grad` was None on a view of FSDP's flat parameter")
+            return NoGradientReason(
+                "GL405", "flattened", "`.grad` was None on a view of FSDP's flat parameter"
+            )
         if node := graph.node_of(tensor):
             cause = self.run.timeline.made_at(node), "it is computed here"
-            return Reason("GL403", "non-leaf", f"`.grad` was None on a result of `{node.name()}`", cause)
+            return NoGradientReason(
+                "GL403", "non-leaf", f"`.grad` was None on a result of `{node.name()}`", cause
+            )
         if tensor.requires_grad:
-            return self._out_of_time() or Reason("GL401", "unreached", "`.grad` was None on a leaf")
+            return self._out_of_time() or NoGradientReason("GL401", "unreached", "`.grad` was None on a leaf")
         cuts = [cut.span for cut in self.run.provenance.operand(tensor).tag.nearest]
         cause = cuts[0] if cuts else None, "it is detached here"
         evidence = "`.grad` was None on a tensor that does not require grad"
-        return Reason("GL403", "detached" if cuts else "constant", evidence, cause)
+        return NoGradientReason("GL403", "detached" if cuts else "constant", evidence, cause)
 
-    def _reason(self, parameter: int) -> Reason:
+    def _reason(self, parameter: int) -> NoGradientReason:
         parameters = self.run.models.around(parameter)
         missing = [(name, each) for name, each in parameters if grad_of(each) is None]
         trainable = [(name, each) for name, each in missing if each.requires_grad]
@@ -198,11 +208,13 @@ class GradReads(Watcher):
                 f"{len(trainable)} not frozen: {listed([name for name, _ in trainable])}"
             )
             cause = self.run.last_pass.span, "DeepSpeed clears every `.grad` in this backward"
-            return Reason("GL402", "crash", evidence, cause)
+            return NoGradientReason("GL402", "crash", evidence, cause)
         if not is_frozen and len(missing) == len(parameters) and (reason := self._out_of_time()):
             return reason
         if any(id(each) == parameter and hasattr(each, "_fsdp_flattened") for _, each in trainable):
-            return Reason("GL405", "flattened", "`.grad` was None on a parameter that FSDP has flattened")
+            return NoGradientReason(
+                "GL405", "flattened", "`.grad` was None on a parameter that FSDP has flattened"
+            )
         evidence = (
             f"`.grad` was None on {len(missing)} of {counted(len(parameters), 'parameter')}, "
             f"{len(frozen)} of them frozen: {listed([name for name, _ in missing])}"
@@ -210,6 +222,6 @@ class GradReads(Watcher):
         freezes = (self.ledger.entry(each).frozen for each in frozen if id(each) == parameter)
         frozen_at = next((origin.span for origin in freezes if origin), None)
         message = "frozen" if is_frozen else "unreached"
-        return Reason(
+        return NoGradientReason(
             "GL401", message, evidence if parameters else "`.grad` was None", (frozen_at, "frozen here")
         )

@@ -11,28 +11,32 @@ import torch
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.trace import tree
-from gradlint.trace.intercept import Call
-from gradlint.trace.ledger import Entry, Pass
+from gradlint.trace.intercept import TorchCall
+from gradlint.trace.ledger import BackwardRecord, LeafEntry
 from gradlint.trace.log import named
 from gradlint.trace.run import Run, Watcher
 
 ALIKE = 0.85
 
 
-class IdleCode(Watcher):
+class IdleCodeWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._futile: dict[tuple[Span | None, str], set[Entry]] = defaultdict(set)  # by line and attribute
+        self._futile: dict[tuple[Span | None, str], set[LeafEntry]] = defaultdict(
+            set
+        )  # by line and attribute
         self._backwards: set[CodeType] = set()
-        self._examined: set[Pass] = set()
+        self._examined: set[BackwardRecord] = set()
 
-    def on_call(self, call: Call) -> None:
+    def on_call(self, call: TorchCall) -> None:
         if call.name in ("requires_grad=", "requires_grad_") and call.at and call.args[1:] == (False,):
             tag = call.operands[0].tag
             if tag.alias and any(call.at.shares_a_row(cut.span) for cut in tag.nearest):
                 self._futile[call.at, "data"].add(tag.alias)
 
-    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
+    def after_backward(
+        self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
+    ) -> None:
         if not (self.run.is_deep and done.reached) or done in self._examined:
             return
         self._examined.add(done)

@@ -14,26 +14,26 @@ from gradlint.core.text import counted
 from gradlint.trace import intercept
 from gradlint.trace.conditions import is_scheduled
 from gradlint.trace.frames import outwards
-from gradlint.trace.ledger import Entry
+from gradlint.trace.ledger import LeafEntry
 from gradlint.trace.log import named, part
-from gradlint.trace.run import Run, Step, Watcher
-from gradlint.trace.written import Place
+from gradlint.trace.run import OptimizerStep, Run, Watcher
+from gradlint.trace.written import FramePosition
 
-Way = list[Place]  # the user's frames, the outermost first
+Way = list[FramePosition]  # the user's frames, the outermost first
 
 
 @dataclass(eq=False)
-class Setter:
+class RequiresGradSetter:
     """A line that sets `requires_grad`, as it is reached through one chain of calls."""
 
     way: Way
-    kept: set[Entry] = field(default_factory=set)  # it has set these to True
-    frozen_at: dict[Entry, int] = field(default_factory=dict)  # the step at which it first froze each
+    kept: set[LeafEntry] = field(default_factory=set)  # it has set these to True
+    frozen_at: dict[LeafEntry, int] = field(default_factory=dict)  # the step at which it first froze each
     is_repeated: bool = False
     next_call: Way = field(default_factory=list)  # of a module, after its first freeze
     next_step: Way = field(default_factory=list)
 
-    def slip(self, entry: Entry) -> str:
+    def slip(self, entry: LeafEntry) -> str:
         """Why its freeze looks like an accident, or "" if it looks meant."""
         if entry in self.kept:
             return ""  # its value is computed, as in `requires_grad_(epoch < 2)`
@@ -47,12 +47,12 @@ class Setter:
         return ""
 
 
-class LateFreezes(Watcher):
+class LateFreezeWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._setters: dict[tuple[tuple[int, int], ...], Setter] = {}
-        self._frozen_by: dict[Entry, Setter] = {}
-        self._new: set[Setter] = set()  # since the last step
+        self._setters: dict[tuple[tuple[int, int], ...], RequiresGradSetter] = {}
+        self._frozen_by: dict[LeafEntry, RequiresGradSetter] = {}
+        self._new: set[RequiresGradSetter] = set()  # since the last step
         self._listening = intercept.Patches()
 
     def start(self) -> None:
@@ -60,15 +60,17 @@ class LateFreezes(Watcher):
         self.run.cheap.callback(self._listening.close)
 
     def _way(self) -> Way:
-        return [Place.of(frame) for frame in outwards(sys._getframe()) if self.run.frames.is_user(frame)][
-            ::-1
-        ]
+        return [
+            FramePosition.of(frame) for frame in outwards(sys._getframe()) if self.run.frames.is_user(frame)
+        ][::-1]
 
-    def _set(self, entry: Entry, was_trainable: bool) -> None:
+    def _set(self, entry: LeafEntry, was_trainable: bool) -> None:
         if not (entry.trainable or entry.fed) or not self.run.frames.direct_caller():
             return
         way, steps = self._way(), self.run.trace.steps
-        setter = self._setters.setdefault(tuple((id(each.code), each.row) for each in way), Setter(way))
+        setter = self._setters.setdefault(
+            tuple((id(each.code), each.row) for each in way), RequiresGradSetter(way)
+        )
         if entry.trainable:
             setter.kept.add(entry)
             return
@@ -89,14 +91,14 @@ class LateFreezes(Watcher):
         for setter in self._new:
             setter.next_call = setter.next_call or self._way()
 
-    def on_step(self, step: Step) -> None:
+    def on_step(self, step: OptimizerStep) -> None:
         self._listening.close()
         while self._new:
             self._new.pop().next_step = self._way()
 
     def conclude(self) -> None:
         """They trained, and their optimizer went on stepping without them."""
-        groups: dict[tuple[Span, str], list[Entry]] = defaultdict(list)
+        groups: dict[tuple[Span, str], list[LeafEntry]] = defaultdict(list)
         for entry, setter in self._frozen_by.items():
             is_left = entry.has_stopped and not (
                 entry.trainable or entry.by_hand or entry in self.log.explained
@@ -108,13 +110,15 @@ class LateFreezes(Watcher):
             if slip:
                 self._report(span, slip, stopped)
 
-    def _report(self, span: Span, slip: str, stopped: list[Entry]) -> None:
+    def _report(self, span: Span, slip: str, stopped: list[LeafEntry]) -> None:
         first = stopped[0]
         evidence = (
             f"{named(stopped)} trained until step {first.steps - first.missed}, and were frozen for the "
             f"{counted(first.missed, 'step')} after it; {slip}"
         )
-        held = next((book.span for book in self.ledger.books if first in book.entries), None)
+        held = next(
+            (record.span for record in self.ledger.optimizer_records if first in record.entries), None
+        )
         way = [(held, "the optimizer still holds them")]
         self.log.fault("GL309", "frozen", span, evidence, None, way, what=part(stopped))
 

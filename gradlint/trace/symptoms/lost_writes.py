@@ -11,7 +11,7 @@ from torch.nn import Parameter
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.trace import tree
-from gradlint.trace.intercept import Call
+from gradlint.trace.intercept import TorchCall
 from gradlint.trace.ledger import is_deepspeeds
 from gradlint.trace.meter import Readings, sample
 from gradlint.trace.run import Run, Watcher
@@ -19,20 +19,22 @@ from gradlint.trace.run import Run, Watcher
 MOST_WRITES = 16
 
 
-class Write(NamedTuple):
+class WeightWrite(NamedTuple):
+    """A write to a weight, kept to see whether it lasts."""
+
     span: Span
     parameter: Any  # held only until the next backward pass after a step
     values: torch.Tensor  # a sample of what it wrote; of this rank's partition under ZeRO-3
     steps: int
 
 
-class LostWrites(Watcher):
+class LostWriteWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._writes: list[Write] = []
+        self._writes: list[WeightWrite] = []
         self._lines = [span for finding in run.flagged("GL802") for span in finding.spans[:1]]
 
-    def on_write(self, call: Call) -> None:
+    def on_write(self, call: TorchCall) -> None:
         at, target = call.at, call.operands[0]
         if not (at and any(map(at.shares_a_row, self._lines))) or len(self._writes) >= MOST_WRITES:
             return
@@ -41,7 +43,7 @@ class LostWrites(Watcher):
         )
         values = sample(getattr(parameter, "ds_tensor", parameter))
         if values is not None and is_deepspeeds(parameter):
-            self._writes.append(Write(at, parameter, values, self.run.trace.steps))
+            self._writes.append(WeightWrite(at, parameter, values, self.run.trace.steps))
 
     def _holder(self, entry: object) -> Parameter | None:
         held = (each for root in self.run.models.all() for each in tree.parameters(root)) if entry else ()

@@ -13,12 +13,12 @@ import torch
 from gradlint.core.finding import Span
 from gradlint.core.text import counted
 from gradlint.trace import scalers
-from gradlint.trace.intercept import Call
-from gradlint.trace.ledger import Entry, grad_of, parameters_of
+from gradlint.trace.intercept import TorchCall
+from gradlint.trace.ledger import LeafEntry, grad_of, parameters_of
 from gradlint.trace.log import BACKWARD, named
 from gradlint.trace.meter import Readings, are_finite
-from gradlint.trace.probes import Search
-from gradlint.trace.run import Run, Step, Watcher
+from gradlint.trace.probes import NonFiniteSearch
+from gradlint.trace.run import OptimizerStep, Run, Watcher
 
 PROBED_STEPS = 3
 HUGE_SCALE = 2.0**64  # a smaller one overflows only float16
@@ -29,10 +29,10 @@ MOST_SKIPS = 24  # by then the usual scale is far below one
 
 
 @dataclass
-class Streak:
+class SkipStreak:
     """A scaler's steps with one optimizer, and the latest of them that it skipped."""
 
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[LeafEntry] = field(default_factory=list)
     scaler: int = 0  # its id
     steps: int = 0
     skips: int = 0
@@ -40,15 +40,15 @@ class Streak:
     is_seeking: bool = True  # that scale was above one and falling, so a lower one may do
     has_worked: bool = False  # this scaler has let a step through
     backward: Span = field(default_factory=lambda: Span(""))
-    search: Search = field(default_factory=Search)
-    spoilt: dict[Entry, float] = field(default_factory=dict)
+    search: NonFiniteSearch = field(default_factory=NonFiniteSearch)
+    spoilt: dict[LeafEntry, float] = field(default_factory=dict)
 
-    def add(self, scaler: int, scale: float, is_skipped: bool, search: Search) -> None:
+    def add(self, scaler: int, scale: float, is_skipped: bool, search: NonFiniteSearch) -> None:
         self.steps += 1
         self.has_worked = not is_skipped or (self.has_worked and scaler == self.scaler)
         self.scaler = scaler
         if not is_skipped:
-            self.skips, self.scale, self.search, self.spoilt = 0, math.inf, Search(), {}
+            self.skips, self.scale, self.search, self.spoilt = 0, math.inf, NonFiniteSearch(), {}
             return
         self.skips, self.is_seeking, self.scale = self.skips + 1, 1 < scale < self.scale, scale
         if search.probes and (search.is_no_overflow or not self.is_sure):  # a lower scale hides less
@@ -71,23 +71,23 @@ class Streak:
         return self.is_sure and self.skips >= min(FEW_SKIPS, self.steps)
 
 
-class NonFinite(Watcher):
+class NonFiniteWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._search, self._has_stepped = Search(), False
+        self._search, self._has_stepped = NonFiniteSearch(), False
         # By the first parameter, since a scaler may be given a wrapper, or a new optimizer for each epoch.
-        self._streaks: dict[Entry, Streak] = defaultdict(Streak)
-        self._hopeless: Streak | None = None  # a copy, since the run may still recover
+        self._streaks: dict[LeafEntry, SkipStreak] = defaultdict(SkipStreak)
+        self._hopeless: SkipStreak | None = None  # a copy, since the run may still recover
         self._is_reported = False
 
     def _is_searching(self) -> bool:
         """One search serves every optimizer that steps before the next pass."""
         if self._has_stepped:
-            self._search, self._has_stepped = Search(), False
+            self._search, self._has_stepped = NonFiniteSearch(), False
         is_due = self.run.trace.steps < PROBED_STEPS or self.run.is_skipping
         return is_due and self.run.is_deep and not self._is_reported
 
-    def on_call(self, call: Call) -> None:
+    def on_call(self, call: TorchCall) -> None:
         if call.at and call.outputs and call.outputs[0].requires_grad and self._is_searching():
             self._search.probe_call(self.run, call)
 
@@ -95,11 +95,13 @@ class NonFinite(Watcher):
         if self._is_searching() and self.run.has_scaler:
             self._search.probe_losses(self.run, roots)
 
-    def on_step(self, step: Step) -> None:
+    def on_step(self, step: OptimizerStep) -> None:
         self._has_stepped, number, at = True, self.run.steps + 1, self.run.backward_at
         step.on_measured.append(partial(self._applied, step.entries, number, at, self._search))
 
-    def _applied(self, entries: list[Entry], step: int, at: Span, search: Search, readings: Readings) -> None:
+    def _applied(
+        self, entries: list[LeafEntry], step: int, at: Span, search: NonFiniteSearch, readings: Readings
+    ) -> None:
         if not (self._is_reported or are_finite(readings)):
             evidence = f"at step {step}, {_described(_spoilt(entries, readings))}"
             self._report(entries, step, search.cause, at, evidence)
@@ -116,7 +118,9 @@ class NonFinite(Watcher):
         then = partial(self._scaled, streak, id(scaler), run.backward_at, self._search)
         run.meter.largest([scalers.scale_of(scaler), *overflows], then)
 
-    def _scaled(self, streak: Streak, scaler: int, at: Span, search: Search, readings: Readings) -> None:
+    def _scaled(
+        self, streak: SkipStreak, scaler: int, at: Span, search: NonFiniteSearch, readings: Readings
+    ) -> None:
         run, (scale, *overflows) = self.run, readings
         streak.add(scaler, scale or 0.0, any(overflows), search)
         streak.backward = at
@@ -135,7 +139,7 @@ class NonFinite(Watcher):
                 steps = counted(streak.steps, "step")
                 self.log.gap(f"a scaler was still seeking its scale after {steps}, and had applied none")
 
-    def _report_skips(self, streak: Streak) -> None:
+    def _report_skips(self, streak: SkipStreak) -> None:
         first = streak.steps - streak.skips + 1
         evidence = (
             f"the scaler skipped {counted(streak.skips, 'step')} in a row from step {first}, "
@@ -146,22 +150,24 @@ class NonFinite(Watcher):
         for entry, value in streak.spoilt.items():
             entry.gradient, entry.reached = value, True
 
-    def _report(self, entries: list[Entry], step: int, cause: Span | None, at: Span, evidence: str) -> None:
+    def _report(
+        self, entries: list[LeafEntry], step: int, cause: Span | None, at: Span, evidence: str
+    ) -> None:
         self.log.explained.update(entries)
         if not self._is_reported:
             self._is_reported, message = True, "operation" if cause else "backward"
             self.log.fault("GL111", message, cause or at, evidence, None, [(at, BACKWARD)], step=step)
 
 
-def _note_spoilt(streak: Streak, entries: list[Entry], readings: Readings) -> None:
+def _note_spoilt(streak: SkipStreak, entries: list[LeafEntry], readings: Readings) -> None:
     streak.spoilt = _spoilt(entries, readings)
 
 
-def _spoilt(entries: list[Entry], readings: Readings) -> dict[Entry, float]:
+def _spoilt(entries: list[LeafEntry], readings: Readings) -> dict[LeafEntry, float]:
     pairs = zip(entries, readings, strict=True)
     return {entry: value for entry, value in pairs if value and not math.isfinite(value)}
 
 
-def _described(spoilt: dict[Entry, float]) -> str:
+def _described(spoilt: dict[LeafEntry, float]) -> str:
     value = "NaN" if any(map(math.isnan, spoilt.values())) else "infinite"
     return f"the gradient of {named(spoilt)} was {value}"

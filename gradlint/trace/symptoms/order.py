@@ -14,10 +14,10 @@ from gradlint.core import facts
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
-from gradlint.trace.intercept import Call, has_zero
-from gradlint.trace.ledger import Book, Pass, grad_of, parameters_of
+from gradlint.trace.intercept import TorchCall, has_zero
+from gradlint.trace.ledger import BackwardRecord, OptimizerRecord, grad_of, parameters_of
 from gradlint.trace.log import BACKWARD, named
-from gradlint.trace.run import Run, Step, Watcher
+from gradlint.trace.run import OptimizerStep, Run, Watcher
 
 CLEARS = ("zero_", "_foreach_zero_", "fill_", "copy_", "grad=", "data=")
 STEPS = "the optimizer steps here"
@@ -26,8 +26,8 @@ IDLE_PASSES = 8  # with no step at all; fewer may be an accumulation that the da
 
 
 @dataclass
-class Record:
-    """How one optimizer's gradients fared."""
+class GradientStats:
+    """Counts of how one optimizer's gradients were applied, reused or cleared."""
 
     is_stale: bool = False  # they have been applied, and nothing has touched them since
     window: int = 0  # of the deep tier, which alone sees every way of touching them
@@ -42,10 +42,10 @@ class Record:
     is_attempted: bool = False  # a scaler skipped its step
 
 
-class Order(Watcher):
+class StepOrderWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._records: dict[Book, Record] = defaultdict(Record)
+        self._stats: dict[OptimizerRecord, GradientStats] = defaultdict(GradientStats)
         self._has_stepped = False  # any optimizer, since the last backward pass
         self._is_stepping = False
 
@@ -56,122 +56,124 @@ class Order(Watcher):
     def after_scaler(self, scaler: object, optimizer: Any) -> None:
         """It may have been given a wrapper of the optimizer."""
         self._has_stepped, first = True, [self.ledger.entry(p) for p in parameters_of(optimizer)[:1]]
-        for book in self.ledger.books:
-            if book.entries[:1] == first:
-                self._records[book].is_attempted = True
+        for record in self.ledger.optimizer_records:
+            if record.entries[:1] == first:
+                self._stats[record].is_attempted = True
 
     def _cleared(self, _: None, owner: Optimizer | Module, *args: Any, **kwargs: Any) -> None:
-        own = self.ledger.book(owner) if isinstance(owner, Optimizer) else None
-        for optimizer, book in self.ledger.optimizers.items():
+        own = self.ledger.optimizer_record(owner) if isinstance(owner, Optimizer) else None
+        for optimizer, record in self.ledger.optimizers.items():
             is_own = owner is optimizer
-            if own and not is_own and book in self._records and self._records[book].is_stale:
-                self._records[book].is_stale = set(own.entries).isdisjoint(book.entries)
-            if book.is_kept and (is_own or all(grad_of(p) is None for p in parameters_of(optimizer))):
-                self._clear(book, self._records[book], is_own)
+            if own and not is_own and record in self._stats and self._stats[record].is_stale:
+                self._stats[record].is_stale = set(own.entries).isdisjoint(record.entries)
+            if record.is_kept and (is_own or all(grad_of(p) is None for p in parameters_of(optimizer))):
+                self._clear(record, self._stats[record], is_own)
 
-    def _clear(self, book: Book, record: Record, is_own: bool) -> None:
-        record.is_stale, record.cleared_at = False, self.run.here()
-        record.wasted += is_own and bool(book.pending)
-        for done in book.pending:
-            done.discarded.add(book)
+    def _clear(self, record: OptimizerRecord, stats: GradientStats, is_own: bool) -> None:
+        stats.is_stale, stats.cleared_at = False, self.run.here()
+        stats.wasted += is_own and bool(record.pending)
+        for done in record.pending:
+            done.discarded.add(record)
             if not self._has_stepped:
-                record.lost[done.span] = record.cleared_at
-        book.pending.clear()
+                stats.lost[done.span] = stats.cleared_at
+        record.pending.clear()
 
-    def on_call(self, call: Call) -> None:
+    def on_call(self, call: TorchCall) -> None:
         """Any other way of clearing, such as `p.grad = None` or `p.grad.data.zero_()`."""
         is_clear = call.name in CLEARS or (call.name[-4:] in ("mul_", "ul__") and has_zero(call.args))
-        if is_clear and call.operands and any(record.is_stale for record in self._records.values()):
+        if is_clear and call.operands and any(stats.is_stale for stats in self._stats.values()):
             target = call.operands[0].tensor
-            for optimizer, book in self.ledger.optimizers.items():
-                if book in self._records and self._records[book].is_stale:
-                    self._records[book].is_stale = not any(
+            for optimizer, record in self.ledger.optimizers.items():
+                if record in self._stats and self._stats[record].is_stale:
+                    self._stats[record].is_stale = not any(
                         _is_gradient(target, p) for p in parameters_of(optimizer)
                     )
 
-    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
+    def after_backward(
+        self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
+    ) -> None:
         self._has_stepped = self._is_stepping  # L-BFGS uses each gradient that its closure gives
 
     def before_update(self, optimizer: Optimizer) -> None:
         self._is_stepping = True
 
-    def on_step(self, step: Step) -> None:
-        book, self._has_stepped = step.book, True
-        if not book.is_kept:
+    def on_step(self, step: OptimizerStep) -> None:
+        record, self._has_stepped = step.record, True
+        if not record.is_kept:
             return
-        record = self._records[book]
+        stats = self._stats[record]
         has_gradients = any(gradient is not None for gradient in step.gradients)
-        if self.run.is_deep and record.window == self.run.window and has_gradients and book.pending:
-            record.stale_steps += record.is_stale
-            record.fresh_steps += not record.is_stale
-        if not book.pending:
-            record.empty.update(set(record.lost.values()))
-        applied = {done.span for done in book.pending}
-        record.partial.update((span, at) for span, at in record.lost.items() if span in applied)
-        record.accumulations += any(count > 1 for count in book.pending.values())
-        record.lost.clear()
+        if self.run.is_deep and stats.window == self.run.window and has_gradients and record.pending:
+            stats.stale_steps += stats.is_stale
+            stats.fresh_steps += not stats.is_stale
+        if not record.pending:
+            stats.empty.update(set(stats.lost.values()))
+        applied = {done.span for done in record.pending}
+        stats.partial.update((span, at) for span, at in stats.lost.items() if span in applied)
+        stats.accumulations += any(count > 1 for count in record.pending.values())
+        stats.lost.clear()
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._is_stepping = False
-        if (book := self.ledger.book(optimizer)) in self._records:
+        if (record := self.ledger.optimizer_record(optimizer)) in self._stats:
             is_kept = self.run.is_deep and any(grad_of(p) is not None for p in parameters_of(optimizer))
-            self._records[book].is_stale = is_kept
-            self._records[book].window = self.run.window if self.run.is_deep else 0
+            self._stats[record].is_stale = is_kept
+            self._stats[record].window = self.run.window if self.run.is_deep else 0
 
     def conclude(self) -> None:
         self._no_backward()
         if self.run.by_deepspeed:
             return
-        for book in self.ledger.books:
-            if book.steps and book.stepped_at:
-                self._stepped(book, self._records[book], book.stepped_at)
-            elif not (self._records[book].is_attempted or self.run.is_compiled):  # which hides a step
-                self._never_stepped(book, self._records[book])
+        for record in self.ledger.optimizer_records:
+            if record.steps and record.stepped_at:
+                self._stepped(record, self._stats[record], record.stepped_at)
+            elif not (self._stats[record].is_attempted or self.run.is_compiled):  # which hides a step
+                self._never_stepped(record, self._stats[record])
 
-    def _stepped(self, book: Book, record: Record, at: Span) -> None:
-        steps, is_by_hand = counted(book.steps, "step"), any(entry.grad_is_read for entry in book.entries)
-        self.log.note("GL504", Weight.HARMLESS, f"it took {steps}", book.made_at)
-        if record.stale_steps and not record.fresh_steps and not self.run.is_compiled:
-            evidence = f"{counted(record.stale_steps, 'step')} applied the last step's gradients again"
+    def _stepped(self, record: OptimizerRecord, stats: GradientStats, at: Span) -> None:
+        steps, is_by_hand = counted(record.steps, "step"), any(entry.grad_is_read for entry in record.entries)
+        self.log.note("GL504", Weight.HARMLESS, f"it took {steps}", record.made_at)
+        if stats.stale_steps and not stats.fresh_steps and not self.run.is_compiled:
+            evidence = f"{counted(stats.stale_steps, 'step')} applied the last step's gradients again"
             self.log.fault("GL501", "missing", at, evidence)
-        elif record.fresh_steps and record.cleared_at and not record.stale_steps:
+        elif stats.fresh_steps and stats.cleared_at and not stats.stale_steps:
             self.log.note(
                 "GL501", Weight.HARMLESS, "the gradients were cleared between all steps seen in depth", at
             )
-        for span, count in record.empty.items():
+        for span, count in stats.empty.items():
             evidence = f"{count} of {steps} found no gradient, because this had cleared it"
-            if count == book.steps and not any(entry.nonzero for entry in book.entries):
-                self.log.explained.update(book.entries)
+            if count == record.steps and not any(entry.nonzero for entry in record.entries):
+                self.log.explained.update(record.entries)
                 self.log.fault("GL502", "between", span, evidence, related=[(at, STEPS)])
             self.log.note("GL502", Weight.SYMPTOM, evidence, span)
-        for (backward, span), count in record.partial.items():
+        for (backward, span), count in stats.partial.items():
             evidence = f"before {count} of {steps}, this cleared a gradient that had not been applied"
-            if count > 1 and 2 * count > book.steps and not is_by_hand:
+            if count > 1 and 2 * count > record.steps and not is_by_hand:
                 self.log.fault(
                     "GL503", "periodic", span, evidence, related=[(backward, BACKWARD), (at, STEPS)]
                 )
             self.log.note("GL503", Weight.SYMPTOM, evidence, span)
-        if record.accumulations and not record.partial:
-            evidence = f"{counted(record.accumulations, 'step')} applied several batches, and lost none"
-            self.log.note("GL503", Weight.HARMLESS, evidence, record.cleared_at or at)
+        if stats.accumulations and not stats.partial:
+            evidence = f"{counted(stats.accumulations, 'step')} applied several batches, and lost none"
+            self.log.note("GL503", Weight.HARMLESS, evidence, stats.cleared_at or at)
 
-    def _never_stepped(self, book: Book, record: Record) -> None:
-        idle = [entry for entry in book.entries if entry.reached and not entry.steps]
+    def _never_stepped(self, record: OptimizerRecord, stats: GradientStats) -> None:
+        idle = [entry for entry in record.entries if entry.reached and not entry.steps]
         if not idle or any(entry.by_hand for entry in idle):
             return
-        passes, made_at = self.run.trace.backward_passes, book.made_at
+        passes, made_at = self.run.trace.backward_passes, record.made_at
         evidence = f"{named(idle)} got gradients, and no step followed in {counted(passes, 'backward pass')}"
         # A run that was cut short may not have come to the phase in which this optimizer steps.
         is_alone, is_whole = not self.run.trace.steps, not self.run.is_cut_short
-        is_wasted = record.wasted > 1 and (is_alone or is_whole)
+        is_wasted = stats.wasted > 1 and (is_alone or is_whole)
         is_forgotten = is_alone and is_whole and passes >= IDLE_PASSES
         is_sure = (is_wasted or is_forgotten) and all(not e.layer or e.layer.is_training for e in idle)
-        place = made_at or record.cleared_at
+        place = made_at or stats.cleared_at
         if is_sure and place and not any(entry.grad_is_read for entry in idle):
             self.log.explained.update(idle)
-            way = [(record.cleared_at, "the gradients are cleared here")]
-            self.log.fault("GL504", "missing", place, evidence, None, way, [made_at, record.cleared_at])
-        self.log.note("GL504", Weight.SYMPTOM, evidence, made_at, record.cleared_at)
+            way = [(stats.cleared_at, "the gradients are cleared here")]
+            self.log.fault("GL504", "missing", place, evidence, None, way, [made_at, stats.cleared_at])
+        self.log.note("GL504", Weight.SYMPTOM, evidence, made_at, stats.cleared_at)
 
     def _no_backward(self) -> None:
         """A framework's hook ran and its optimizer stepped, with no backward pass in the whole run."""

@@ -13,7 +13,7 @@ from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted, listed
 from gradlint.trace import frames, tree
-from gradlint.trace.intercept import Call
+from gradlint.trace.intercept import TorchCall
 from gradlint.trace.run import Run, Watcher
 from gradlint.trace.weak import WeakTable
 
@@ -27,18 +27,20 @@ OWN_SAVES = {
 MISMATCH = re.compile(r"size mismatch for (\S+): .* the shape in current model is torch\.Size\(\[0\]\)")
 
 
-class Placeholder(NamedTuple):
+class PartitionedView(NamedTuple):
+    """A view of a weight that ZeRO-3 holds partitioned."""
+
     parameter: int  # its id
     shape: list[int]  # when it is whole
 
 
-class Partitions(Watcher):
+class PartitionWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.models, self.frames = run.models, run.frames
         self.watched = [span for finding in run.flagged("GL801") for span in finding.spans]
         run.follows_weights = bool(self.watched)
-        self._views: WeakTable[torch.Tensor, Placeholder] = WeakTable()  # such as `weight.data`
+        self._views: WeakTable[torch.Tensor, PartitionedView] = WeakTable()  # such as `weight.data`
         self._reported: dict[object, Span] = {}
 
     def start(self) -> None:
@@ -63,7 +65,7 @@ class Partitions(Watcher):
             )
             self.log.fault("GL801", "load", at, evidence)
 
-    def on_call(self, call: Call) -> None:
+    def on_call(self, call: TorchCall) -> None:
         if "deepspeed" in sys.modules or self.watched:
             self._note(call.name, [operand.tensor for operand in call.operands], call.result, call.raised)
 
@@ -120,7 +122,7 @@ class Partitions(Watcher):
         else:
             self.log.note("GL801", Weight.SYMPTOM, evidence, span)
 
-    def _placeholder(self, tensor: Any) -> Placeholder | None:
+    def _placeholder(self, tensor: Any) -> PartitionedView | None:
         if hasattr(tensor, "ds_status") and tensor.ds_status.name == "NOT_AVAILABLE":
-            return Placeholder(id(tensor), list(tensor.ds_shape))
+            return PartitionedView(id(tensor), list(tensor.ds_shape))
         return self._views.get(tensor)

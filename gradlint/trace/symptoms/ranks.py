@@ -17,10 +17,10 @@ from gradlint.core.observation import Weight
 from gradlint.core.text import counted
 from gradlint.trace import tree
 from gradlint.trace.frames import package_of
-from gradlint.trace.intercept import REDUCTIONS, Call
-from gradlint.trace.ledger import Book, Entry, Pass
+from gradlint.trace.intercept import REDUCTIONS, TorchCall
+from gradlint.trace.ledger import BackwardRecord, LeafEntry, OptimizerRecord
 from gradlint.trace.log import BACKWARD, named, part
-from gradlint.trace.run import Run, Step, Watcher
+from gradlint.trace.run import OptimizerStep, Run, Watcher
 from gradlint.trace.weak import WeakTable
 
 WRAPPED = "the model is wrapped here"
@@ -30,20 +30,22 @@ ABANDONED = re.compile(r"Connection (closed|reset) by peer|[Tt]imed out|timeout"
 
 
 @dataclass(eq=False)
-class Wrapper:
+class DdpRecord:
+    """What is known of one `DistributedDataParallel` wrapper."""
+
     span: Span
-    reduced: set[Entry]  # the parameters that were trainable when it was made
+    reduced: set[LeafEntry]  # the parameters that were trainable when it was made
     ranks: int
     calls: int = 0  # with gradients on
 
 
-class Ranks(Watcher):
+class DistributedWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._wrappers: WeakTable[DistributedDataParallel, Wrapper] = WeakTable()
-        self._around: dict[Entry, Wrapper] = {}
-        self._calls_seen: dict[tuple[Book, Wrapper], int] = {}
-        self._bypassed: dict[Wrapper, list[Span]] = defaultdict(list)  # a call for each such step
+        self._wrappers: WeakTable[DistributedDataParallel, DdpRecord] = WeakTable()
+        self._around: dict[LeafEntry, DdpRecord] = {}
+        self._calls_seen: dict[tuple[OptimizerRecord, DdpRecord], int] = {}
+        self._bypassed: dict[DdpRecord, list[Span]] = defaultdict(list)  # a call for each such step
         self._reduces_by_hand = self._has_engine = False
 
     def start(self) -> None:
@@ -54,7 +56,7 @@ class Ranks(Watcher):
         entries = {
             self.ledger.enlist(parameter): parameter.requires_grad for parameter in tree.parameters(model)
         }
-        wrapper = Wrapper(self.run.here(), {e for e in entries if entries[e]}, model.process_group.size())
+        wrapper = DdpRecord(self.run.here(), {e for e in entries if entries[e]}, model.process_group.size())
         self._wrappers[model] = wrapper
         self._around |= dict.fromkeys(entries, wrapper)
 
@@ -62,22 +64,22 @@ class Ranks(Watcher):
         if wrapper := self._wrappers.get(model):
             wrapper.calls += torch.is_grad_enabled()
 
-    def on_call(self, call: Call) -> None:
+    def on_call(self, call: TorchCall) -> None:
         if call.name.startswith(REDUCTIONS) and call.operands:
             self._reduces_by_hand |= (
                 call.operands[0].tensor.numel() > 1 and not torch.is_inference_mode_enabled()
             )
 
-    def on_step(self, step: Step) -> None:
-        if not (self._around and self.run.is_deep and step.book.pending):
+    def on_step(self, step: OptimizerStep) -> None:
+        if not (self._around and self.run.is_deep and step.record.pending):
             return
         fed = [e for e, gradient in zip(step.entries, step.gradients, strict=True) if gradient is not None]
         for wrapper in {self._around[entry] for entry in fed if entry in self._around}:
-            if self._calls_seen.get((step.book, wrapper), 0) == wrapper.calls:
+            if self._calls_seen.get((step.record, wrapper), 0) == wrapper.calls:
                 self._bypassed[wrapper].append(self._call_into(wrapper))
-            self._calls_seen[step.book, wrapper] = wrapper.calls
+            self._calls_seen[step.record, wrapper] = wrapper.calls
 
-    def _call_into(self, wrapper: Wrapper) -> Span:
+    def _call_into(self, wrapper: DdpRecord) -> Span:
         """The latest call of the largest part of the wrapped model."""
         sizes = {
             calls.latest: sum(self.ledger.entry(each) in wrapper.reduced for each in tree.parameters(module))
@@ -86,7 +88,9 @@ class Ranks(Watcher):
         }
         return max(sizes, key=sizes.__getitem__, default=wrapper.span)
 
-    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
+    def after_backward(
+        self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
+    ) -> None:
         if self.run.is_deep and "deepspeed" in sys.modules and not self.run.by_deepspeed:
             self._has_engine = self._has_engine or any(
                 type(root).__module__.startswith("deepspeed.") for root in self.run.models.roots()
@@ -138,7 +142,7 @@ class Ranks(Watcher):
                 way = [(wrapper.span, WRAPPED), (run.backward_at, BACKWARD)]
                 self.log.fault("GL804", "bypassed", calls[0], evidence, None, way, [calls[0], wrapper.span])
             self.log.note("GL804", Weight.SYMPTOM, evidence, calls[0], wrapper.span)
-        late: dict[Span, list[Entry]] = defaultdict(list)
+        late: dict[Span, list[LeafEntry]] = defaultdict(list)
         for entry, wrapper in self._around.items():
             if entry.fed and entry.unfrozen and entry not in wrapper.reduced:
                 late[entry.unfrozen.span].append(entry)

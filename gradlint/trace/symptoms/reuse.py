@@ -12,11 +12,11 @@ from gradlint.core import facts
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.trace import graph
-from gradlint.trace.intercept import Call
-from gradlint.trace.ledger import Pass
+from gradlint.trace.intercept import TorchCall
+from gradlint.trace.ledger import BackwardRecord
 from gradlint.trace.log import BACKWARD
 from gradlint.trace.provenance import DETACHED
-from gradlint.trace.run import Run, Step, Watcher
+from gradlint.trace.run import OptimizerStep, Run, Watcher
 
 FREED = "Trying to backward through the graph a second time"
 OVERWRITTEN = re.compile(
@@ -26,7 +26,7 @@ OVERWRITTEN = re.compile(
 MOST_WRITES = 2000
 
 
-class Write(NamedTuple):
+class InPlaceWrite(NamedTuple):
     span: Span
     shape: tuple[int, ...]
     version: int  # that it gave the tensor
@@ -34,23 +34,23 @@ class Write(NamedTuple):
     made_at: Span | None
 
 
-class Reuse(Watcher):
+class GraphReuseWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.timeline = run.timeline
-        self._writes: deque[Write] = deque(maxlen=MOST_WRITES)
+        self._writes: deque[InPlaceWrite] = deque(maxlen=MOST_WRITES)
         self._steps: dict[Span, set[tuple[int, ...]]] = {}  # the latest last, with the shapes that it changes
         self._earlier_pass: Span | None = None
         self._sums = [finding.span for finding in run.flagged("GL605")]
 
-    def on_write(self, call: Call) -> None:
+    def on_write(self, call: TorchCall) -> None:
         target, here = call.operands[0], self.timeline.latest
         if here and not (target.tensor.is_inference() or target.tensor.is_nested):
             maker = target.node.name() if target.node else ""
             shape, version = tuple(target.tensor.shape), target.tensor._version
-            self._writes.append(Write(here, shape, version, maker, self.timeline.made_at(target.node)))
+            self._writes.append(InPlaceWrite(here, shape, version, maker, self.timeline.made_at(target.node)))
 
-    def on_call(self, call: Call) -> None:
+    def on_call(self, call: TorchCall) -> None:
         if not (self._sums and call.at and call.outputs and facts.of_operation(call.name) == "add"):
             return
         nodes = (each.node or graph.node_of(each.tensor) for each in call.operands)
@@ -58,11 +58,13 @@ class Reuse(Watcher):
             evidence = "the sum had a graph, which held that of an earlier backward pass"
             self.log.note("GL605", Weight.SYMPTOM, evidence, call.at)
 
-    def on_step(self, step: Step) -> None:
-        if at := step.book.stepped_at:
+    def on_step(self, step: OptimizerStep) -> None:
+        if at := step.record.stepped_at:
             self._steps[at] = self._steps.pop(at, set()) or {tuple(sorted(p.shape)) for p in step.parameters}
 
-    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
+    def after_backward(
+        self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
+    ) -> None:
         text = str(error) if isinstance(error, RuntimeError) else ""
         if FREED in text:
             if not self._carried(roots, done, "part of its graph had been freed by an earlier backward pass"):
@@ -82,7 +84,7 @@ class Reuse(Watcher):
         found = {node for node in (*edges, *map(graph.node_of, roots)) if is_old(node)}
         return sorted(found, key=lambda node: -node._sequence_nr())
 
-    def _carried(self, roots: list[torch.Tensor], done: Pass, symptom: str) -> bool:
+    def _carried(self, roots: list[torch.Tensor], done: BackwardRecord, symptom: str) -> bool:
         """A result of the last iteration: the line that made it has run again since."""
         old = self._old_parts(roots)
         if done.span != self._earlier_pass:
@@ -106,7 +108,7 @@ class Reuse(Watcher):
             return True
         return False
 
-    def _second_backward(self, roots: list[torch.Tensor], done: Pass) -> None:
+    def _second_backward(self, roots: list[torch.Tensor], done: BackwardRecord) -> None:
         shared = next(filter(None, map(self.timeline.made_at, self._old_parts(roots))), None)
         way = [(shared, "this part is shared"), (self._earlier_pass, "and freed here")]
         message = "loop" if done.span == self._earlier_pass else "twice"
@@ -114,7 +116,12 @@ class Reuse(Watcher):
         self.log.fault("GL601", message, done.span, evidence, None, way, [done.span, shared])
 
     def _overwritten(
-        self, roots: list[torch.Tensor], done: Pass, shape: tuple[int, ...], maker: str | None, version: int
+        self,
+        roots: list[torch.Tensor],
+        done: BackwardRecord,
+        shape: tuple[int, ...],
+        maker: str | None,
+        version: int,
     ) -> None:
         evidence = f"a saved tensor of shape {list(shape)} had changed since version {version}"
         writes = [

@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from gradlint.core.finding import Severity, Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
-from gradlint.trace.ledger import Entry
+from gradlint.trace.ledger import LeafEntry
 from gradlint.trace.log import named, part
 from gradlint.trace.run import Watcher
 
 ENOUGH_STEPS = 3
 
 
-class Unreached(Watcher):
+class UnreachedWatcher(Watcher):
     def conclude(self) -> None:
         if not self.run.trace.backward_passes:
             return
@@ -23,7 +23,7 @@ class Unreached(Watcher):
         self._by_birth(listed)
         learning = [entry for entry in listed if entry.has_gradient]
         idle = [e for e in listed if e.trainable and e.steps and not (e.has_gradient or e.by_hand)]
-        groups: dict[Span | None, list[Entry]] = defaultdict(list)
+        groups: dict[Span | None, list[LeafEntry]] = defaultdict(list)
         for entry in idle:
             if entry not in self.log.explained:
                 groups[self._dropped_at(entry, learning)].append(entry)
@@ -38,7 +38,7 @@ class Unreached(Watcher):
                 span = born_at or self.run.backward_at
                 self.log.fault("GL308", "idle", span, evidence, Severity.NOTE, about=[born_at], what=what)
 
-    def _dropped_at(self, entry: Entry, learning: list[Entry]) -> Span | None:
+    def _dropped_at(self, entry: LeafEntry, learning: list[LeafEntry]) -> Span | None:
         """The call of a layer of the user's own that runs with gradients on, in a model that learns."""
         layer = entry.layer
         if not (layer and layer.is_own and layer.is_training) or entry.steps < ENOUGH_STEPS:
@@ -47,9 +47,9 @@ class Unreached(Watcher):
         is_unclear = self.run.is_compiled or has_learning_kin(entry, learning)
         return layer.called_at if is_in_use and not is_unclear else None
 
-    def _by_birth(self, entries: list[Entry]) -> None:
+    def _by_birth(self, entries: list[LeafEntry]) -> None:
         """What became of the parameters that each line made, for the linter's suspicions about that line."""
-        groups: dict[Span | str, list[Entry]] = defaultdict(list)
+        groups: dict[Span | str, list[LeafEntry]] = defaultdict(list)
         for entry in entries:
             if entry.born:
                 groups[entry.born.span].append(entry)
@@ -79,7 +79,7 @@ class Unreached(Watcher):
                     )
 
 
-def has_learning_kin(entry: Entry, learning: Iterable[Entry]) -> bool:
+def has_learning_kin(entry: LeafEntry, learning: Iterable[LeafEntry]) -> bool:
     """Whether its own layer learns, as when only a bias drops out, or its like in the same list of modules,
     as when no input is routed to one expert."""
     own, others = entry.layer, (other.layer for other in learning if other.layer)

@@ -13,10 +13,17 @@ from torch.optim import Optimizer
 from gradlint.core.finding import Span
 from gradlint.core.text import counted
 from gradlint.trace import rounding
-from gradlint.trace.ledger import Book, Entry, Pass, grad_of, is_torchs_own, parameters_of
+from gradlint.trace.ledger import (
+    BackwardRecord,
+    LeafEntry,
+    OptimizerRecord,
+    grad_of,
+    is_torchs_own,
+    parameters_of,
+)
 from gradlint.trace.log import named
 from gradlint.trace.meter import Readings, sample, spread
-from gradlint.trace.run import Run, Step, Watcher
+from gradlint.trace.run import OptimizerStep, Run, Watcher
 from gradlint.trace.symptoms.unreached import ENOUGH_STEPS
 
 FEW = 0.1  # of the values that have a gradient
@@ -26,7 +33,9 @@ MOST_MEASURES = 24  # steps
 
 
 @dataclass
-class Record:
+class UpdateStats:
+    """One optimizer's learning rate, and how much its measured steps changed the weights."""
+
     idle_steps: int = 0  # the latest ones, with a learning rate of zero
     is_rising: bool = False  # the rate, at the latest step that was measured
     rate: float = 0.0
@@ -40,7 +49,9 @@ class Record:
         return self.loses_nothing or len(self.shares) >= MOST_MEASURES or max(self.shares, default=0) >= FEW
 
 
-class Batch(NamedTuple):
+class WeightSamples(NamedTuple):
+    """Values sampled before a step from the parameters on one device."""
+
     parameters: tuple[torch.Tensor, ...]
     before: torch.Tensor
     wanted: torch.Tensor  # which of these values have a gradient
@@ -64,24 +75,25 @@ def _is_readable(rate: object) -> TypeGuard[float]:
     return isinstance(rate, float | int)
 
 
-class Updates(Watcher):
+class UpdateWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._records: dict[Book, Record] = defaultdict(Record)
+        self._stats: dict[OptimizerRecord, UpdateStats] = defaultdict(UpdateStats)
         # During a step: parameters with some of their old values, and the same joined for each device.
         self._samples: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._batches: list[Batch] = []
+        self._batches: list[WeightSamples] = []
         self._overflow: torch.Tensor | None = None
         self._draws: list[object] | None = None  # noted only for a step whose updates seem to be lost
 
     def before_update(self, optimizer: Optimizer) -> None:
-        book, self._samples, self._batches, self._draws = self.ledger.book(optimizer), [], [], None
-        is_due = self.run.is_deep and book.is_kept and moves(optimizer)
-        if is_due and not (record := self._records[book]).is_settled:
+        record = self.ledger.optimizer_record(optimizer)
+        self._samples, self._batches, self._draws = [], [], None
+        is_due = self.run.is_deep and record.is_kept and moves(optimizer)
+        if is_due and not (stats := self._stats[record]).is_settled:
             trainable = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
             chosen = trainable[:: len(trainable) // MOST_SAMPLED | 1]
             self._samples = [(each, values) for each in chosen if (values := sample(each)) is not None]
-            if record.shares and not is_torchs_own(optimizer):
+            if stats.shares and not is_torchs_own(optimizer):
                 self._draws = self._draws_now()
 
     def _draws_now(self) -> list[object]:
@@ -90,21 +102,23 @@ class Updates(Watcher):
             *rounding.random_state(dict.fromkeys(each.device for _, each in self._samples)),
         ]
 
-    def after_backward(self, roots: list[torch.Tensor], done: Pass, error: Exception | None) -> None:
+    def after_backward(
+        self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
+    ) -> None:
         self._draws = self._draws and self._draws_now()  # those of a closure are the model's
 
-    def on_step(self, step: Step) -> None:
-        if not step.book.is_kept:
+    def on_step(self, step: OptimizerStep) -> None:
+        if not step.record.is_kept:
             return
-        record, self._overflow = self._records[step.book], step.overflow
-        step.on_measured.append(partial(_note_rate, record, _rate(step.optimizer), bool(self._samples)))
+        stats, self._overflow = self._stats[step.record], step.overflow
+        step.on_measured.append(partial(_note_rate, stats, _rate(step.optimizer), bool(self._samples)))
         by_device: dict[torch.device, list[tuple[torch.Tensor, ...]]] = defaultdict(list)
         for parameter, before in self._samples:
             gradient = spread(grad_of(parameter))
             if gradient is not None and gradient.device == before.device:
                 by_device[before.device].append((parameter, before, gradient))
         self._batches = [
-            Batch(
+            WeightSamples(
                 parameters, torch.cat(before), torch.cat(gradients) != 0, [each.shape[0] for each in before]
             )
             for parameters, before, gradients in (zip(*each, strict=True) for each in by_device.values())
@@ -119,15 +133,15 @@ class Updates(Watcher):
             if len(now) == len(parameters):
                 counts += [wanted.sum().float(), (wanted & (torch.cat(now) != before)).sum().float()]
         if counts:
-            record = self._records[self.ledger.book(optimizer)]
+            stats = self._stats[self.ledger.optimizer_record(optimizer)]
             dtype = str(self._samples[0][0].dtype).removeprefix("torch.")
-            self.run.meter.largest([self._overflow, *counts], partial(_note_share, record, dtype))
+            self.run.meter.largest([self._overflow, *counts], partial(_note_share, stats, dtype))
             if self._draws:
-                self._examine(optimizer, record)
+                self._examine(optimizer, stats)
         self._samples, self._batches, self._overflow, self._draws = [], [], None, None
 
-    def _examine(self, optimizer: Optimizer, record: Record) -> None:
-        record.loses_nothing |= self._draws != self._draws_now()
+    def _examine(self, optimizer: Optimizer, stats: UpdateStats) -> None:
+        stats.loses_nothing |= self._draws != self._draws_now()
         samples = [
             each
             for parameters, before, wanted, sizes in self._batches
@@ -136,55 +150,53 @@ class Updates(Watcher):
         narrowest = min(parameter.itemsize for parameter, _, _ in samples)
         samples = [each for each in samples if each[0].itemsize == narrowest]
         self.run.meter.largest(
-            rounding.keeps_remainders(optimizer, samples), partial(_note_remainders, record)
+            rounding.keeps_remainders(optimizer, samples), partial(_note_remainders, stats)
         )
 
     def conclude(self) -> None:
-        for book, record in self._records.items():
-            entries = [entry for entry in book.entries if entry.nonzero and entry not in self.log.explained]
-            if entries and book.stepped_at and book.updates >= ENOUGH_STEPS:
-                self._judge(book, record, entries, book.stepped_at)
+        for record, stats in self._stats.items():
+            entries = [entry for entry in record.entries if entry.nonzero and entry not in self.log.explained]
+            if entries and record.stepped_at and record.updates >= ENOUGH_STEPS:
+                self._judge(record, stats, entries, record.stepped_at)
 
-    def _judge(self, book: Book, record: Record, entries: list[Entry], at: Span) -> None:
-        made_at, steps = book.made_at, counted(book.updates, "step")
+    def _judge(self, record: OptimizerRecord, stats: UpdateStats, entries: list[LeafEntry], at: Span) -> None:
+        made_at, steps = record.made_at, counted(record.updates, "step")
         way = [(made_at, "the optimizer is made here"), (at, "and steps here")]
         # A schedule that is stepped once an epoch may still be warming up when a run is cut short.
-        may_rise = book.is_scheduled and self.run.is_cut_short and record.idle_steps == book.updates
-        if record.idle_steps >= max(ENOUGH_STEPS, LONG * book.updates) and not may_rise:
-            last = "all" if record.idle_steps == book.updates else f"the last {record.idle_steps} of"
+        may_rise = record.is_scheduled and self.run.is_cut_short and stats.idle_steps == record.updates
+        if stats.idle_steps >= max(ENOUGH_STEPS, LONG * record.updates) and not may_rise:
+            last = "all" if stats.idle_steps == record.updates else f"the last {stats.idle_steps} of"
             evidence = f"the learning rate was 0 in {last} {steps}, while {named(entries)} had gradients"
-            self.log.fault("GL509", "rate", book.scheduled_at or made_at or at, evidence, None, way)
+            self.log.fault("GL509", "rate", record.scheduled_at or made_at or at, evidence, None, way)
         elif (
-            len(record.shares) > 1
-            and max(record.shares) < FEW
-            and not (record.is_rising or record.loses_nothing)
+            len(stats.shares) > 1 and max(stats.shares) < FEW and not (stats.is_rising or stats.loses_nothing)
         ):
             evidence = (
-                f"in each of {len(record.shares)} measured steps, at most {max(record.shares):.0%} of the "
-                f"sampled {record.dtype} values that had a gradient changed"
+                f"in each of {len(stats.shares)} measured steps, at most {max(stats.shares):.0%} of the "
+                f"sampled {stats.dtype} values that had a gradient changed"
             )
             converted_at = next((entry.converted_at for entry in entries if entry.converted_at), None)
-            way = [(converted_at, f"the weights become {record.dtype} here"), *way]
-            self.log.fault("GL509", "rounding", made_at or at, evidence, None, way, dtype=record.dtype)
-        elif record.idle_steps < book.updates:
+            way = [(converted_at, f"the weights become {stats.dtype} here"), *way]
+            self.log.fault("GL509", "rounding", made_at or at, evidence, None, way, dtype=stats.dtype)
+        elif stats.idle_steps < record.updates:
             return
         for entry in entries:
             entry.is_stuck = True
 
 
-def _note_rate(record: Record, rate: float, is_measured: bool, readings: Readings) -> None:
-    record.idle_steps = 0 if rate else record.idle_steps + 1
+def _note_rate(stats: UpdateStats, rate: float, is_measured: bool, readings: Readings) -> None:
+    stats.idle_steps = 0 if rate else stats.idle_steps + 1
     if is_measured:
-        record.is_rising = rate > record.rate
-    record.rate = rate
+        stats.is_rising = rate > stats.rate
+    stats.rate = rate
 
 
-def _note_share(record: Record, dtype: str, readings: Readings) -> None:
+def _note_share(stats: UpdateStats, dtype: str, readings: Readings) -> None:
     overflow, *counts = (each or 0.0 for each in readings)
     if not overflow and (wanted := sum(counts[::2])):
-        record.shares.append(sum(counts[1::2]) / wanted)
-        record.dtype = dtype
+        stats.shares.append(sum(counts[1::2]) / wanted)
+        stats.dtype = dtype
 
 
-def _note_remainders(record: Record, readings: Readings) -> None:
-    record.loses_nothing |= all(readings)
+def _note_remainders(stats: UpdateStats, readings: Readings) -> None:
+    stats.loses_nothing |= all(readings)

@@ -11,17 +11,17 @@ import torch
 from gradlint.core.finding import Severity, Span
 from gradlint.core.text import counted
 from gradlint.trace import graph
-from gradlint.trace.ledger import Book, Entry, bits_of
+from gradlint.trace.ledger import LeafEntry, OptimizerRecord, bits_of
 from gradlint.trace.log import BACKWARD, named, part
 from gradlint.trace.meter import Readings
-from gradlint.trace.run import Run, Step, Watcher
+from gradlint.trace.run import OptimizerStep, Run, Watcher
 from gradlint.trace.symptoms.unreached import ENOUGH_STEPS, has_learning_kin
 from gradlint.trace.symptoms.updates import moves
 
 MOST_SEARCHES = 4
 
 
-class Stopper(NamedTuple):
+class ZeroingOperation(NamedTuple):
     """An operation that got a gradient, and passed on zeros."""
 
     span: Span
@@ -30,18 +30,18 @@ class Stopper(NamedTuple):
     is_weight: bool  # it multiplies a scalar, and so switches a term off
 
 
-class Zeros(Watcher):
+class ZeroGradientWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._stoppers: list[Stopper] = []
+        self._stoppers: list[ZeroingOperation] = []
         self._searches = 0
-        self._updates: dict[Book | None, int] = defaultdict(
+        self._updates: dict[OptimizerRecord | None, int] = defaultdict(
             int
         )  # each optimizer's steps with a learning rate
         self._known_nonzero = 0
         self._is_spreading = False  # the latest step gave some parameter its first gradient
 
-    def _zero(self) -> list[Entry]:
+    def _zero(self) -> list[LeafEntry]:
         entries = self.ledger.entries
         return [e for e in entries if e.reached and e.gradient == 0 and not (e.nonzero or e.is_sharded)]
 
@@ -63,11 +63,12 @@ class Zeros(Watcher):
                     leaves = [reach.of_node(earlier) if earlier else 0 for earlier in graph.sources(node)]
                     is_weight = node.name().startswith("Mul") and not node._input_metadata[0].shape
                     run.probe(
-                        node, partial(self._flow_read, Stopper(span, node.name(), 0, is_weight), leaves)
+                        node,
+                        partial(self._flow_read, ZeroingOperation(span, node.name(), 0, is_weight), leaves),
                     )
 
     def _flow_read(
-        self, stopper: Stopper, leaves: list[int], received: Readings, passed_on: Readings
+        self, stopper: ZeroingOperation, leaves: list[int], received: Readings, passed_on: Readings
     ) -> None:
         if any(received):
             self._stoppers += [
@@ -76,14 +77,14 @@ class Zeros(Watcher):
                 if value == 0
             ]
 
-    def on_step(self, step: Step) -> None:
+    def on_step(self, step: OptimizerStep) -> None:
         if moves(step.optimizer):
-            step.on_measured.append(partial(self._updated, step.book if step.book.is_kept else None))
+            step.on_measured.append(partial(self._updated, step.record if step.record.is_kept else None))
         if self.run.is_deep or self._is_spreading:
             step.on_measured.append(self._measured)
 
-    def _updated(self, book: Book | None, readings: Readings) -> None:
-        self._updates[book] += 1
+    def _updated(self, record: OptimizerRecord | None, readings: Readings) -> None:
+        self._updates[record] += 1
 
     def _measured(self, readings: Readings) -> None:
         nonzero = sum(entry.nonzero for entry in self.ledger.entries)
@@ -93,12 +94,17 @@ class Zeros(Watcher):
         """Layers that start at zero wake those before them step by step, so that must have ended."""
         if self._is_spreading or self.run.by_deepspeed:
             return
-        updated = {entry for book in self.ledger.books if self._updates[book] > 1 for entry in book.entries}
+        updated = {
+            entry
+            for record in self.ledger.optimizer_records
+            if self._updates[record] > 1
+            for entry in record.entries
+        }
         zero = [
             e for e in self._zero() if e.fed >= ENOUGH_STEPS and e in updated and e not in self.log.explained
         ]
         learning = [entry for entry in self.ledger.entries if entry.nonzero]
-        groups: dict[Stopper | None, list[Entry]] = defaultdict(list)
+        groups: dict[ZeroingOperation | None, list[LeafEntry]] = defaultdict(list)
         for entry in zero:
             stoppers = (each._replace(leaves=0) for each in self._stoppers if each.leaves & entry.bit)
             groups[next(stoppers, None)].append(entry)
