@@ -11,12 +11,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
+from pathlib import Path
 from typing import TypeVar, cast
 
 from gradlint.core import data
 
 F = TypeVar("F", bound=Callable[..., object])
-# The effects that make a term of a loss, and those that carry one on towards `backward`.
+# The kinds of operation that make a term of a loss, and those that carry one on towards `backward`.
 SUMS = ("add", "subtract", "stack")
 LINEAR = (*SUMS, "scale", "reduce", "convert")
 
@@ -26,6 +27,7 @@ class Fact:
     id: str
     library: str
     effect: str
+    kind: str = ""  # which of the effect's kinds; no two effects share one
     calls: list[str] = field(default_factory=list)  # globs over qualified names
     excepts: list[str] = field(default_factory=list)  # globs that `calls` must not cover
     methods: list[str] = field(default_factory=list)  # on any object whose class is not in the source
@@ -39,6 +41,11 @@ class Fact:
     traits: list[str] = field(default_factory=list)  # what else is true of it
     versions: str = ""  # the library's releases for which it holds, as in a requirement
 
+    @property
+    def meaning(self) -> str:
+        """The word by which it is looked up and handled."""
+        return self.kind or self.effect
+
     def covers(self, qualified: str) -> bool:
         """A `*` also covers inner modules, but a pattern that ends in a class never matches its methods."""
         owner, _, last = qualified.rpartition(".")
@@ -46,13 +53,17 @@ class Fact:
         return any(
             _matches(qualified, pattern) and (not is_member or pattern.endswith(f".{last}"))
             for pattern in self.calls
-        ) and not any(_matches(qualified, pattern) for pattern in self.excepts)
+        ) and not _matches_any(qualified, self.excepts)
 
 
 def _matches(name: str, pattern: str) -> bool:
     """Most patterns fail on their plain beginning or end, which saves compiling them."""
     start, end = _plain_ends(pattern)
     return name.startswith(start) and name.endswith(end) and fnmatchcase(name, pattern)
+
+
+def _matches_any(name: str, patterns: list[str]) -> bool:
+    return any(_matches(name, pattern) for pattern in patterns)
 
 
 @cache
@@ -88,11 +99,13 @@ def cached(lookup: F) -> F:
 
 @cache
 def built_in() -> list[Library]:
-    tables = [data.read(path) for path in sorted((data.RULES / "libraries").glob("*.toml"))]
-    return [
-        Library(table["packages"], [Fact(library=table["packages"][0], **entry) for entry in table["fact"]])
-        for table in tables
-    ]
+    return [_read(path) for path in sorted((data.RULES / "libraries").glob("*.toml"))]
+
+
+def _read(path: Path) -> Library:
+    table = data.read(path)
+    name = next(iter(table["packages"]), path.stem)
+    return Library(table["packages"], [Fact(library=name, **entry) for entry in table["fact"]])
 
 
 @cached
@@ -135,13 +148,27 @@ def _patterns(package: str) -> list[tuple[str, str, Fact]]:
 
 
 @cached
+def for_helper(qualified: str) -> Fact | None:
+    """A helper counts only where it is called by its imported name, so no other lookup finds it."""
+    for fact in _helpers():
+        if _matches_any(qualified, fact.calls) and not _matches_any(qualified, fact.excepts):
+            return fact
+    return None
+
+
+@cached
+def _helpers() -> list[Fact]:
+    return [fact for fact in every() if fact.effect == "helper"]
+
+
+@cached
 def for_method(name: str) -> Fact | None:
     return next((fact for fact in _newest() if name in fact.methods), None)
 
 
 @cached
 def _newest() -> list[Fact]:
-    return [fact for fact in every() if not fact.versions]
+    return [fact for fact in every() if not fact.versions and fact.effect != "helper"]
 
 
 @cached
@@ -166,9 +193,9 @@ def for_operation(name: str) -> Fact | None:
 
 @cached
 def of_operation(name: str) -> str:
-    """The effect of a tensor operation or attribute; most just compute."""
+    """The kind of a tensor operation or attribute; most just compute."""
     fact = for_operation(name)
-    return fact.effect if fact else "compute"
+    return fact.meaning if fact else "compute"
 
 
 @cached
@@ -178,33 +205,40 @@ def has_trait(name: str, trait: str) -> bool:
     return fact is not None and trait in fact.traits
 
 
+def for_attribute(name: str) -> Fact | None:
+    return _by_attribute().get(name)
+
+
 @cached
 def of_attribute(name: str) -> str:
-    return _by_attribute().get(name, "")
+    fact = for_attribute(name)
+    return fact.meaning if fact else ""
 
 
 @cached
-def _by_attribute() -> dict[str, str]:
-    return {name: fact.effect for fact in reversed(every()) for name in fact.attributes}
+def _by_attribute() -> dict[str, Fact]:
+    return {name: fact for fact in reversed(every()) for name in fact.attributes}
 
 
 @cached
-def with_effect(effect: str) -> list[Fact]:
-    return [fact for fact in every() if fact.effect == effect]
+def with_effect(meaning: str) -> list[Fact]:
+    """The facts of this kind, or those of this effect that name no kind."""
+    return [fact for fact in every() if fact.meaning == meaning]
 
 
 @cached
-def keywords(effect: str) -> frozenset[str]:
-    return frozenset(name for fact in with_effect(effect) for name in fact.keywords)
+def keywords(meaning: str) -> frozenset[str]:
+    return frozenset(name for fact in with_effect(meaning) for name in fact.keywords)
 
 
 @cached
-def words(*effects: str) -> frozenset[str]:
-    """The names by which source code would mention these effects."""
+def words(*meanings: str, without: str = "") -> frozenset[str]:
+    """The names by which source code would mention such facts, but for those with a trait."""
     return frozenset(
         name.rpartition(".")[2].lstrip("*")
-        for effect in effects
-        for fact in with_effect(effect)
+        for meaning in meanings
+        for fact in with_effect(meaning)
+        if without not in fact.traits
         for name in (*fact.calls, *fact.methods, *fact.operations, *fact.attributes)
     )
 
@@ -219,6 +253,6 @@ def unimported(name: str) -> str | None:
 
 @cached
 def _by_last_name() -> dict[str, str]:
-    patterns = sorted((each for fact in every() for each in fact.calls), key=lambda each: each[0] == "*")
-    names = [each.replace("*", "") for each in patterns]
+    patterns = (each for fact in every() if fact.effect != "helper" for each in fact.calls)
+    names = [each.replace("*", "") for each in sorted(patterns, key=lambda each: each[0] == "*")]
     return {each.rpartition(".")[2]: each for each in reversed(names)}

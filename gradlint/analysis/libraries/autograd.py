@@ -28,15 +28,13 @@ def _grad_off(m: Machine, call: LibraryCall) -> Value:
 
 @effect("grad-on")
 def _grad_on(m: Machine, call: LibraryCall) -> Value:
-    return Manager(grad=True, keeps_inference=True)
-
-
-@effect("grad-set")
-def _grad_set(m: Machine, call: LibraryCall) -> Value:
-    """A statement as well as a context manager; `with` restores what came before."""
+    """An immediate one is a statement as well as a context manager; `with` restores what came before."""
+    is_off = call.flag("enabled", default=True) is False
+    off = Cut(CutKind.NO_GRAD, call.site) if is_off else None
+    if "immediate" not in call.fact.traits:
+        return Manager(grad=off or True, keeps_inference=True)
     if m.ambient.off and m.ambient.off.is_inference:
         return Manager()
-    off = Cut(CutKind.NO_GRAD, call.site) if call.flag("enabled", default=True) is False else None
     m.ambient = replace(m.ambient, off=off)
     return Manager(grad=off or True)
 
@@ -46,10 +44,10 @@ def _asks_grad_mode(m: Machine, call: LibraryCall) -> Value:
     return Const(False) if m.ambient.off else conditions.about(paths.TRAINING)
 
 
-@effect("backward", "backward-and-step")
+@effect("backward")
 def _backward(m: Machine, call: LibraryCall) -> Value:
     loss, receiver = call.given("loss"), call.receiver
-    by = "accelerate" if call.fact.effect == "backward-and-step" else "engine"
+    by = "accelerate" if "steps" in call.fact.traits else "engine"
     if loss is None or loss == NONE or receiver.graph is Graph.LIVE:
         loss, by = receiver, "tensor"
     elif "plain" in call.fact.traits:
@@ -71,9 +69,8 @@ def _differentiate(m: Machine, call: LibraryCall) -> Value:
     if call.flag("creates", default=False) is False:
         loss = Tensor(Graph.UNKNOWN, node=node and Node("gradient", (node,)))
         return tensors.severed(m, [loss], call.name, Cut(CutKind.GRADIENT, call.site), call.site)
-    if (
-        node and not m.ambient.off and call.flag("creates", default=False)
-    ):  # it leads back through the same layers
+    if node and not m.ambient.off and call.flag("creates", default=False):
+        # It leads back through the same layers.
         return Obj(Source.COMPUTED, Graph.LIVE, node=Node("compute", (node,), call.site, call.name, m.path))
     return tensors.through_unknown(m, call.args.values, call.site, Obj(Source.COMPUTED))
 

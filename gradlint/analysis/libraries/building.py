@@ -11,24 +11,18 @@ from gradlint.analysis.python.machine import MARKS, Machine
 from gradlint.core import facts
 from gradlint.syntax import tree
 
-REDUCES = object()
-
-
-IN_PLACE = object()
-
-
+# Keys among a module's attributes:
+REDUCES = object()  # a loss gives a scalar
+IN_PLACE = object()  # an activation overwrites its input
 NEW_HEAD = object()  # a pretrained model is loaded with a head for new labels
-
-
 WEIGHTLESS = object()  # a norm is made without its scale and shift
-
-
 TRIMMED = object()  # a model is made without its optional part
 
 
 def add_library_children(m: Machine, module: Obj, site: tree.Node) -> None:
-    fact = facts.for_call(module.type)
-    for path, type_name in fact.children.items() if fact else ():
+    if not (fact := facts.for_call(module.type)):
+        return
+    for path, type_name in fact.children.items():
         child = Obj(Source.BUILT, type=type_name, site=module.site, is_module=True)
         add_library_children(m, child, site)
         partitions.built(m, child)

@@ -1,4 +1,4 @@
-"""What Python's own functions do to tensors, modules and DeepSpeed's configuration."""
+"""What Python's own functions, and helpers like them, do to tensors, modules and configurations."""
 
 from __future__ import annotations
 
@@ -9,19 +9,18 @@ from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
 from gradlint.syntax import tree
 
-PROGRESS_BARS = ("tqdm.tqdm", "tqdm.auto.tqdm")
+NUMERIC_MODULES = ("math.", "statistics.")
 
 
-NUMERIC_PACKAGES = (
-    "math.",
-    "numpy.",
-    "statistics.",
-    "scipy.",
-    "sklearn.metrics.",
-    "skimage.",
-    "cv2.",
-    "PIL.",
-)
+@facts.cached
+def helper(qualified: str) -> str:
+    """Which kind of helper it is, if any."""
+    if qualified.startswith(NUMERIC_MODULES):
+        return "numeric"
+    if qualified == "json.load":
+        return "read-config"
+    fact = facts.for_helper(qualified)
+    return fact.kind if fact else ""
 
 
 def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
@@ -38,11 +37,12 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             exposure.hand_over(m, [holder, value], site, Does.BUILD)
             building.adopt(m, holder, value, site)
             return NONE
-        case "fire.Fire" | "typer.run" | "absl.app.run", [Func() as main, *_]:
+    match helper(qualified), args.positional:
+        case "entry-point", [Func() as main, *_]:
             return m.call(main, Arguments(site, spread=data()))
-        case "json.load" | "yaml.safe_load" | "yaml.load" | "yaml.full_load", [source, *_]:
+        case "read-config", [source, *_]:
             return zero_stage.read_config(m, source) or data()
-        case name, _ if name.startswith(NUMERIC_PACKAGES):
+        case "numeric", _:
             return tensors.operate(m, "numpy", args.values, site)
     return None
 

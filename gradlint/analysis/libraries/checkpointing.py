@@ -35,14 +35,11 @@ def _checkpoint(m: Machine, call: LibraryCall) -> Value | None:
 
 @effect("enable-checkpointing")
 def _enable(m: Machine, call: LibraryCall) -> Value:
+    if "disables" in call.fact.traits:
+        m.record(NotReentrant(call.site, m.path), call.receiver)
+        return NONE
     call.receiver.is_module = True
     switch_on(m, call.receiver, call.given("settings") or (Obj() if call.args.spread else NONE), call.site)
-    return NONE
-
-
-@effect("disable-checkpointing")
-def _disable(m: Machine, call: LibraryCall) -> Value:
-    m.record(NotReentrant(call.site, m.path), call.receiver)
     return NONE
 
 

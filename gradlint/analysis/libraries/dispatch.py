@@ -51,10 +51,10 @@ def call(m: Machine, name: str, args: Arguments) -> Value:
     if fact := releases.fact_for(m, name):
         m.history.traits.update(fact.traits)
         described = LibraryCall(fact, name, args, Obj(Source.BUILT, type=name, site=args.site))
-        if fact.effect in CONSTRUCTORS:
-            CONSTRUCTORS[fact.effect](m, described)
+        if fact.meaning in CONSTRUCTORS:
+            CONSTRUCTORS[fact.meaning](m, described)
             return described.receiver
-        if fact.effect in CALLS and (result := CALLS[fact.effect](m, described)):
+        if fact.meaning in CALLS and (result := CALLS[fact.meaning](m, described)):
             return result
     if name.partition(".")[0] == "torch":
         return tensors.through_unknown(m, args.values, args.site)
@@ -68,8 +68,8 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
     """A method that the source does not define."""
     _note_assertion(m, name, args)
     if name == "__init__":
-        if (fact := facts.for_call(receiver.type)) and fact.effect in CONSTRUCTORS:
-            CONSTRUCTORS[fact.effect](m, LibraryCall(fact, receiver.type, args, receiver))
+        if (fact := facts.for_call(receiver.type)) and fact.meaning in CONSTRUCTORS:
+            CONSTRUCTORS[fact.meaning](m, LibraryCall(fact, receiver.type, args, receiver))
         else:
             exposure.expose(m, args.values, args.site)
         return NONE
@@ -87,8 +87,8 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
     m.history.traits.update(fact.traits if fact else ())
     if (
         fact
-        and fact.effect in CALLS
-        and (result := CALLS[fact.effect](m, LibraryCall(fact, name, args, receiver)))
+        and fact.meaning in CALLS
+        and (result := CALLS[fact.meaning](m, LibraryCall(fact, name, args, receiver)))
     ):
         return result
     if kinds.effect_of(receiver.type) == "trainer" and name in ("evaluate", "predict"):
@@ -102,7 +102,7 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
     if receiver.graph is Graph.NONE and not carried(args.values):
         return conditions.about(object()) if name in ("startswith", "endswith") else data()
     is_exposing = not (
-        (fact and fact.effect == "step" and all(map(_is_number, args.values)))
+        (fact and fact.meaning == "step" and all(map(_is_number, args.values)))
         or unknown_calls.is_harmless(receiver.type)
     )
     if is_exposing:
@@ -132,7 +132,7 @@ def _is_tensor_method(receiver: Obj, name: str) -> bool:
 def class_method(m: Machine, cls: Class, name: str, args: Arguments) -> Value:
     """A class method that one of the source's classes inherits from a library."""
     fact = facts.for_call(f"{cls.type}.{name}")
-    if not fact or fact.effect != "load-model":
+    if not fact or fact.meaning != "load-model":
         return unknown_calls.opaque(m, args)
     with m.under(partitions.while_loading(m, args.site)):
         model = calls.construct(m, cls, Arguments(args.site, [data()], spread=data()))
@@ -146,12 +146,9 @@ def _object(m: Machine, call: LibraryCall) -> None:
 
 
 @effect("pass-through")
-def _pass_through(m: Machine, call: LibraryCall) -> Value:
-    return call.value("value")
-
-
-@effect("same")
-def _same(m: Machine, call: LibraryCall) -> Value | None:
+def _pass_through(m: Machine, call: LibraryCall) -> Value | None:
+    if "returns-receiver" not in call.fact.traits:
+        return call.value("value")
     is_cast = call.name == "to" and not call.receiver.is_module and tensor_api.casts_to_integers(call.args)
     return None if is_cast else call.receiver
 
@@ -166,14 +163,10 @@ def _record(m: Machine, call: LibraryCall) -> Value | None:
 
 @effect("data")
 def _data(m: Machine, call: LibraryCall) -> Value:
-    return data()
-
-
-@effect("report")
-def _report(m: Machine, call: LibraryCall) -> Value:
-    for value in call.args.values:
-        if not isinstance(value, Param):
-            tensors.shown(m, value, call.site)
+    if "shows" in call.fact.traits:
+        for value in call.args.values:
+            if not isinstance(value, Param):
+                tensors.shown(m, value, call.site)
     return data()
 
 

@@ -102,15 +102,13 @@ def _unwrap(m: Machine, call: LibraryCall) -> Value:
 
 
 @effect("collective")
-def collective(m: Machine, call: LibraryCall) -> Value:
+def _collective(m: Machine, call: LibraryCall) -> Value:
     if not call.is_set("group"):
         m.record(Collective(call.site, m.path, call.name.rpartition(".")[2]))
-    return data()
+    return _gathered(m, call) if "gathers-tensors" in call.fact.traits else data()
 
 
-@effect("gather-tensors")
-def _gather_tensors(m: Machine, call: LibraryCall) -> Value | None:
-    collective(m, call)
+def _gathered(m: Machine, call: LibraryCall) -> Value:
     if call.flag("differentiable", default="differentiable" in call.fact.traits) is not False:
         return tensors.operate(m, "gather", [call.value("tensor")], call.site)
     gathered = tensors.severed(m, [call.value("tensor")], "gather", Cut(CutKind.GATHER, call.site), call.site)

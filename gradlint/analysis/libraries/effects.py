@@ -1,4 +1,4 @@
-"""The effects that library facts may name. Each is given its meaning in the file for its subject."""
+"""The handlers of effects and their kinds, by `Fact.meaning`. Each is in the file for its subject."""
 
 from __future__ import annotations
 
@@ -48,26 +48,25 @@ class LibraryCall:
 
 
 Effect = Callable[[Machine, LibraryCall], Value | None]  # None leaves the call unknown
+Constructor = Callable[[Machine, LibraryCall], None]
 M = TypeVar("M", bound=Effect)
 CALLS: dict[str, Effect] = {}
-CONSTRUCTORS: dict[str, Callable[[Machine, LibraryCall], object]] = {}
+CONSTRUCTORS: dict[str, Constructor] = {}
 
 
-def effect(*names: str) -> Callable[[M], M]:
-    def register(meaning: M) -> M:
-        CALLS.update(dict.fromkeys(names, meaning))
-        return meaning
+def effect(meaning: str) -> Callable[[M], M]:
+    def register(handler: M) -> M:
+        CALLS[meaning] = handler
+        return handler
 
     return register
 
 
-def constructor(
-    *names: str,
-) -> Callable[[Callable[[Machine, LibraryCall], None]], Callable[[Machine, LibraryCall], None]]:
+def constructor(*meanings: str) -> Callable[[Constructor], Constructor]:
     """The effect of a class's `__init__`, which a subclass in the source may call too."""
 
-    def register(meaning: Callable[[Machine, LibraryCall], None]) -> Callable[[Machine, LibraryCall], None]:
-        CONSTRUCTORS.update(dict.fromkeys(names, meaning))
-        return meaning
+    def register(handler: Constructor) -> Constructor:
+        CONSTRUCTORS.update(dict.fromkeys(meanings, handler))
+        return handler
 
     return register

@@ -20,13 +20,13 @@ HOOKS = ("training-step", "compute-loss", "loss-hook", "evaluation-hook", "callb
 CALLBACKS = object()
 OPTIMIZERS = object()
 HookRunner = Callable[[Machine, Obj, Func, Arguments], object]
-RUNNERS: dict[str, HookRunner] = {}  # by a hook's effect: what its framework does around it
+RUNNERS: dict[str, HookRunner] = {}  # by a hook's kind: what its framework does around it
 
 
 def hook(holder: Obj, name: str) -> Fact | None:
     """The fact by which a framework calls this method."""
     fact = facts.for_call(f"{type_of(holder)}.{name}")
-    return fact if fact and fact.effect in HOOKS else None
+    return fact if fact and fact.effect == "hook" else None
 
 
 def type_of(holder: Obj) -> str:
@@ -73,8 +73,8 @@ def run_hook(m: Machine, holder: Obj, name: str, site: tree.Node, model: Value |
     received = [(model or model_of(m, holder, site)) if kind == "model" else data() for kind in fact.receives]
     keywords = {"model": model} if model and "model" not in fact.receives else {}
     args = Arguments(site, received, keywords, spread=None if received else Obj())
-    if fact.effect in RUNNERS:
-        RUNNERS[fact.effect](m, holder, method, args)
+    if fact.kind in RUNNERS:
+        RUNNERS[fact.kind](m, holder, method, args)
     else:
         m.call(method, args)
 

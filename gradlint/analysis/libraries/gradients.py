@@ -21,7 +21,9 @@ def of_tensor(m: Machine, node: Node | None, site: tree.Node, is_constant: bool 
 
 
 def compared(left: Value, right: Value) -> None:
-    for each in options(left) if right == NONE else ():
+    if right != NONE:
+        return
+    for each in options(left):
         if isinstance(each, Obj) and each.source is Source.COMPUTED and not each.node:
             each.attrs[TESTED] = NONE
 
@@ -93,7 +95,7 @@ def _cleared(m: Machine, module: Obj, passed: paths.Path) -> tuple[tuple[Step, .
 def _is_accumulating(m: Machine) -> bool:
     """Whether the path says that the last backward did not step."""
     flags = (claim for claim, truth in m.path if isinstance(claim, Obj) and not truth)
-    return any(facts.of_attribute(flag.label) == "backward-and-step" for flag in flags)
+    return any(fact and "steps" in fact.traits for fact in (facts.for_attribute(f.label) for f in flags))
 
 
 def _freeze(m: Machine, module: Obj) -> tuple[Site | None, Certainty]:

@@ -10,6 +10,9 @@ from gradlint.analysis.python import conditions
 from gradlint.analysis.python.machine import Machine
 from gradlint.core import facts
 
+RANK = "rank"  # the label of a value that tells the ranks apart
+USED_AS_OPTIMIZER = object()  # a key among the attributes of what is stepped or cleared
+
 
 def about_deepspeed() -> Cond:
     return conditions.about(DeepSpeedTest())
@@ -30,16 +33,14 @@ def asks_deepspeed(value: Value | None) -> bool:
     return isinstance(value, Either) and any(map(asks_deepspeed, value.options))
 
 
-USED_AS_OPTIMIZER = object()  # a key among the attributes of what is stepped or cleared
-
-
 def effect_of(type_name: str) -> str:
+    """Its fact's kind, or else its effect."""
     fact = facts.for_call(type_name) if type_name else None
-    return fact.effect if fact else ""
+    return fact.meaning if fact else ""
 
 
 def is_module_type(type_name: str) -> bool:
-    return effect_of(type_name) in ("module", "container", "layer-stack", "inject", "pretrained")
+    return effect_of(type_name) in ("module", "inject", "pretrained")
 
 
 def is_pretrained(module: Obj) -> bool:
@@ -78,9 +79,6 @@ def may_be_same(one: Obj, other: Obj) -> bool:
 
 def is_optimizer(value: Obj) -> bool:
     return effect_of(value.type) == "optimizer"
-
-
-RANK = "rank"  # the label of a value that tells the ranks apart
 
 
 def is_rank(value: object) -> bool:

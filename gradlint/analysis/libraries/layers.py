@@ -1,4 +1,4 @@
-"""What torch.nn's classes and methods do to modules."""
+"""Facts about modules: building them, looking inside, and changing their weights."""
 
 from __future__ import annotations
 
@@ -55,11 +55,14 @@ def _module(m: Machine, call: LibraryCall) -> None:
     embeddings.configure(module, call)
     if not module.cls:  # a subclass's own parameters are whole until its `__init__` ends
         partitions.built(m, module)
+    if "holds-layers" in call.fact.traits:
+        _fill(m, call)
+    elif "stacks-layers" in call.fact.traits:
+        for layer in call.objects("layer"):
+            building.attach(m, module, "layers.0", building.copy(m, layer, call.site), call.site)
 
 
-@constructor("container")
-def _container(m: Machine, call: LibraryCall) -> None:
-    _module(m, call)
+def _fill(m: Machine, call: LibraryCall) -> None:
     module, args = call.receiver, call.args
     first = args.positional[0] if args.positional else None
     held: Value
@@ -72,13 +75,6 @@ def _container(m: Machine, call: LibraryCall) -> None:
     module.attrs[structure.CONTENTS] = held
     for value in (held, *args.values):
         building.adopt(m, module, value, call.site)
-
-
-@constructor("layer-stack")
-def _layer_stack(m: Machine, call: LibraryCall) -> None:
-    _module(m, call)
-    for layer in call.objects("layer"):
-        building.attach(m, call.receiver, "layers.0", building.copy(m, layer, call.site), call.site)
 
 
 @constructor("loss-module")

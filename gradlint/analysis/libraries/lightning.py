@@ -129,7 +129,7 @@ def _optimizers(m: Machine, call: LibraryCall) -> Value:
 def _evaluation_step(m: Machine, module: Obj, method: Func, args: Arguments) -> None:
     """Gradients are off, unless another hook switches them back on."""
     cut = Cut(CutKind.NO_GRAD, method.node, says=f"Lightning runs `{method.node.name}` with gradients off")
-    is_on = _a_hook_mentions(module, facts.words("grad-set", "grad-on"))
+    is_on = _a_hook_mentions(module, facts.words("grad-on"))
     with nullcontext() if is_on else m.under(replace(m.ambient, off=cut)):
         m.call(method, args)
 
@@ -161,7 +161,9 @@ def _training_step(m: Machine, module: Obj, method: Func, args: Arguments) -> No
     lacks_key = isinstance(result, Map) and not {"loss", REST} & result.cells.keys()
     if (result == NONE or lacks_key) and Called in done:
         trains_itself = done & {BackwardPass, GradCall, Stepped} or m.history.hides(TRAINS)
-        trains_itself = trains_itself or method.node.has(facts.words("backward", "optimizers"))
+        trains_itself = trains_itself or method.node.has(
+            facts.words("backward", "optimizers", without="steps")
+        )
         if not (configure and made == NONE) and not trains_itself:
             last = m.last_return if lacks_key and m.last_return else method.node.body[-1]
             is_sure = lacks_key or done.isdisjoint({Exposed, HandedOver})  # code out of sight may train it

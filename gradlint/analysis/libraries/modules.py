@@ -1,4 +1,4 @@
-"""Modules: how they are built and called, and how they contain one another."""
+"""Calling a module."""
 
 from __future__ import annotations
 
@@ -23,17 +23,6 @@ from gradlint.analysis.python import members
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
 
-# Keys among an object's attributes:
-
-
-# Building
-
-
-# Structure
-
-
-# Using
-
 
 def call(m: Machine, module: Obj, args: Arguments) -> Value:
     """`module(...)`, or the call of any other object of a library's class."""
@@ -47,7 +36,7 @@ def _forward(m: Machine, module: Obj, args: Arguments) -> Value:
         with m.under(replace(m.ambient, in_forward=True)):
             return m.call(forward, args)
     fact = facts.for_call(module.type) if module.type else None
-    match fact.effect if fact else "":
+    match fact.meaning if fact else "":
         case "loss-module" if fact:
             return losses.loss(m, fact, args, reduced=building.REDUCES in module.attrs)
         case "stateless-module":
@@ -57,8 +46,8 @@ def _forward(m: Machine, module: Obj, args: Arguments) -> Value:
             return output
         case "metric-class" if fact:
             return severing.metric(m, LibraryCall(fact, module.type, args, module))
-    if (fact := releases.fact_for(m, f"{module.type}.__call__")) and fact.effect in CALLS:
-        result = CALLS[fact.effect](m, LibraryCall(fact, "__call__", args, module))
+    if (fact := releases.fact_for(m, f"{module.type}.__call__")) and fact.meaning in CALLS:
+        result = CALLS[fact.meaning](m, LibraryCall(fact, "__call__", args, module))
         return result or unknown_calls.opaque(m, args)
     if not module.is_module:
         return unknown_calls.opaque(m, args, callee=module)

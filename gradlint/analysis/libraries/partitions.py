@@ -40,8 +40,9 @@ def built(m: Machine, module: Obj) -> None:
 
 def wrap_in_engine(m: Machine, model: Value, setups: list[Setup], site: tree.Node) -> None:
     for module in options(unwrapped(model)):
-        for setup in setups if isinstance(module, Obj) else ():
-            assert isinstance(module, Obj)
+        if not isinstance(module, Obj):
+            continue
+        for setup in setups:
             module.is_module = True
             m.mark(module, Wrapped(site, m.path))
             m.mark(module, Engine(site, m.path | setup.path, setup))

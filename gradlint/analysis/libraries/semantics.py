@@ -70,10 +70,11 @@ class LibrarySemantics:
         return kinds.is_module_type(type_name)
 
     def is_manager(self, qualified: str) -> bool:
-        return kinds.effect_of(qualified) in ("grad-off", "grad-on")
+        is_switch = kinds.effect_of(qualified) in ("grad-off", "grad-on")
+        return is_switch and not facts.has_trait(qualified, "immediate")
 
     def passes_items_on(self, qualified: str) -> bool:
-        return qualified in builtins_on_tensors.PROGRESS_BARS
+        return builtins_on_tensors.helper(qualified) == "progress-bar"
 
     def call(self, m: Machine, callee: Value, args: Arguments) -> Value:
         match callee:

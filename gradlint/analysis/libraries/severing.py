@@ -40,8 +40,8 @@ def _rewrap(m: Machine, call: LibraryCall) -> Value:
     return tensors.made_leaf(m, result, call.site) if is_leaf else result
 
 
-@effect("to-picture")
-def _to_picture(m: Machine, call: LibraryCall) -> Value:
+@effect("sever")
+def _sever(m: Machine, call: LibraryCall) -> Value:
     return tensors.operate(m, "numpy", call.args.values[:1], call.site)
 
 

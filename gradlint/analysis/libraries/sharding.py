@@ -1,4 +1,4 @@
-"""DeepSpeed's calls that partition a model, gather its weights or save them."""
+"""Calls that partition a model, gather its weights, or take and save its state."""
 
 from __future__ import annotations
 
@@ -113,7 +113,7 @@ def _state(m: Machine, call: LibraryCall) -> Value:
     return state
 
 
-@effect("save", "save-value")
+@effect("save")
 def _save(m: Machine, call: LibraryCall) -> Value:
     receiver = call.receiver
     states = (each.attrs.get(STATE_OF) for each in flattened(call.args.values) if isinstance(each, Obj))

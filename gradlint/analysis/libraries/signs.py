@@ -6,51 +6,46 @@ from collections.abc import Collection, Iterable
 from functools import reduce
 
 from gradlint.analysis.domain.summary import Does
-from gradlint.analysis.libraries import builtins_on_tensors, freezing, kinds
+from gradlint.analysis.libraries import builtins_on_tensors, freezing
 from gradlint.core import facts
+from gradlint.core.facts import Fact
 from gradlint.syntax import outline
 
-BY_EFFECT = {
-    effect: does
-    for does, effects in (
-        (Does.BACKWARD, "backward backward-and-step differentiate"),
+# A kind that is not listed does what its effect does.
+BY_MEANING = {
+    meaning: does
+    for does, meanings in (
+        (Does.BACKWARD, "backward differentiate"),
         (Does.STEP, "step"),
         (Does.ZERO, "zero-grad"),
-        (Does.CLIP, "clip unscale"),
-        (Does.OPTIMIZE, "optimizer add-group"),
-        (Does.TRAINER, "trainer fitter"),
+        (Does.CLIP, "clip"),
+        (Does.OPTIMIZE, "optimizer"),
+        (Does.TRAINER, "trainer"),
         (Does.FIT, "train fit"),
         (Does.FORWARD, "training-step compute-loss loss-hook"),
-        (Does.FREEZE, "set-trainable freeze-all toggle"),
-        (
-            Does.FREEZE | Does.ADAPT,
-            "inject adapter-config load-adapter-config load-adapter add-adapter choose-adapter",
-        ),
-        (Does.CHECKPOINT, "checkpoint enable-checkpointing disable-checkpointing attach-inputs"),
-        (
-            Does.CUT,
-            "detach step-function draw sample rewrap metric to-picture to-text integer-type",
-        ),
-        (Does.CUT, "inference-call sort extreme"),
-        (Does.CUT | Does.GRAD_MODE, "grad-off grad-on grad-set"),
+        (Does.FREEZE, "freeze"),
+        (Does.FREEZE | Does.ADAPT, "adapter"),
+        (Does.CHECKPOINT, "checkpoint"),
+        (Does.CUT, "sever metric inference-call sample detach step-function draw sort extreme integer-type"),
+        (Does.CUT | Does.GRAD_MODE, "grad-off grad-on"),
         (Does.CUT | Does.GENERATE, "generate"),
-        (Does.CUT | Does.DISTRIBUTE, "gather-tensors"),
         (Does.LOSS | Does.REDUCE, "loss"),
         (Does.REDUCE, "reduce"),
-        (Does.BUILD | Does.LAYERS, "module container layer-stack parameter load-model pretrained"),
-        (Does.WEIGHTS, "weight state load-weights save resize accessor initialize-weight"),
+        (Does.BUILD | Does.LAYERS, "module"),
+        (Does.WEIGHTS, "weights weight save"),
         (Does.WEIGHTS | Does.PARAMETERS, "parameters"),
-        (Does.DEEPSPEED, "deepspeed-plugin initialize zero-init arm-zero-init"),
+        (Does.DEEPSPEED, "deepspeed"),
         (Does.DEEPSPEED | Does.DISTRIBUTE, "gather full-gradient"),
-        (Does.DISTRIBUTE, "collective data-parallel shard"),
-        (Does.EQUIP, "accelerator scaler training-arguments parse-arguments model-settings prepare wrap"),
-        (Does.EQUIP, "accumulate asks-zero3 unwrap-call stateless-module"),
+        (Does.DISTRIBUTE, "collective parallel"),
+        (Does.EQUIP, "setup wrap asks-zero3 stateless-module"),
         (Does.EQUIP | Does.LOSS | Does.REDUCE, "loss-module"),
         (Does.EQUIP | Does.CUT, "metric-class pipeline"),
-        (Does.RANK, "rank spawn"),
+        (Does.RANK, "rank"),
+        (Does.NOTHING, "set-master"),
     )
-    for effect in effects.split()
+    for meaning in meanings.split()
 }
+BY_TRAIT = {"gathers-tensors": Does.CUT | Does.DISTRIBUTE, "any-value": Does.NOTHING}  # these come first
 BY_WORD = {
     "grad": Does.READ_GRAD,
     f"grad{outline.SET}": Does.ZERO,
@@ -105,11 +100,16 @@ def _of_word(word: str) -> Does:
     return does | Does.OVERWRITE if is_in_place else does
 
 
+def _of_fact(fact: Fact) -> Does:
+    usual = BY_MEANING.get(fact.kind, BY_MEANING.get(fact.effect, Does.NOTHING))
+    return next((BY_TRAIT[trait] for trait in fact.traits if trait in BY_TRAIT), usual)
+
+
 @facts.cached
 def _by_bare_name() -> dict[str, Does]:
     found: dict[str, Does] = {}
     for fact in facts.every():
-        if does := BY_EFFECT.get(fact.effect, Does.NOTHING) & ~Does.TRAINER:
+        if does := _of_fact(fact) & ~Does.TRAINER:
             ends = (name.replace("*", "").split(".")[-2:] for name in fact.calls)
             called = (last for owner, last in ends if last.islower() and ("_" in last or not owner.islower()))
             called = (name for name in called if not name.startswith("from_"))  # these are called on a class
@@ -124,22 +124,16 @@ def of_name(qualified: str, is_discarded: bool) -> Does:
     """Something of a library's, by its qualified name."""
     if qualified.startswith("builtins."):
         return BY_BUILTIN.get(qualified.removeprefix("builtins."), Does.NOTHING)
-    if qualified.startswith(builtins_on_tensors.NUMERIC_PACKAGES):
+    if builtins_on_tensors.helper(qualified) == "numeric":
         return Does.CUT
-    effect = kinds.effect_of(qualified)
-    if is_discarded and effect == "grad-off":
+    if not (fact := facts.for_call(qualified)):
+        return Does.NOTHING
+    if is_discarded and fact.effect == "grad-off":
         return Does.IDLE_MANAGER
-    return (
-        _of_word(qualified.rpartition(".")[2])
-        if effect == "operation"
-        else BY_EFFECT.get(effect, Does.NOTHING)
-    )
+    return _of_word(qualified.rpartition(".")[2]) if fact.meaning == "operation" else _of_fact(fact)
 
 
 def of_method_name(name: str) -> Does:
     """What torch or a framework does around a method of this name."""
-    return (
-        Does.BACKWARD
-        if name in facts.words("backward", "training-step", "compute-loss", "loss-hook")
-        else Does.NOTHING
-    )
+    hooks = facts.words("backward", "training-step", "compute-loss", "loss-hook", without="steps")
+    return Does.BACKWARD if name in hooks else Does.NOTHING

@@ -1,4 +1,4 @@
-"""Calls of which nothing is known but their arguments."""
+"""Calls that are not followed: unknown ones, and those known only by a summary."""
 
 from __future__ import annotations
 
@@ -54,8 +54,9 @@ def opaque(
 
 def member(m: Machine, module: Obj, name: str, args: Arguments) -> Value:
     """A submodule, if it is given data; else a method that could do anything."""
-    for each in structure.candidates(module, name)[:MOST_CANDIDATES] if not args.values else ():
-        m.either(partial(m.method, each, name, args), data)
+    if not args.values:
+        for each in structure.candidates(module, name)[:MOST_CANDIDATES]:
+            m.either(partial(m.method, each, name, args), data)
     gets_data = any(not isinstance(option, Const) for value in args.values for option in options(value))
     if gets_data and not exposure.expose(m, args.values, args.site):
         return tensors.through_module(m, module.part(f"(){name}"), args.values, args.site)

@@ -18,6 +18,7 @@ from gradlint.syntax import tree
 
 ZERO3_FILE = r"(?i)(zero|stage|\bz|_z)[-_]?3[^/]*\.(json|ya?ml)$"
 ANY_LAUNCH = ("accelerate", "--deepspeed", "argument")
+CHECKPOINTING = object()  # on training arguments: checkpointing's own, where it is on
 
 
 def read_config(m: Machine, name: Value, is_meant: bool = False) -> Map | None:
@@ -150,6 +151,3 @@ def _is_stage_3(node: tree.Node) -> bool:
     return any(
         (getattr(key, "value", None), getattr(value, "value", None)) == ("stage", 3) for key, value in pairs
     )
-
-
-CHECKPOINTING = object()  # on training arguments: checkpointing's own, where it is on

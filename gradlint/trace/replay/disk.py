@@ -114,7 +114,9 @@ class DiskGuard:
     def _check_for_checkpoint(self) -> None:
         """A library that saves goes on to read, move and delete checkpoints, so it is not humoured."""
         for frame in outwards(sys._getframe()):
-            if frame.f_code.co_name in facts.words("save") and not self._halt.frames.is_user(frame):
+            if frame.f_code.co_name in facts.words(
+                "save", without="any-value"
+            ) and not self._halt.frames.is_user(frame):
                 self._halt.before("writing a checkpoint")
 
 

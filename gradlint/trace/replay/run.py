@@ -147,7 +147,7 @@ def _reopen_finished_fits(namespace: dict[str, Any]) -> None:
     """A Lightning Trainer that has reached its limits would take no step. The rollback puts them back."""
     for value in namespace.values():
         classes = (facts.for_call(f"{each.__module__}.{each.__name__}.fit") for each in type(value).__mro__)
-        if any(fact and fact.effect == "fit" for fact in classes) and value.global_step:
+        if any(fact and fact.kind == "fit" for fact in classes) and value.global_step:
             value.fit_loop.max_epochs = value.fit_loop.epoch_loop.max_steps = -1
 
 

@@ -54,7 +54,9 @@ class PartitionWatcher(Watcher):
         origin = self.frames.origin() if empty else None
         if origin and "deepspeed" not in origin.libraries:
             evidence = f"{counted(len(empty), 'weight')} ({listed(empty)}) were collected with shape [0]"
-            if origin.calls & OWN_SAVES and origin.calls.isdisjoint(facts.words("save") - OWN_SAVES):
+            if origin.calls & OWN_SAVES and origin.calls.isdisjoint(
+                facts.words("save", without="any-value") - OWN_SAVES
+            ):
                 self.log.fault("GL801", "save", origin.span, evidence)
             self.log.note("GL801", Weight.SYMPTOM, evidence, origin.span)
 
