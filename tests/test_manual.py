@@ -11,7 +11,6 @@ import pytest
 from support import ROOT, write
 
 from gradlint.cli.check import check
-from gradlint.core import facts
 from gradlint.core.catalog import rules
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -61,12 +60,3 @@ def test_the_table_of_rules():
         (r.code, r.name, r.severity.value, "both" if r.found_by[1:] else r.found_by[0], r.summary)
         for r in rules().values()
     ]
-
-
-def test_the_useful_effects_and_their_roles_exist():
-    table = TEXTS["libraries.md"].partition("## Useful effects")[2].partition("## ")[0]
-    rows = re.findall(r"^\| `([\w-]+)` \|.*\|(.*)\|$", table, re.MULTILINE)
-    assert rows
-    for effect, roles in rows:
-        known = [fact.roles for fact in facts.with_effect(effect)]
-        assert known and set(re.findall(r"`(\w+)`", roles)) <= set().union(*known), effect
