@@ -10,7 +10,8 @@ SECOND_ENVIRONMENT = FOLDER / "transformers4"
 
 def library_of(path):
     """test_torch.py and test_torch_modules.py are both about torch."""
-    return next((name for name in facts.packages() if f"{path.stem}_".startswith(f"test_{name}_")), None)
+    libraries = {fact.library for fact in facts.every()}
+    return next((name for name in libraries if f"{path.stem}_".startswith(f"test_{name}_")), None)
 
 
 def needs_second_environment(fact):

@@ -19,6 +19,7 @@ UNSIGNED = {
 }
 # Methods that share a name, and take something else at a role's position.
 UNLIKE = {
+    ("torch-sharded-clip", "limit"): {"Accelerator.clip_grad_norm_"},  # it has a fact of its own
     ("torch-backward", "loss"): {"Tensor.backward"},  # the linter takes the receiver
     ("peft-load-another-adapter", "trainable"): {"PeftModel.load_adapter"},  # it asks a wrapper for neither
     ("peft-load-another-adapter", "config"): {"PeftModel.load_adapter"},
@@ -31,10 +32,12 @@ UNLIKE = {
 # Flags of like facts that change nothing here.
 UNHEEDED = {
     "lightning-fabric-setup": {"module"},  # the optimizers after it can only be given by position
+    "torch-collectives": {"tensor"},  # they gather none
     "torch-functions": {"inplace"},  # any operation is asked for this keyword
     "torch-losses": {"target"},  # not class labels
     "torch-loss-modules": {"target"},
     "torch-modules": {"affine", "elementwise_affine", "_weight", "_freeze"},  # not taken to have weights
+    "torch-sharded-clip": {"parameters"},  # only an accelerator's takes them
     "torch-stateless-modules": {"inplace"},  # alpha dropout takes it, and ignores it
     "transformers-models": {"add_pooling_layer"},  # not taken to have a pooler
 }
@@ -77,7 +80,7 @@ def check_methods(fact, owners):
 def signatures(fact, owners):
     """By callable, its parameters. Those of a loss module are its constructor's and then its call's."""
     found = {name: parameters(each) for name, each in (called(fact) | methods(fact, owners)).items()}
-    if fact.effect == "loss-module":
+    if fact.kind == "loss-module":
         for name, cls in called(fact).items():
             settings = [each.replace(kind=each.KEYWORD_ONLY) for each in found[name]]
             found[name] = [*parameters(cls.forward), *settings]
@@ -95,11 +98,12 @@ def role_slips(fact, owners):
         for name, listed in known.items():
             if name not in UNLIKE.get((label(fact), role), ()):
                 yield from (f"{name}: {slip}" for slip in _position_slips(role, places, listed))
-    alike = (each for each in facts.with_effect(fact.effect) if each.library == fact.library)
+    alike = (each for each in facts.with_effect(fact.meaning) if each.library == fact.library)
     flags = {place for each in alike for places in each.roles.values() for place in places} & names
     heeded = {place for places in fact.roles.values() for place in places}
-    for flag in flags - heeded - UNHEEDED.get(label(fact), set()) if not fact.versions else ():
-        yield f"`{flag}` plays a role in a fact like this one, and none here"
+    if not fact.versions:
+        for flag in flags - heeded - UNHEEDED.get(label(fact), set()):
+            yield f"`{flag}` plays a role in a fact like this one, and none here"
 
 
 def _position_slips(role, places, listed):

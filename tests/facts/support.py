@@ -43,6 +43,7 @@ NAMESPACES = {
     "adapters": "adapters",
     "deepspeed": "deepspeed deepspeed.utils deepspeed.zero",
     "diffusers": "diffusers diffusers.optimization diffusers.training_utils",
+    "helpers": "cv2 numpy PIL.Image scipy.special skimage.filters sklearn.metrics",
     "lightning": "lightning lightning.fabric lightning.pytorch lightning.pytorch.callbacks pytorch_lightning",
     "sentence_transformers": "sentence_transformers sentence_transformers.util",
     "torchmetrics": "torchmetrics torchmetrics.classification torchmetrics.functional"
@@ -82,7 +83,8 @@ def called(fact):
         members = (f"{name}.{member}" for name in names if name.rpartition(".")[2][0].isupper())
         for name in (*names, *(members if member.isidentifier() else ()), pattern.replace("*", "")):
             if fnmatchcase(name, pattern) and (
-                fact.versions or getattr(facts.for_call(name), "id", None) == fact.id
+                fact.versions
+                or getattr(facts.for_call(name) or facts.for_helper(name), "id", None) == fact.id
             ):
                 with suppress(AttributeError, ImportError):  # no such method, or a missing optional package
                     found[name] = resolve(name)

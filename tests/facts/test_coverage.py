@@ -1,6 +1,7 @@
 """Every fact has its test, and every name in it exists. The other files test what the names do."""
 
 import ast
+import logging
 from dataclasses import replace
 
 import accelerate
@@ -15,6 +16,8 @@ import trl
 from facts.layout import files_for, needs_second_environment
 from facts.names import check_methods, check_patterns, check_roles, label, parameter_names, role_slips
 from facts.support import bert_config, llama, mlp, on_one_rank, settings, tokenizer, whisper, zero_config
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.utils.tensorboard import SummaryWriter
 
 from gradlint.core import facts
 
@@ -37,6 +40,9 @@ def owners(library):
             torch.amp.GradScaler,
             torch.distributions.Distribution,
             accelerate.Accelerator,
+            torch.optim.lr_scheduler.LRScheduler,
+            FullyShardedDataParallel,
+            SummaryWriter,
         ],
         "transformers": [hf.LlamaForCausalLM, hf.PreTrainedTokenizerFast, hf.HfArgumentParser, hf.Trainer],
         "accelerate": [accelerate.Accelerator],
@@ -44,6 +50,7 @@ def owners(library):
         "peft": [peft.PeftModel, peft.LoraModel, hf.PreTrainedModel],
         "deepspeed": [deepspeed.DeepSpeedEngine],
         "diffusers": [diffusers.ModelMixin],
+        "logging": [logging.Logger],
         "trl": [trl.TrlParser],
     }.get(library, [])
 
@@ -79,7 +86,7 @@ def test_operations_exist(fact):
 @each_fact_with("keywords")
 def test_keywords_exist(fact):
     known = {*parameter_names(hf.GenerationMixin.generate), *vars(hf.GenerationConfig())}
-    if fact.effect == "forward":
+    if fact.kind == "forward":
         known = parameter_names(hf.T5ForConditionalGeneration.forward)
     assert set(fact.keywords) <= set(known)
 
@@ -111,7 +118,7 @@ def test_attributes_exist():
         "deepspeed": [partitioned, deepspeed.initialize(model=mlp(), config=zero_config(0))[0]],
     }
     for fact in facts.every():
-        if fact.effect in TESTED_BY_NAME or fact.id == "rank-variables":
+        if fact.kind in TESTED_BY_NAME or fact.id == "rank-variables":
             continue
         for name in fact.attributes:
             assert any(hasattr(each, name) for each in specimens[fact.library]), (fact.id, name)

@@ -115,6 +115,7 @@ def test_models(fact):
 
 def test_schedules(fact):
     values = {"name": "constant", "num_warmup_steps": 1, "num_training_steps": 4, "step_rules": "1:2,0.5"}
+    assert {"diffusers.get_scheduler", "diffusers.get_constant_schedule"} <= set(called(fact))
     for make in called(fact).values():
         check_schedule(lambda optimizer, make=make: make(optimizer=optimizer, **needed(make, values)))
 

@@ -171,6 +171,31 @@ def test_summon(fact):
             assert dict(model.named_parameters())["0.weight"].shape == (4, 4)
 
 
+@on_two_ranks
+def test_summon__with_gradients(fact):
+    for summon in called(fact).values():
+        model = mlp()
+        wrapper = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+        wrapper(X).backward()
+        assert getattr(model[0].weight.grad, "shape", None) != (4, 4)
+        with summon(wrapper, with_grads=True):
+            assert model[0].weight.grad.shape == (4, 4) and "summons" in fact.traits
+
+
+@on_two_ranks
+def test_sharded_clip(fact):
+    """It clips by the norm of the whole gradient, which no rank has alone."""
+    for name in fact.methods:
+        torch.manual_seed(0)
+        model = mlp()
+        whole = nn.utils.get_total_norm(torch.autograd.grad(model(X), list(model.parameters())))
+        wrapper = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+        wrapper(X).backward()
+        clip = getattr(wrapper, name)
+        assert torch.allclose(clip(**{keyword(fact, "limit"): 0.1}), whole), name
+        assert clip(float("inf")).item() == pytest.approx(0.1, rel=1e-3), name
+
+
 @on_one_rank
 def test_wrappers(fact):
     for name, wrap in called(fact).items():

@@ -166,6 +166,7 @@ def test_data_loader(fact):
 def test_register(fact):
     values = {
         "add_module": nn.ReLU(),
+        "register_module": nn.ReLU(),
         "register_buffer": torch.ones(1),
         "register_parameter": nn.Parameter(live()),
     }
@@ -173,6 +174,17 @@ def test_register(fact):
         module = nn.Module()
         getattr(module, name)("part", values[name])
         assert module.part is values[name]
+
+
+def test_gradient_hooks(fact):
+    """A hook is given the gradients during the backward pass."""
+    for name in fact.methods:
+        layer, seen = nn.Linear(4, 1), []
+        getattr(layer, name)(lambda module, inputs, outputs, seen=seen: seen.append(outputs[0].item()))
+        loss = 3 * layer(live(1, 4))
+        assert not seen, name
+        loss.backward()
+        assert seen == [3] and "hooks-gradients" in fact.traits, name
 
 
 def test_containers(fact):

@@ -17,6 +17,7 @@ from facts.support import (
 )
 from torch import nn
 from torch.optim import SGD, lr_scheduler
+from torch.utils.tensorboard import SummaryWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -41,12 +42,8 @@ def test_schedulers(fact):
         "lr_lambda": lambda _: 0.5,
         "milestones": [1],
     }
-    for name, cls in called(fact).items():
-        if name.endswith("autocast"):
-            x = live()
-            with cls(**needed(cls, {"device_type": "cpu"})):
-                assert reaches(x @ x.T, x), name
-        elif cls is not lr_scheduler.LRScheduler:  # which is abstract
+    for cls in called(fact).values():
+        if cls is not lr_scheduler.LRScheduler:  # which is abstract
 
             def make(optimizer, cls=cls):
                 parts = [lr_scheduler.ConstantLR(optimizer) for _ in range(2)]
@@ -54,6 +51,49 @@ def test_schedulers(fact):
                 return cls(**needed(cls, values | {"optimizer": optimizer, "schedulers": parts}), **length)
 
             check_schedule(make)
+
+
+def test_rates(fact):
+    """Each gives plain numbers, and neither steps nor clears."""
+    model = half_trained()
+    schedule = lr_scheduler.StepLR(SGD(model.parameters(), lr=0.1), step_size=2)
+    before = training_state(model)
+    for name in fact.methods:
+        assert getattr(schedule, name)() == [0.1], name
+    assert training_state(model) == before
+
+
+def test_summaries(fact, tmp_path):
+    """Each reads what it is given, though that has a graph, and changes nothing."""
+    model = half_trained()
+    before, loss = training_state(model), model(torch.ones(4)).sum()
+    arguments = {
+        "add_scalar": ("loss", loss),
+        "add_scalars": ("losses", {"train": loss}),
+        "add_histogram": ("gradient", model[1].weight.grad),
+        "add_image": ("weight", model[0].weight[None]),
+        "add_text": ("note", "text"),
+        "add_graph": (model, torch.ones(4)),
+    }
+    with SummaryWriter(tmp_path) as writer:
+        for name in fact.methods:
+            assert getattr(writer, name)(*arguments[name]) is None, name
+    assert training_state(model) == before and reaches(loss, model[1].bias) and "shows" in fact.traits
+
+
+def test_autocast(fact):
+    """It keeps the graph, and gives a layer a copy of its input, which it may save for backward."""
+    for name, cls in called(fact).items():
+        x = live()
+        with cls(**needed(cls, {"device_type": "cpu"})):
+            assert reaches(x @ x.T, x), name
+    layer = nn.Linear(4, 4)
+    with torch.inference_mode():
+        made = torch.ones(1, 4)
+    with pytest.raises(RuntimeError, match="Inference tensors cannot be saved"):
+        layer(made)
+    with torch.autocast("cpu"):
+        assert reaches(layer(made), layer.weight) and "autocasts" in fact.traits
 
 
 def test_optimizers(fact):

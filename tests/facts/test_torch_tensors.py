@@ -68,14 +68,32 @@ def test_sizes(fact):
 def test_metadata(fact):
     """None gives a tensor, and none depends on the values or the shape."""
     for name in fact.operations:
-        hook = [lambda _: None] * name.startswith("register")
         whole, empty = (
             getattr(torch, name)(x) if not hasattr(x, name) else getattr(x, name) for x in (live(), live(0))
         )
         if callable(whole):
-            whole, empty = whole(*hook), empty(*hook)
+            whole, empty = whole(), empty()
         assert not torch.is_tensor(whole), name
-        assert hook or name == "__hash__" or whole == empty, name
+        assert name == "__hash__" or whole == empty, name
+
+
+def test_tensor_hook(fact):
+    """It gives no tensor, and its hook runs during the backward pass."""
+    for name in fact.operations:
+        x, seen = live(1), []
+        assert not torch.is_tensor(getattr(x, name)(seen.append)) and not seen, name
+        (3 * x).backward()
+        assert [(each.grad if each is x else each).item() for each in seen] == [3], name
+    assert "hooks-gradients" in fact.traits
+
+
+def test_is_inference(fact):
+    """It tells a tensor that was made in inference mode from its clone."""
+    with torch.inference_mode():
+        made = torch.ones(1)
+    for name in fact.operations:
+        assert [getattr(each, name)() for each in (made, made.clone())] == [True, False], name
+    assert "asks-inference" in fact.traits
 
 
 def test_sums(fact):

@@ -49,6 +49,7 @@ def test_model_outputs(fact):
     model.set_attn_implementation("eager")
     everything = {"output_hidden_states": True, "output_attentions": True}
     forward = {
+        **hf.BertModel(bert_config())(IDS),
         **model(IDS, labels=IDS, **everything),
         **model.model(IDS),
         **t5()(IDS, labels=IDS, **everything),
