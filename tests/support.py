@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 from textwrap import dedent
+from unittest.mock import patch
 
 import pytest
 
@@ -79,3 +80,18 @@ def lint(*paths):
     from gradlint.lint.run import lint
 
     return lint(Request(list(paths))).findings
+
+
+def lint_here(*paths):
+    """With no worker, so that a test can watch or change the analysis."""
+    from gradlint.lint.judging import Judging
+
+    class Here:
+        def prepare(self, files):
+            pass
+
+        def perform(self, setting, tasks, progress):
+            return list(map(Judging(setting, announce=lambda _: None).perform, tasks))
+
+    with patch("gradlint.lint.analysis.workers", lambda _: Here()):
+        return lint(*paths)

@@ -3,10 +3,48 @@
 import ast
 import re
 import shutil
+from graphlib import TopologicalSorter
 
 from support import CASES, ROOT, gradlint
 
+from gradlint import checks
+from gradlint.core.catalog import rules
+
 LAYERS = ["core", "sources", "syntax", "analysis", "checks", "fixes", "lint", "trace", "confirm", "report"]
+
+
+ROOMS = ["domain", "python", "libraries", "driver"]  # of analysis
+
+
+def test_each_room_of_the_analysis_imports_only_those_above_it():
+    for position, room in enumerate(ROOMS):
+        used = [name for path in (ROOT / "gradlint/analysis" / room).glob("*.py") for name in imports(path)]
+        assert {name[2] for name in used if name[:2] == ["gradlint", "analysis"]} <= set(
+            ROOMS[: position + 1]
+        )
+        reads_facts = any(name[:3] == ["gradlint", "core", "facts"] for name in used)
+        assert reads_facts == (room in ("libraries", "driver")), room
+
+
+def test_no_module_imports_itself_however_indirectly():
+    modules = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / "gradlint").rglob("*.py")
+    }
+
+    def module_of(name):
+        return ".".join(name) if ".".join(name) in modules else ".".join(name[:-1])
+
+    graph = {
+        name: {*map(module_of, imports(path))} & modules.keys() - {name} for name, path in modules.items()
+    }
+    assert len(list(TopologicalSorter(graph).static_order())) == len(modules)
+
+
+def test_each_rule_of_the_linter_has_a_check_in_a_file_of_its_own():
+    linted = {code: rule for code, rule in rules().items() if "linter" in rule.found_by and code > "GL1"}
+    files = {code: check.find.__module__.rpartition(".")[2] for code, check in checks.CHECKS.items()}
+    assert files == {code: f"{code}-{rule.name}".lower().replace("-", "_") for code, rule in linted.items()}
 
 
 def imports(path):

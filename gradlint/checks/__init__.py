@@ -49,8 +49,10 @@ def review(history: History, code: Code, file: Path, script: Path) -> list[Fault
 
     One that was no more than that anyway rests on two guesses, and is dropped.
     """
-    if not len(history):
-        return []
+    return [each for part in history.in_parts() if len(part) for each in _review(part, code, file, script)]
+
+
+def _review(history: History, code: Code, file: Path, script: Path) -> list[Fault]:
     trusting, doubting = (Training(history, code, file, script, has_doubts) for has_doubts in (False, True))
     faults = []
     for name, check in CHECKS.items():
@@ -60,7 +62,12 @@ def review(history: History, code: Code, file: Path, script: Path) -> list[Fault
                 found = [each if each.mark else replace(each, certainty=UNSETTLED) for each in found]
             found = [each for each in found if each.site in sure or each.certainty is not UNSETTLED]
             faults += [
-                replace(each, code=name, certainty=each.certainty if each.site in sure else UNSETTLED)
+                replace(
+                    each,
+                    code=name,
+                    unless=each.unless | check.unless,
+                    certainty=each.certainty if each.site in sure else UNSETTLED,
+                )
                 for each in found
             ]
     return faults

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Mark
 from gradlint.core.catalog import rule
 from gradlint.core.events import Certainty, Site, Step
@@ -25,6 +26,7 @@ class Fault:
     words: dict[str, str] = field(default_factory=dict, compare=False)
     is_clear_cut: bool = False  # what a fix needs to know, and the syntax does not tell, holds
     mark: Mark | None = field(default=None, compare=False)  # where a single one settles it
+    unless: Does = Does.NOTHING  # what a caller may do to make right what looks wrong in a function alone
     code: str = ""  # that of the check
 
     def finding(self) -> Finding:

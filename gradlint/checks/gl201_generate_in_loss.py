@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain.marks import DeadLoss
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.checks.faults import UNSETTLED, Fault
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check, in_a_framework
@@ -16,6 +16,7 @@ from gradlint.checks.registry import Need, check, in_a_framework
     in_a_framework(Does.FORWARD | Does.GENERATE),
     Need(Does.LOSS, Does.GENERATE),
     Need(Does.GENERATE, Does.LOSS),
+    unless=ANYTHING,
 )
 def generate_in_loss(t: Training) -> Iterator[Fault]:
     for dead in t.history.every(DeadLoss):

@@ -36,7 +36,9 @@ def _saved_factors(t: Training) -> Iterator[Fault]:
     if not t.passes or t.uses("asks-inference"):
         return
     for product in t.attached(t.passes[0].loss):
-        for factor in product.inputs if product.effect == "scale" and product.name.startswith("mul") else ():
+        if product.effect != "scale" or not product.name.startswith("mul"):
+            continue
+        for factor in product.inputs:
             for made in graph.viewed(factor):
                 others = (node for each in product.inputs if each is not factor for node in t.attached(each))
                 if (

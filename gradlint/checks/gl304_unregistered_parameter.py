@@ -11,8 +11,10 @@ from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Func, Obj, Seq, Source, Tensor, Value, options
 from gradlint.analysis.libraries import signs
 from gradlint.checks.faults import SOMETIMES, Fault, fault
+from gradlint.checks.queries import readers
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import Need, check
+from gradlint.syntax import tree
 
 TAKES_CARE = Does.PARAMETERS | Does.FREEZE | Does.OPTIMIZE
 
@@ -21,7 +23,7 @@ TAKES_CARE = Does.PARAMETERS | Does.FREEZE | Does.OPTIMIZE
     "GL304",
     Need(Does.COLLECT, Does.BUILD, only_in="__init__"),
     Need(Does.COLLECT | Does.BUILD),
-    unless=Does.OPTIMIZE | Does.FREEZE,
+    unless=ANYTHING,
 )
 def unregistered_parameter(t: Training) -> Iterator[Fault]:
     for stored, holder in t.history.targets(Stored):
@@ -50,11 +52,12 @@ def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
         return False
     classes = (holder.cls, *holder.cls.ancestors) if holder.cls else ()
     methods = [f.node for each in classes for f in each.cells.values() if isinstance(f, Func)]
-    users = [
-        signs.of_words(each.words)
-        for each in methods
-        if stored.name in each.words and each.name != "__init__"
-    ]
+    using = [each for each in methods if stored.name in each.words and each.name != "__init__"]
+    if any(each.name == "__setattr__" for each in methods) or any(
+        _hands_out(each, stored.name) for each in using
+    ):
+        return False
+    users = [signs.of_words(each.words) for each in using]
     if isinstance(stored.value, Tensor):
         return not any(does & (Does.FREEZE | Does.OPTIMIZE) for does in users)
     if any(does & TAKES_CARE for does in users):
@@ -63,7 +66,18 @@ def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
         return any(
             each in t.sources(mark.loss) for mark in t.history.every(Differentiation) for each in layers
         )
-    return any(Does.GRAD_MODE not in does for does in users)
+    return (
+        any(Does.GRAD_MODE not in does for does in users)
+        if users
+        else readers.may_be_read(t, holder, stored.name)
+    )
+
+
+def _hands_out(method: tree.FunctionDef, attribute: str) -> bool:
+    """Whether it returns the attribute itself, as for an optimizer of its own."""
+    results = (each.value for each in tree.descend(method.body) if isinstance(each, tree.Return))
+    parts = [part for result in results for part in (result, *getattr(result, "items", ()))]
+    return any(isinstance(each, tree.Attribute) and each.name == attribute for each in parts)
 
 
 def _is_meant_to_train(t: Training, stored: Stored, layer: Obj) -> bool:

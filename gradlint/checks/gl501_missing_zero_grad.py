@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gradlint.analysis.domain.marks import BackwardPass, Stepped, Zeroed
 from gradlint.analysis.domain.summary import Does
-from gradlint.analysis.domain.values import Mark
+from gradlint.analysis.domain.values import Mark, Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import may, must
@@ -34,7 +34,12 @@ def _never_cleared(t: Training, backward: BackwardPass, step: Stepped) -> Iterat
     if optimizer.born > loop.start and (is_known or optimizer.label.startswith("[") or not optimizer.parent):
         return  # each round has another
     zeroes = history.between(Zeroed, loop.start, loop.end)
-    if any(t.may_clear(each, optimizer) and may(each, step) for each in zeroes):
+    if any(_may_clear(t, each, optimizer) and may(each, step) for each in zeroes):
+        return
+    is_shared = any(
+        each.subject is None and not each.is_selective for each in history.before(Zeroed, loop.start)
+    )
+    if t.has_doubts and is_shared:  # `.grad` may be a view of a buffer that the loop clears
         return
     for each in history.between(BackwardPass, this.start, step.time):
 
@@ -46,3 +51,17 @@ def _never_cleared(t: Training, backward: BackwardPass, step: Stepped) -> Iterat
         ):
             yield fault("missing", step.site, SOMETIMES, (each.site, each.says))
             return
+
+
+def _may_clear(t: Training, zero: Zeroed, optimizer: Obj) -> bool:
+    """Two optimizers of unknown make that both step are taken to hold different weights."""
+    other = zero.subject
+    if (
+        other
+        and other is not optimizer
+        and t.steps(other)
+        and not (t.settings(other) or t.settings(optimizer))
+    ):
+        is_related = other in t.above(optimizer) or optimizer in t.above(other)
+        return is_related or "[?" in other.label + optimizer.label or other.is_module
+    return t.may_clear(zero, optimizer)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradlint.analysis.domain.marks import BackwardPass, Stepped, Zeroed
+from gradlint.analysis.domain.marks import BackwardPass, GradRead, Stepped, Unresolved, Zeroed
 from gradlint.analysis.domain.summary import Does
 from gradlint.checks.faults import ALWAYS, Fault, fault
 from gradlint.checks.queries import updates
@@ -31,7 +31,12 @@ def _cleared_too_soon(t: Training, backward: BackwardPass, step: Stepped) -> Ite
         is_same_round = not this or backward.time in this or len(t.steps(optimizer)) == 1
         if not (is_same_round and t.clears(zero, optimizer) and must(zero, backward, step)):
             continue
-        is_set_by_hand = any(each.subject is None for each in history.between(Zeroed, zero.time, step.time))
+        stretch = zero.time, step.time
+        is_set_by_hand = any(each.subject is None for each in history.between(Zeroed, *stretch))
+        is_set_by_hand |= bool(history.between(GradRead, *stretch)) or updates.may_be_read_unseen(
+            t, optimizer, *stretch
+        )
+        is_set_by_hand |= t.has_doubts and bool(history.between(Unresolved, *stretch))
         if not (
             is_set_by_hand
             or updates.may_be_done_unseen(t, Does.BACKWARD | Does.READ_GRAD, optimizer, zero.time, step.time)

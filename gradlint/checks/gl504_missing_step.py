@@ -81,6 +81,8 @@ def _is_wasted(t: Training, optimizer: Obj, zero: Zeroed, backward: BackwardPass
     def counts(mark: Mark) -> bool:
         return may(mark, backward) and (must(mark, zero, backward) or not must(zero, backward))
 
+    if this and updates.may_be_read_unseen(t, optimizer, backward.time, this.end):
+        return False
     is_taken_over = any(each.may_do is ANYTHING for each in t.on(HandedOver, optimizer))
     return not (
         is_taken_over
@@ -99,10 +101,16 @@ def _may_stand_in(t: Training, stepped: Obj, idle: Obj, trained: list[Obj]) -> b
     if "[?" in stepped.label + idle.label or is_cleared:
         return True
     made_of = structure.lineage(stepped)[0].attrs.get(structure.HOLDS, NONE)
-    return any(step.by_scaler for step in t.steps(stepped)) or (t.has_doubts and idle in flattened([made_of]))
+    return any(step.by_scaler for step in t.steps(stepped)) or (
+        t.has_doubts and not {idle, *trained}.isdisjoint(flattened([made_of]))
+    )
 
 
 def _is_kept_by_its_class(t: Training, optimizer: Obj) -> bool:
     """Whether it is an attribute of an object none of whose methods steps anything."""
-    holders = (each.cls for each in t.above(optimizer)[1:] if each.cls)
-    return any(Does.STEP not in t.code.summary(each.file, each.node.name) for each in holders)
+    holder = t.history.instance
+    if not (
+        holder and holder.cls and optimizer in flattened([*holder.attrs.values(), *holder.parts.values()])
+    ):
+        return False
+    return Does.STEP not in t.code.summary(holder.cls.file, holder.cls.node.name)

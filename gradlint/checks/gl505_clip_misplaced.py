@@ -20,39 +20,35 @@ def clip_misplaced(t: Training) -> Iterator[Fault]:
 
 
 def _misplaced(t: Training, clip: Clipped) -> Iterator[Fault]:
-    history, backward = t.history, t.last_backward(clip)
-    since = backward.time if backward else 0
-    following = t.next_backward(clip)
+    history, backward, following = t.history, t.last_backward(clip), t.next_backward(clip)
     steps = updates.after_clip(t, clip)
     if following and following.by == "framework" and not backward:
         yield fault("before-backward", clip.site, SOMETIMES, (following.site, following.says))
     if backward and len(steps) == 1 and _clips_a_partial_sum(t, backward, clip, steps[0]):
         yield fault("partial", clip.site, SOMETIMES, (steps[0].site, "the optimizer steps only here"))
-    if any(each.optimizer.type or not backward for each in steps) or history.hides(
-        Does.BACKWARD | Does.STEP, since
-    ):
+    is_applied = any(each.optimizer.type or not backward for each in steps)
+    if is_applied or history.hides(Does.BACKWARD | Does.STEP, backward.time if backward else 0):
         return
-    is_after_unknown = bool(steps)
-    for step in history.between(Stepped, since, clip.time) if backward else ():
-        is_own = any(t.holds(step.optimizer, each) >= Holds.SOME for each in clip.modules)
-        if (
-            backward
-            and must(step, backward, clip)
-            and (is_own or (not is_after_unknown and updates.bears_on(t, step.optimizer, clip)))
-        ):
-            yield fault("after-step", clip.site, SOMETIMES, (step.site, updates.STEPS))
-            return
-    this = history.round_of(clip.time)
-    if (
-        following
-        and this
-        and following.time in this
-        and not steps
-        and not (backward and backward.time in this)
-    ):
-        zeroes = history.between(Zeroed, this.start, this.end)
-        if any(must(each, clip, following) for each in zeroes):
-            yield fault("before-backward", clip.site, SOMETIMES, (following.site, following.says))
+    if following and not steps and _is_early(t, backward, clip, following):
+        yield fault("before-backward", clip.site, SOMETIMES, (following.site, following.says))
+    elif backward:
+        for step in history.between(Stepped, backward.time, clip.time):
+            is_own = any(t.holds(step.optimizer, each) >= Holds.SOME for each in clip.modules)
+            if must(step, backward, clip) and (
+                is_own or (not steps and updates.bears_on(t, step.optimizer, clip))
+            ):
+                yield fault("after-step", clip.site, SOMETIMES, (step.site, updates.STEPS))
+                return
+
+
+def _is_early(t: Training, backward: BackwardPass | None, clip: Clipped, following: BackwardPass) -> bool:
+    """Whether the step's backward pass is yet to come, and the gradients are cleared for it."""
+    if this := t.history.round_of(clip.time):
+        is_first = following.time in this and not (backward and backward.time in this)
+        zeroes = t.history.between(Zeroed, this.start, this.end) if is_first else []
+    else:
+        zeroes = [] if backward else t.history.between(Zeroed, 0, clip.time)
+    return any(must(each, clip, following) for each in zeroes)
 
 
 def _clips_a_partial_sum(t: Training, backward: BackwardPass, clip: Clipped, step: Stepped) -> bool:

@@ -19,8 +19,10 @@ from gradlint.core import facts
 @check("GL603", Need(Does.OVERWRITE, only_in="forward"))
 def saved_tensor_overwritten(t: Training) -> Iterator[Fault]:
     writes = [mark for mark in t.history.every(Altered) if mark.how == "write" and not mark.node.cut]
+    if not writes:
+        return
     savers: dict[Node, list[Node]] = {}
-    for called in t.history.every(Called) if writes else ():
+    for called in t.history.every(Called):
         if facts.has_trait(called.node.name, "saves-input") and len(called.node.inputs) == 1:
             savers.setdefault(called.node.inputs[0], []).append(called.node)
     for write in writes:

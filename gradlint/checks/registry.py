@@ -23,7 +23,7 @@ class Need(NamedTuple):
 class Check(NamedTuple):
     find: Find
     needs: tuple[Need, ...]  # any one will do
-    unless: Does  # what a function's caller may do to make right what looks wrong in the function alone
+    unless: Does  # for all its faults; see `Fault`
 
 
 CHECKS: dict[str, Check] = {}

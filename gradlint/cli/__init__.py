@@ -2,7 +2,7 @@
 
 import sys
 
-INTERRUPTED = 130
+from gradlint.cli.status import INTERRUPTED
 
 
 def main() -> None:

@@ -6,10 +6,10 @@ import sys
 
 import click
 
-from gradlint.cli import INTERRUPTED
 from gradlint.cli.check import check
 from gradlint.cli.options import settings_options
 from gradlint.cli.output import Output, output_options
+from gradlint.cli.status import INTERRUPTED
 from gradlint.core import catalog, selection
 from gradlint.core.data import BadFile
 from gradlint.core.text import suggestion

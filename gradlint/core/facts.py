@@ -55,6 +55,9 @@ class Fact:
             for pattern in self.calls
         ) and not _matches_any(qualified, self.excepts)
 
+    def places(self, role: str) -> Sequence[int | str]:
+        return self.roles.get(role, ())
+
 
 def _matches(name: str, pattern: str) -> bool:
     """Most patterns fail on their plain beginning or end, which saves compiling them."""

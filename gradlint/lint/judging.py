@@ -18,7 +18,6 @@ from gradlint.analysis.driver.units import Judge, key_of
 from gradlint.analysis.libraries.semantics import LibrarySemantics
 from gradlint.analysis.python.interpreter import Interpreter
 from gradlint.checks.faults import UNSETTLED, Fault
-from gradlint.checks.registry import CHECKS
 from gradlint.core.catalog import rule
 from gradlint.core.finding import Finding
 from gradlint.lint import results
@@ -88,12 +87,17 @@ class Judging:
 
     def _judge(self, task: Task) -> Outcome:
         index, outcome, found = self._index, Outcome(), list[tuple[Fault, Unit]]()
+        in_constructors: set[Fault] = set()
         index.asked, self._has_run = set(), False
 
         def review(history: History, unit: Unit) -> None:
             self._has_run = True
             faults = checks.review(history, index, task.file, task.script)
-            found.extend((fault, unit) for fault in faults)
+            if unit.name.endswith(".__init__"):
+                in_constructors.update(faults)
+            # Each method's history starts with the constructor's, whose faults are not the method's.
+            is_a_method = history.instance and not unit.name.endswith(".__init__")
+            found.extend((fault, unit) for fault in faults if not (is_a_method and fault in in_constructors))
             if self._setting.is_program:
                 _note_for_the_tracer(history, faults, outcome)
 
@@ -108,7 +112,8 @@ class Judging:
                 ]
                 for error in judge.failures[:1]:
                     span = self._project.written.span_of(task.file)
-                    outcome.claims.append(Claim(rule("GL004").finding("failure", span, cause=repr(error))))
+                    message = "depth" if isinstance(error, RecursionError) else "failure"
+                    outcome.claims.append(Claim(rule("GL004").finding(message, span, cause=repr(error))))
                     outcome.has_failed = True
         if task.file == task.script and (any(kinds) or self._setting.is_program):
             outcome.imports = index.all_imports(task.file, task.script)[1:]
@@ -133,8 +138,7 @@ class Judging:
 
 
 def _yields_to(fault: Fault) -> int | None:
-    unless = CHECKS[fault.code].unless
-    return None if fault.certainty is UNSETTLED or unless is ANYTHING else unless.value
+    return None if fault.certainty is UNSETTLED or fault.unless == ANYTHING else fault.unless.value
 
 
 def _note_for_the_tracer(history: History, faults: list[Fault], outcome: Outcome) -> None:

@@ -51,8 +51,11 @@ def _gravest(claims: Iterable[Claim]) -> Finding:
 
 
 def _rank(claim: Claim) -> tuple[object, ...]:
-    """A caller tells more than the function alone. Files' names decide only between like findings."""
+    """A caller tells more than the function alone, and a later rule is the more particular.
+
+    Files' names decide only between like findings.
+    """
     finding = claim.finding
     way = [(step.message, step.span.order[1:]) for step in finding.related]
-    kind = finding.severity.rank, claim.alone_in is not None, finding.code, finding.span.column
+    kind = finding.severity.rank, claim.alone_in is not None, -int(finding.code[2:]), finding.span.column
     return *kind, -len(way), finding.message, way, [span.filename for span in finding.spans]

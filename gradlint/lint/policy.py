@@ -101,8 +101,10 @@ class Policy:
         return code in settings.codes and not settings.ignores(code, Path(span.filename))
 
     def _about_comments(self, file: Path) -> Iterator[Finding]:
+        if not self._has(file, FOR_US):
+            return
         is_sought = UNUSED in self.request.settings(file).codes
-        for comment in self._comments(str(file)) if self._has(file, FOR_US) else ():
+        for comment in self._comments(str(file)):
             for mistake in comment.mistakes:
                 yield rule(INVALID).finding("invalid", comment.span, cause=mistake)
             if is_sought and (unused := self._unused(comment)):

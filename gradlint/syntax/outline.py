@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 LONGEST_WORD = 200
 # Words that stand for syntax. No identifier or string is taken for one, since each has a space.
 RETURNS_A_SUM, OVERWRITES, COLLECTS = "return a + b", "a += b", "self.a = [b]"
+RETURNS_A_CONTAINER = "return [a]"
 SUM, RESULT = "a + b", "the result"  # stand among variables, for where a value comes from and goes to
+ANY_MEMBER = "*"  # `self` is passed on
 QUOTE = "'"  # marks a string among the words, and sorts before any identifier
 SET, SET_FALSE = " =", " = False"  # follow the name of an attribute
 DISCARDED = " ()"  # follows a name whose call is a statement of its own
@@ -169,6 +171,7 @@ class _Scan:
         self.flows: dict[str, list[str]] = {}  # for each variable, the names in what is assigned to it
         self.containers: set[str] = set()  # variables
         self.stored: set[str] = set()  # those that become attributes of `self`
+        self.returned: set[str] = set()
         self.size, self.is_generator = 0, False
 
     def mentions(self, since: tuple[int, int, int] = (0, 0, 0)) -> Mentions:
@@ -188,6 +191,8 @@ class _Scan:
             if kind is ast.Name:
                 if type(node.ctx) is ast.Load:
                     self.names.append(node.id)
+                    if node.id == self.receiver:
+                        self.members.append(ANY_MEMBER)
                 else:
                     self.bound.add(node.id)
             elif kind is ast.Constant:
@@ -270,6 +275,8 @@ class _Scan:
     def Return(self, node: ast.Return, _: object) -> bool:
         self.size += 1
         self._note_flow(ast.Name(RESULT), node.value)
+        self.words += [RETURNS_A_CONTAINER] * _is_unregistered(node.value)
+        self.returned.add(getattr(node.value, "id", ""))
         return True
 
     def _note_flow(self, target: ast.expr, value: ast.expr | None) -> None:
@@ -358,6 +365,7 @@ class _Scan:
         inner.receiver = first[0].arg if first and self.owner else ""
         inner.walk([arguments, *node.decorator_list, *node.body])
         inner.words += [COLLECTS] * bool(inner.containers & inner.stored)
+        inner.words += [RETURNS_A_CONTAINER] * bool(inner.containers & inner.returned)
         inner.words += [RETURNS_A_SUM] * inner.returns_a_sum()
         start, end = (
             (_first_row(node.body[0]), node.body[0].col_offset),

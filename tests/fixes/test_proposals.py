@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from fixes.fixing import cases, each_case, fix
 from lint.programs import marks, read_cases
-from support import ROOT, lint, write
+from support import ROOT, lint, lint_here, write
 
 from gradlint.core.catalog import rule, rules
 from gradlint.fixes import propose
@@ -73,10 +73,10 @@ def test_fixes_converge_and_add_no_fault(name, tmp_path):
         assert after == before.lstrip("\n") or ast.parse(after)
 
 
-def test_a_failed_proposal_costs_only_its_fix(tmp_path):
+def test_a_failed_proposal_costs_only_its_fix(tmp_path, monkeypatch):
     write(tmp_path, {"a.py": rule("GL109").flagged[0], "b.py": rule("GL401").flagged[0]})
-    propose.FIXERS["GL109"] = lambda *_: 1 / 0
-    assert [(f.code, bool(f.fix)) for f in lint(tmp_path)] == [("GL109", False), ("GL401", True)]
+    monkeypatch.setitem(propose.FIXERS, "GL109", lambda *_: 1 / 0)
+    assert [(f.code, bool(f.fix)) for f in lint_here(tmp_path)] == [("GL109", False), ("GL401", True)]
 
 
 def test_each_rule_with_a_fixer_has_its_words():

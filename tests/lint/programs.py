@@ -11,9 +11,11 @@ PRELUDE = (
 )
 
 
-def read_cases(folder=Path(__file__).parent):
+def read_cases(folder=Path(__file__).parent, with_misses=False):
     """A `[case name]` starts with train.py, and `[file name]` starts another. `...imports` is PRELUDE."""
     for path in sorted((folder / "cases").glob("*.txt")):
+        if path.stem == "misses" and not with_misses:
+            continue
         parts = re.split(r"^\[case (.+)\]\n", path.read_text().replace("...imports\n", PRELUDE), flags=re.M)
         for name, text in zip(parts[1::2], parts[2::2], strict=True):
             pieces = ["train.py", *re.split(r"^\[file (.+)\]\n", text, flags=re.M)]

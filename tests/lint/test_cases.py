@@ -7,7 +7,12 @@ from lint.programs import marks, read_cases
 from support import lint, write
 
 
-@pytest.mark.parametrize("files", [pytest.param(files, id=name) for name, files in read_cases()])
+def case(name, files):
+    """Those of misses.txt are known to go wrong."""
+    return pytest.param(files, id=name, marks=[pytest.mark.xfail(strict=True)] * name.startswith("misses:"))
+
+
+@pytest.mark.parametrize("files", [case(*each) for each in read_cases(with_misses=True)])
 def test_case(files, tmp_path):
     write(tmp_path, files)
     assert marks(files) == sorted(

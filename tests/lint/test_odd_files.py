@@ -83,7 +83,10 @@ def test_odd_configurations(name, data, says, tmp_path):
 
 
 def test_a_configuration_that_the_code_names(tmp_path):
-    write(tmp_path, {"t.py": "import transformers\ntransformers.TrainingArguments(deepspeed='c.json')"})
+    write(
+        tmp_path,
+        {"t.py": "from transformers import *\nTrainer(args=TrainingArguments(deepspeed='c.json')).train()"},
+    )
     (tmp_path / "c.json").write_bytes(LFS)
     assert only_line(tmp_path).startswith("c.json:1 GL004 note")
 

@@ -1,4 +1,4 @@
-"""The parser's processes, and the limit on nesting that spares them."""
+"""The workers, and the limit on nesting that spares them."""
 
 import resource
 import subprocess
@@ -64,7 +64,7 @@ def test_past_the_limit_the_refusal_is_quick_and_costs_one_file(tmp_path):
 
 
 def test_nesting_that_kills_the_parser_costs_one_file(tmp_path):
-    write(tmp_path, {"a.py": f"x = f'{{{'a + ' * 200_000}a}}'", "b.py": FROZEN})
+    write(tmp_path, {"a.py": f"x = f'{{{'a + ' * 200_000}a}}'\nx.backward()", "b.py": FROZEN})
     lost, fault, *_ = capped(tmp_path)
     assert "the parser's process died on it" in lost or "nested too deeply" in lost
     assert fault.startswith("b.py:4:10: GL401")

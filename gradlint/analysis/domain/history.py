@@ -6,17 +6,19 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path as File
 from typing import Any, TypeVar
 
-from gradlint.analysis.domain.marks import Exposed, Skipped, Unresolved
+from gradlint.analysis.domain.marks import BackwardPass, Exposed, Skipped, Unresolved
 from gradlint.analysis.domain.summary import Does
-from gradlint.analysis.domain.values import Mark, Obj, RanEarly, clock
+from gradlint.analysis.domain.values import Func, Mark, Obj, RanEarly, clock
 from gradlint.core.events import Site
 from gradlint.syntax import tree
 
 M = TypeVar("M", bound=Mark)
+MOST_PASSES, PART = 200, 20
 TIME = attrgetter("time")
 
 
@@ -55,6 +57,9 @@ class History:
         self.traits: set[str] = set()  # of the library calls that were made
         self.reads: set[tuple[tree.Attribute, Obj]] = set()  # of a submodule, outside its holder's methods
         self.visits: dict[tree.FunctionDef, Visits] = {}
+        self.passed_on: set[Func] = set()  # as arguments, to code that is not in the source
+        self.instance: Obj | None = None  # whose method the unit is
+        self.passes = 0  # how many of its marks are backward passes
         self.has_left_zeros = False  # gradients were cleared, and not set to None
         self.rounds: list[Stretch] = []  # inner ones first
         self.repeated_calls: list[int] = []  # when a framework, or a caller out of sight, began each
@@ -76,9 +81,11 @@ class History:
     def add(self, mark: Mark, target: Obj | None) -> None:
         self._marks.append((mark, target))
         self._kinds.add(type(mark))
+        self.passes += type(mark) is BackwardPass
         self._by_kind.clear()
 
     def rewind(self, length: int) -> None:
+        self.passes -= sum(type(mark) is BackwardPass for mark, _ in self._marks[length:])
         del self._marks[length:]
         self._by_kind.clear()
         self.ran_early = RanEarly.NOTHING
@@ -154,3 +161,27 @@ class History:
     def note_read(self, site: tree.Node, holder: Obj) -> None:
         if isinstance(attribute := getattr(site, "function", site), tree.Attribute):
             self.reads.add((attribute, holder))
+
+    def in_parts(self) -> Iterator[History]:
+        """Itself; or, if it is very long, stretches that are each judged as if they were a function.
+
+        The checks compare backward passes with one another, which would cost the square of the length.
+        """
+        if len(passes := self.every(BackwardPass)) <= MOST_PASSES:
+            yield self
+            return
+        starts = [self.start, *(each.time - 1 for each in passes[PART::PART])]
+        marks = sorted(self._marks, key=lambda pair: pair[0].time)
+        for start, end in pairwise([*starts, float("inf")]):
+            part = History()
+            part.start, part.traits, part.ran_early = int(start), self.traits, self.ran_early
+            first, last = (bisect_right(marks, time, key=lambda pair: pair[0].time) for time in (start, end))
+            for pair in marks[first:last]:
+                part.add(*pair)
+            first, last = (bisect_right(self.rounds, time, key=attrgetter("end")) for time in (start, end))
+            part.rounds = [
+                each
+                for each in self.rounds[first:last]
+                if each.loop and start < each.loop.start and each.loop.end <= end
+            ]
+            yield part

@@ -29,6 +29,7 @@ class Does(IntFlag):
     BUILD = auto()  # it makes layers
     LAYERS = auto()  # it makes them, or uses attributes that hold them
     COLLECT = auto()  # it uses an attribute that may hold a list or a dict
+    RETURN_CONTAINER = auto()  # or something else that a module would not register
     WEIGHTS = auto()  # it takes a module's
     WRITE_WEIGHT = auto()  # it has code that may overwrite one, and does not switch grad mode
     PARAMETERS = auto()  # it goes over them
@@ -36,6 +37,7 @@ class Does(IntFlag):
     DEEPSPEED = auto()
     DISTRIBUTE = auto()  # it wraps a model, or calls a collective
     RANK = auto()  # it asks which one it is on
+    UNKNOWN = auto()  # it uses a name that neither the project nor the facts explain
 
     def __repr__(self) -> str:
         return f"Does({self:d})"
@@ -48,7 +50,8 @@ TRAINS = Does.BACKWARD | Does.STEP | Does.ZERO | Does.CLIP | Does.OPTIMIZE
 SETS_UP = Does.BUILD | Does.FREEZE | Does.OPTIMIZE | Does.CHECKPOINT | Does.EQUIP | Does.DEEPSPEED
 # These come to nothing in code that has no tensor.
 ON_TENSORS = (
-    Does.CUT
+    Does.RETURN_CONTAINER
+    | Does.CUT
     | Does.LOSS
     | Does.REDUCE
     | Does.SUM

@@ -11,7 +11,7 @@ from functools import wraps
 from pathlib import Path as File
 from typing import Any, NamedTuple, TypeVar, cast
 
-from gradlint.analysis.domain.summary import SETS_UP, Does, may_train
+from gradlint.analysis.domain.summary import SETS_UP, TRAINS, Does, may_train
 from gradlint.analysis.driver.resolver import Resolver
 from gradlint.analysis.driver.source import Piece, SourceFile
 from gradlint.analysis.driver.summaries import Summaries
@@ -58,7 +58,8 @@ class Index:
         self._sources: dict[File, SourceFile] = {}
         self._answers: dict[Question, object] = {}
         self.asked: set[Question] = set()
-        self._summaries = Summaries(Resolver(self.source, self._project.find_module))
+        self._names = Resolver(self.source, self._project.find_module)
+        self._summaries = Summaries(self._names)
 
     def source(self, path: File) -> SourceFile:
         """A folder stands for a package with no code of its own."""
@@ -108,10 +109,16 @@ class Index:
         return [each for each in source.needed_for(name) if not is_running or source.can_wait(each)]
 
     @question
-    def set_up(self, file: File) -> list[str]:
-        """The variables of a top level that may hold models and optimizers."""
+    def set_up(self, file: File) -> list[Piece]:
+        """What an import of the file must run at once, since it may make or change models and optimizers."""
         source = self.source(file)
-        return [name for name in sorted(source.variables) if self._summaries.of((source, name)) & SETS_UP]
+        due = (
+            piece
+            for number, piece in enumerate(source.pieces)
+            if not piece.statement.kind and self._summaries.of((source, str(number))) & (SETS_UP | TRAINS)
+        )
+        together = {each for piece in due for each in source.group_of(piece)}
+        return [piece for piece in source.pieces if piece in together]
 
     @question
     def imports(self, file: File, script: File | None) -> list[File]:
@@ -163,6 +170,10 @@ class Index:
         return self._summaries.near((self.source(file), name), calls)
 
     @question
+    def is_small(self, file: File, name: str) -> bool:
+        return self._summaries.is_small((self.source(file), name))
+
+    @question
     def own_summary(self, file: File, name: str) -> Does:
         """Without what it calls."""
         return self._summaries.own((self.source(file), name))
@@ -197,7 +208,31 @@ class Index:
             own, does = self._summaries.own((source, name)), self._summaries.of((source, name))
             if name and does != own and not may_train(does):
                 does = self._summaries.near((source, name), NEAR)
+            if name.endswith(".__init__") and self._summaries.gets_a_container((source, name)):
+                own |= Does.COLLECT
+            if not name and self._summaries.is_small((source, name)):
+                own = does
             if "." in name and (around := signs.of_method_name(name.rpartition(".")[2])):
                 own, does = own | around, does | around
             found[name] = Unit(name, own, does)
+        return found
+
+    @question
+    def inherited_loops(self, file: File) -> dict[str, list[str]]:
+        """For each class that has a hand in training: the methods of its ancestors that train."""
+        source, found = self.source(file), {}
+        for cls in source.classes:
+            own = [name for name in source.functions if name.rpartition(".")[0] == cls]
+            if any(
+                self._summaries.own((source, name)) & (Does.ZERO | Does.STEP | Does.BACKWARD) for name in own
+            ):
+                methods = [
+                    name.rpartition(".")[2]
+                    for holder, ancestor in self._names.lineage((source, cls))[1:]
+                    for name in holder.functions
+                    if name.rpartition(".")[0] == ancestor
+                    and Does.BACKWARD in self._summaries.of((holder, name))
+                ]
+                if methods := [each for each in dict.fromkeys(methods) if f"{cls}.{each}" not in own]:
+                    found[cls] = methods
         return found

@@ -23,6 +23,7 @@ def instance(m: Machine, cls: Class, site: tree.Node) -> Obj:
     holder = calls.construct(m, cls, Arguments(site, spread=Obj()))
     if isinstance(initialiser := cls.cells.get("__init__"), Func):
         m.history.visits.pop(initialiser.node, None)
+    m.history.instance = holder
     holder.source = Source.GIVEN
     m.ambient = replace(m.ambient, in_forward=holder.is_module)
     return holder
@@ -42,7 +43,6 @@ def run(m: Machine, function: Func, holder: Obj | None) -> None:
         _note_result(
             m, node, holder, m.call(replace(function, receiver=receiver), Arguments(node, spread=Obj()))
         )
-    m.history.visits.pop(node, None)  # this was no caller
 
 
 def _note_result(m: Machine, function: tree.FunctionDef, holder: Obj | None, result: Value) -> None:

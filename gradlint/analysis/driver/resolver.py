@@ -10,7 +10,8 @@ from gradlint.analysis.driver.source import SourceFile
 from gradlint.core import facts
 from gradlint.syntax.outline import Imported
 
-# In a file: "f", "C", "C.m" or a variable; "" for the top level; and "C.a=" for what `self.a` holds.
+# In a file: "f", "C", "C.m" or a variable; "C.a=" for what `self.a` holds; "" for the top level; and a
+# number for one of its statements.
 Definition = tuple[SourceFile, str]
 Meaning = Definition | str  # or a library's qualified name
 
@@ -31,14 +32,15 @@ class Resolver:
 
     def members(self, cls: Definition, names: Iterable[str]) -> Iterator[Definition]:
         """The methods and attributes with these names, in the class and in its ancestors."""
-        for source, owner in self._lineage(cls):
+        for source, owner in self.lineage(cls):
             for name in (f"{owner}.{member}" for member in names):
                 if name in source.functions:
                     yield source, name
                 if name in source.attributes:
                     yield source, f"{name}="
 
-    def _lineage(self, cls: Definition) -> list[Definition]:
+    def lineage(self, cls: Definition) -> list[Definition]:
+        """The class, and its ancestors in the project."""
         if cls not in self._lineages:
             found = self._lineages[cls] = [cls]
             for source, name in found:

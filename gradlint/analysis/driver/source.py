@@ -95,7 +95,7 @@ class SourceFile:
     def needed_for(self, name: str) -> list[Piece]:
         """What an import must run for the name to have its value."""
         binders = [each for each in self.binders.get(name, ()) if each.statement.kind != "main"]
-        return self._groups.get(binders[0], binders) if binders else []
+        return self.group_of(binders[0]) if binders else []
 
     def script(self) -> Iterator[tuple[int | None, tree.Block]]:
         """The statements that cannot wait, in batches, each with the number of its cell."""
@@ -147,6 +147,9 @@ class SourceFile:
     def _has_code(self, name: str) -> bool:
         """Whether it is a variable or one of the file's definitions."""
         return name in self.binders and not self.imported(name)
+
+    def group_of(self, piece: Piece) -> list[Piece]:
+        return self._groups.get(piece, [piece])
 
 
 @lru_cache(maxsize=2_000)

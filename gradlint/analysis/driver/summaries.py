@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import builtins
 from functools import cache
 
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.driver.resolver import Definition, Resolver
 from gradlint.analysis.libraries import signs
-from gradlint.syntax.outline import DISCARDED, Mentions
+from gradlint.core import facts
+from gradlint.syntax.outline import ANY_MEMBER, DISCARDED, Mentions
 
+SMALL = 12  # definitions
 # To use what an attribute holds is not to build it, nor to start its training.
 THROUGH_AN_ATTRIBUTE = ~(Does.BUILD | Does.FIT)
 
@@ -18,7 +21,7 @@ class Summaries:
         self._names = names
         self._direct = cache(self._scan)
         self._code_of = cache(self._find_code)
-        self.near = cache(self._near)
+        self.near, self.is_small = cache(self._near), cache(self._is_small)
         self._solved: dict[Definition, Does] = {}
 
     def own(self, definition: Definition) -> Does:
@@ -55,7 +58,11 @@ class Summaries:
     def _near(self, definition: Definition, calls: int) -> Does:
         """With only what is a few calls away. In a large library, all of it leads to almost everything."""
         own, callees = self._direct(definition)
-        if not calls or definition[1] not in definition[0].functions:
+        if definition[1] not in definition[0].functions:
+            return own
+        if self.is_small(definition):
+            return self.of(definition)
+        if not calls:
             return own
         found = [own]
         for callee in callees:
@@ -77,7 +84,9 @@ class Summaries:
     def _scan(self, definition: Definition) -> tuple[Does, list[Definition]]:
         """Its own summary, and what it may call. To name a class is to call all its methods."""
         source, name = definition
-        if name:
+        if name.isdigit():
+            code = [source.pieces[int(name)].statement]
+        elif name:
             code = [each.statement for each in source.binders.get(name, ()) if name in each.statement.binds]
         else:
             code = [
@@ -101,10 +110,40 @@ class Summaries:
         for mentions in every:
             found += (signs.of_words(mentions.words), signs.of_texts(mentions.texts))
             callees += self._names.members((source, owner), mentions.members)
+            if last == "forward" and ANY_MEMBER in mentions.members:
+                siblings = (each for each in source.functions if each.startswith(f"{owner}."))
+                callees += [(source, each) for each in siblings if not each.endswith("__")]
             for dotted in mentions.names:
                 for meaning in self._names.resolve(source, dotted.removesuffix(DISCARDED)):
                     if isinstance(meaning, str):
-                        found.append(signs.of_name(meaning, dotted.endswith(DISCARDED)))
+                        found += (signs.of_name(meaning, dotted.endswith(DISCARDED)), _of_a_stranger(meaning))
                     else:
                         callees.append(meaning)
         return signs.union(found), list(dict.fromkeys(callees))
+
+    def _is_small(self, definition: Definition) -> bool:
+        """Whether all that it may call is little."""
+        reached = [definition]
+        for each in reached:
+            reached += [callee for callee in self._direct(each)[1][: SMALL + 1] if callee not in reached]
+            if len(reached) > SMALL:
+                return False
+        return True
+
+    def gets_a_container(self, definition: Definition) -> bool:
+        """Whether it reads an attribute, or calls a builder, that may give it layers in a plain container."""
+        return any(
+            Does.COLLECT in self.own(each)
+            if each[1].endswith("=")
+            else Does.RETURN_CONTAINER | Does.BUILD in self.own(each)
+            for each in self._direct(definition)[1]
+        )
+
+
+@facts.cached
+def _of_a_stranger(qualified: str) -> Does:
+    package, _, name = qualified.partition(".")
+    is_known = (
+        hasattr(builtins, name.partition(".")[0]) if package == "builtins" else facts.is_library(package)
+    )
+    return Does.NOTHING if is_known or facts.for_call(qualified) else Does.UNKNOWN

@@ -59,6 +59,8 @@ class Judge:
             done.update(each.node for each in defined)  # running these may define nested ones
             for group in _callers_first([each for each in defined if self.concerns(self._unit_of(each))]):
                 self._attempt(partial(self._alone, group))
+        for name, methods in self.index.inherited_loops(self.file).items():
+            self._attempt(partial(self._inherited, module, name, methods))
 
     def _unit(self, name: str) -> Unit:
         unit = self.index.units(self.file)[name]
@@ -93,10 +95,10 @@ class Judge:
         m = self.m
         m.begin(SCRIPT_STEPS, self._cares(unit))
         module.scope.cells["__name__"] = Const("__main__")
+        m.sets_up = True
         for file in self.index.imports(self.file, m.script):
-            for name in self.index.set_up(file):
-                imports.define(m, imports.load(m, file), name)
-        stopped = []
+            imports.run_once(m, imports.load(m, file), self.index.set_up(file))
+        m.sets_up, stopped = False, []
         with m.entering(Frame(module.scope, m.state.checkpoint())) as frame:
             for cell, block in source.script():
                 m.history.cells.append((next(clock), cell))
@@ -118,12 +120,7 @@ class Judge:
                 if function.owner and not holder:
                     holder = self._instance(function.owner, function, [*map(self._unit_of, functions)])
                 if function.node.name != "__init__":
-                    start, length = m.state.checkpoint(), len(m.history)
-                    _allow(m, self._cares(unit), function.node)
-                    lone_functions.run(m, function, holder)
-                    self._review(unit)
-                    m.state.undo(start)
-                    m.history.rewind(length)
+                    self._run(function, holder, unit)
 
     def _instance(self, cls: Class, method: Func, units: list[Unit]) -> Obj:
         m, name = self.m, f"{units[0].name.rpartition('.')[0]}.__init__"
@@ -153,8 +150,36 @@ class Judge:
         history.visits = {}
 
     def _cares(self, unit: Unit) -> Does:
-        concerns = self.concerns(unit)
+        concerns = self.concerns(unit) | (Does.NOTHING if unit.name else SETS_UP)
         return concerns | Does.GRAD_MODE if Does.CUT in concerns else concerns
+
+    def _inherited(self, module: Namespace, name: str, methods: list[str]) -> None:
+        """The subclass is the caller here, since what it overrides may supply what its base lacks."""
+        m = self.m
+        imports.define(m, module, name)
+        if isinstance(cls := module.scope.cells.get(name), Class):
+            found = (
+                next((each.cells[n] for each in cls.ancestors if n in each.cells), None) for n in methods
+            )
+            functions = [each for each in found if isinstance(each, Func) and each.node.name != "__init__"]
+            unit = Unit(f"{name}.<inherited>", Does.BACKWARD, ANYTHING)
+            with m.entering(Frame(module.scope, m.state.checkpoint())):
+                due = [each for group in _callers_first(functions) for each in group]
+                holder = self._instance(cls, due[0], [unit]) if due else None
+                for function in due:
+                    if function.node not in self.followed:
+                        self._run(function, holder, unit, has_a_caller=True)
+
+    def _run(self, function: Func, holder: Obj | None, unit: Unit, has_a_caller: bool = False) -> None:
+        m = self.m
+        start, length = m.state.checkpoint(), len(m.history)
+        _allow(m, self._cares(unit), function.node)
+        lone_functions.run(m, function, holder)
+        if not has_a_caller:
+            m.history.visits.pop(function.node, None)
+        self._review(unit)
+        m.state.undo(start)
+        m.history.rewind(length)
 
 
 def key_of(function: tree.FunctionDef) -> str:

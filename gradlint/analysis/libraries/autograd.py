@@ -77,9 +77,9 @@ def _differentiate(m: Machine, call: LibraryCall) -> Value:
 
 def _retains(fact: Fact, args: Arguments) -> bool:
     """Whatever wraps `backward` passes torch's keywords on, so a fact need not name them."""
-    flag = args.role(fact, "retains") or args.keywords.get("retain_graph", NONE)
+    flag = args.at(fact.places("retains")) or args.keywords.get("retain_graph", NONE)
     if flag == NONE:
-        flag = args.role(fact, "creates") or args.keywords.get("create_graph", NONE)
+        flag = args.at(fact.places("creates")) or args.keywords.get("create_graph", NONE)
     return bool(args.spread) or flag not in (NONE, Const(False))
 
 
@@ -87,7 +87,7 @@ def called_backward(
     m: Machine, loss: Value, fact: Fact, args: Arguments, by: str = "tensor", engine: Obj | None = None
 ) -> Value:
     """One that names its `inputs` leaves the rest of the graph alone, and so may not free it."""
-    is_partial = (args.role(fact, "inputs") or args.keywords.get("inputs", NONE)) != NONE
+    is_partial = (args.at(fact.places("inputs")) or args.keywords.get("inputs", NONE)) != NONE
     return backward(m, loss, args.site, BACKWARD, by, is_partial or _retains(fact, args), is_partial, engine)
 
 

@@ -7,12 +7,13 @@ from dataclasses import replace
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.joins import sequence
 from gradlint.analysis.domain.marks import Loaded, Unresolved, Zeroed
-from gradlint.analysis.domain.structure import carried
+from gradlint.analysis.domain.structure import carried, flattened
 from gradlint.analysis.domain.values import (
     NONE,
     Cells,
     Class,
     Const,
+    Grad,
     Graph,
     Map,
     Obj,
@@ -57,6 +58,8 @@ def call(m: Machine, name: str, args: Arguments) -> Value:
         if fact.meaning in CALLS and (result := CALLS[fact.meaning](m, described)):
             return result
     if name.partition(".")[0] == "torch":
+        if last.endswith("_") and any(isinstance(each, Grad) for each in flattened(args.positional[:1])):
+            m.record(Zeroed(args.site, m.path, None))  # as `_foreach_zero_` and `_foreach_copy_` do
         return tensors.through_unknown(m, args.values, args.site)
     result = unknown_calls.opaque(m, args, is_exposing=not unknown_calls.is_harmless(name))
     if isinstance(result, Obj) and result.graph is Graph.UNKNOWN:

@@ -27,7 +27,7 @@ class LibraryCall:
         return self.args.site
 
     def given(self, role: str) -> Value | None:
-        return self.args.role(self.fact, role)
+        return self.args.at(self.fact.places(role))
 
     def value(self, role: str) -> Value:
         return self.given(role) or unknown()

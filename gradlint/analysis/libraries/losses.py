@@ -23,7 +23,7 @@ def reduces(call: LibraryCall) -> bool:
 
 def loss(m: Machine, fact: Fact, args: Arguments, reduced: bool) -> Value:
     """A loss function. A cut in its target is no fault while the prediction may have a graph."""
-    site, prediction = args.site, args.role(fact, "prediction") or unknown()
+    site, prediction = args.site, args.at(fact.places("prediction")) or unknown()
     first = tensors.of(m, prediction, site)
     rest = [tensors.of(m, each, site) for each in args.values if each is not prediction]
     if "labels" in fact.roles:  # class labels have no graph, unless they are known to

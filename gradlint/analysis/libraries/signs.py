@@ -60,6 +60,7 @@ BY_WORD = {
     "deepspeed": Does.DEEPSPEED,
     outline.RETURNS_A_SUM: Does.SUM,
     outline.OVERWRITES: Does.OVERWRITE,
+    outline.RETURNS_A_CONTAINER: Does.RETURN_CONTAINER,
     outline.COLLECTS: Does.COLLECT,
 }
 BY_BUILTIN = {"float": Does.CUT, "int": Does.CUT}

@@ -60,8 +60,8 @@ def _trainer(m: Machine, call: LibraryCall) -> None:
         m.mark(accelerator, setup)
     held = {"model": model, "model_wrapped": model, "args": settings, "accelerator": accelerator}
     extras = {
-        LOSS_FUNCTION: args.role(fact, "loss") or NONE,
-        frameworks.CALLBACKS: args.role(fact, "callbacks") or NONE,
+        LOSS_FUNCTION: args.at(fact.places("loss")) or NONE,
+        frameworks.CALLBACKS: args.at(fact.places("callbacks")) or NONE,
     }
     for key, value in (*held.items(), *extras.items()):
         m.state.set(trainer.attrs, key, value)

@@ -72,6 +72,7 @@ def call(m: Machine, callee: Value, args: Arguments) -> Value:
             return callee.result
         case Obj(wraps=None) if own := members.own(m, callee, "__call__", args.site):
             return call(m, own, args)
+    _note_callbacks(m, args)
     return m.libraries.call(m, callee, args)
 
 
@@ -102,8 +103,15 @@ def method(m: Machine, receiver: Value, name: str, args: Arguments) -> Value:
             if isinstance(inherits, Obj) and (stacked := managers.stack_method(m, inherits, name, args)):
                 return stacked
             if isinstance(inherits, (Obj, Class)):
+                _note_callbacks(m, args)
                 return m.libraries.inherited(m, inherits, name, args)
     return call(m, m.read(receiver, name, args.site), args)
+
+
+def _note_callbacks(m: Machine, args: Arguments) -> None:
+    for value in args.values:
+        if type(value) is Func:
+            m.history.passed_on.add(value)
 
 
 def construct(m: Machine, cls: Class, args: Arguments) -> Obj:

@@ -8,8 +8,7 @@ from collections.abc import Hashable
 
 from gradlint.analysis.domain.structure import flattened
 from gradlint.analysis.domain.values import Cond, Const, Either, Func, Obj, Probe, Value
-from gradlint.analysis.libraries import kinds
-from gradlint.analysis.python import generators
+from gradlint.analysis.python import conditions, generators
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.syntax import tree
 
@@ -48,7 +47,7 @@ def _key(decorator: Func) -> Hashable:
             case Either():
                 return tuple(map(essence, value.options))
             case Cond():
-                return kinds.asks_deepspeed(value)
+                return conditions.is_about_deepspeed(value)
         return value
 
     given = decorator.scope.cells.values() if decorator.scope.parent else ()

@@ -280,8 +280,8 @@ def assignment(m: Machine, node: tree.Assign, is_statement: bool = False) -> Val
 
 def _note_variable(m: Machine, target: tree.Node, value: Value) -> None:
     """Only so that a finding can call a module what the user does."""
-    if isinstance(target, tree.Sequence) and isinstance(value, Seq):
-        for pair in zip(target.items, value.items.values if value.items.exact else (), strict=False):
+    if isinstance(target, tree.Sequence) and isinstance(value, Seq) and value.items.exact:
+        for pair in zip(target.items, value.items.values, strict=False):
             _note_variable(m, *pair)
     elif isinstance(target, (tree.Name, tree.Attribute)):
         variable = len(m.frames), target.id if isinstance(target, tree.Name) else target.name

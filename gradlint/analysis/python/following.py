@@ -10,6 +10,7 @@ from gradlint.analysis.domain.structure import carried, flattened
 from gradlint.analysis.domain.summary import ANYTHING, ON_TENSORS, TRAINS, Does
 from gradlint.analysis.domain.values import (
     Class,
+    Const,
     Func,
     Grad,
     Graph,
@@ -27,6 +28,7 @@ from gradlint.analysis.domain.values import (
 from gradlint.analysis.python.machine import Arguments, Machine
 
 DEEPEST = 30
+MOST_PASSES = 120  # in one history; more would tell nothing new
 SHORT = 6  # statements
 HELPER_STEPS, MODEL_STEPS = 60, 1_000
 RESERVE = 400  # statements for a call that trains, when its caller has none left
@@ -58,10 +60,15 @@ def limit_for(m: Machine, function: Func, args: Arguments) -> int | None:
         and visits.steps > _budget(visits.did | summary(m, function) & ~(Does.LAYERS | Does.FREEZE))
     ):
         return None
-    left = m.limit - m.steps
+    left = m.limit - m.steps if m.history.passes < MOST_PASSES else -1
     if left >= RESERVE:
         return m.limit - left // 4
-    if m.steps < 2 * m.budget and node.later and summary(m, function) & m.cares_about & TRAINS:
+    if (
+        m.steps < 2 * m.budget
+        and m.history.passes < MOST_PASSES
+        and node.later
+        and summary(m, function) & m.cares_about & TRAINS
+    ):
         return m.steps + RESERVE
     if left >= 0:
         return m.limit
@@ -71,9 +78,16 @@ def limit_for(m: Machine, function: Func, args: Arguments) -> int | None:
 
 
 def _is_short(m: Machine, function: Func, args: Arguments) -> bool:
-    """Then following is as quick, and tells more. But a library's many small helpers add up."""
-    later, is_own = function.node.later, function.scope.module.file == m.frames[0].scope.module.file
-    return bool(later and later.outline.size <= SHORT and (m.is_training or is_own or carried(args.values)))
+    """Then following is as quick, and tells more. But a large library's many small helpers add up."""
+    later, file = function.node.later, function.scope.module.file
+    if not later or later.outline.size > SHORT:
+        return False
+    if m.is_training or file == m.frames[0].scope.module.file or carried(args.values):
+        return True
+    has_work = (
+        any(not isinstance(each, Const) for each in args.values) or summary(m, function) & ~Does.UNKNOWN
+    )
+    return bool(has_work) and m.code.is_small(file, later.outline.name)
 
 
 def _budget(does: Does) -> float:
@@ -86,7 +100,7 @@ def _budget(does: Does) -> float:
 def _bears_on_gradients(m: Machine, function: Func, args: Arguments) -> bool:
     does, receiver = _concerns(m, function), function.receiver
     if (
-        does & ~ON_TENSORS
+        does & ~(ON_TENSORS | Does.UNKNOWN)
         or (m.is_training and function.node.name == "__init__")
         or function.node.is_generator
     ):
@@ -120,7 +134,7 @@ def _matters(m: Machine, value: Value, does: Does) -> bool:
             return m.is_training or bool(does & ON_TENSORS) or bool(getattr(value, "cuts", ()))
         case Obj(cls=Class() as cls) | (Class() as cls) if m.is_training:
             return (
-                bool(m.code.summary(cls.file, cls.node.name) & ~ON_TENSORS)
+                bool(m.code.summary(cls.file, cls.node.name) & ~(ON_TENSORS | Does.UNKNOWN))
                 or works_on_tensors
                 or _holds_state(value)
             )

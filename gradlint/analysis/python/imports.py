@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import builtins
+from collections.abc import Sequence
 from pathlib import Path as File
 
 from gradlint.analysis.domain import paths
+from gradlint.analysis.domain.code import TopLevel
 from gradlint.analysis.domain.history import History
 from gradlint.analysis.domain.marks import HandedOver
 from gradlint.analysis.domain.summary import SETS_UP
@@ -44,6 +46,8 @@ def global_name(
         module.sought.add(name)
         if imported := m.code.imported(module.file, name):
             cells[name] = _imported(m, imported, module, site)
+        elif m.sets_up:
+            define(m, module, name)
         else:
             _define_aside(m, module, name)
     return cells.get(name) or (_starred(m, module, name, site) if is_starred else None)
@@ -58,10 +62,12 @@ def load(m: Machine, path: File) -> Namespace:
 
 
 def define(m: Machine, module: Namespace, name: str) -> None:
-    """Run the statements that give the name its value, once, and apart from what holds around the call."""
-    due = [
-        each for each in m.code.needed_for(module.file, name, module.is_script) if each not in module.has_run
-    ]
+    run_once(m, module, m.code.needed_for(module.file, name, module.is_script))
+
+
+def run_once(m: Machine, module: Namespace, statements: Sequence[TopLevel]) -> None:
+    """As on import: apart from what holds around the call."""
+    due = [each for each in statements if each not in module.has_run]
     module.has_run.update(due)
     if not due:
         return

@@ -37,12 +37,12 @@ from gradlint.analysis.domain.values import (
     data,
 )
 from gradlint.core.events import Certainty
-from gradlint.core.facts import Fact
 from gradlint.sources.launch import Zero
 from gradlint.syntax import tree
 
 M = TypeVar("M", bound=Mark)
 STEPS_PER_REHEARSAL = 500
+MOST_MARKS = 200  # that the interpreter keeps on one object; the history has them all
 MARKS = object()
 RESULT = object()
 NO_MARKS = Marks()
@@ -60,9 +60,9 @@ class Arguments:
     def values(self) -> list[Value]:
         return [*self.positional, *self.keywords.values(), *([self.spread] if self.spread else [])]
 
-    def role(self, fact: Fact, role: str) -> Value | None:
-        """The argument that plays a role which the fact names."""
-        for place in fact.roles.get(role, ()):
+    def at(self, places: Iterable[int | str]) -> Value | None:
+        """The argument at the first of these positions and keywords that has one."""
+        for place in places:
             if isinstance(place, int) and place < len(self.positional):
                 return self.positional[place]
             if isinstance(place, str) and place in self.keywords:
@@ -155,6 +155,7 @@ class Machine(ABC):
         self.history = History()
         self.steps, self.limit = 0, budget  # in statements; past the limit, calls give way to their summaries
         self.budget, self.cares_about = budget, cares_about
+        self.sets_up = False  # a script's imports are running
         self.repeats = 1  # how many times over the open loops run their bodies
         self.last_return: tree.Node | None = None
 
@@ -217,6 +218,8 @@ class Machine(ABC):
 
     def mark(self, target: Obj, mark: Mark) -> None:
         earlier = cast(Marks, target.attrs.setdefault(MARKS, NO_MARKS)).marks
+        if len(earlier) > MOST_MARKS:
+            earlier = _thinned(earlier)
         self.state.set(target.attrs, MARKS, Marks((*earlier, mark)))
         self.record(mark, target)
 
@@ -368,3 +371,11 @@ class Libraries(Protocol):
 
     def discarded(self, m: Machine, value: Value, call: tree.Call) -> None:
         """A call is a statement of its own."""
+
+
+def _thinned(marks: tuple[Mark, ...]) -> tuple[Mark, ...]:
+    """The first and the latest of each kind."""
+    by_kind: dict[type, list[Mark]] = {}
+    for mark in marks:
+        by_kind.setdefault(type(mark), []).append(mark)
+    return tuple(dict.fromkeys(mark for alike in by_kind.values() for mark in (*alike[:5], *alike[-20:])))

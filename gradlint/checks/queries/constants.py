@@ -1,9 +1,14 @@
 """Telling a constant that belongs in a loss from a term that has lost its gradient."""
 
-from gradlint.analysis.domain.marks import Differentiation
+from itertools import islice
+
+from gradlint.analysis.domain.marks import BackwardPass, Differentiation, SumReturned
 from gradlint.analysis.domain.values import Node
 from gradlint.checks.queries import graph
+from gradlint.checks.queries.moments import may
 from gradlint.checks.queries.training import Training
+
+MOST_OTHERS = 20
 
 
 def is_meant(t: Training, backward: Differentiation, total: Node, term: Node, cut: Node) -> bool:
@@ -11,11 +16,31 @@ def is_meant(t: Training, backward: Differentiation, total: Node, term: Node, cu
     earlier = (each for each in t.passes if each.site is backward.site and each.time < backward.time)
     if any(cut.inputs and set(cut.inputs) <= set(t.attached(each.loss)) for each in earlier):
         return True  # an earlier step's loss, as in a running baseline
+    if _has_its_gradient_elsewhere(t, total, cut):
+        return True
     is_baseline = total.effect == "subtract" and term is total.inputs[-1] and term.effect != "scale"
     if is_baseline and (this := t.history.round_of(total.time, backward.time)) and this.loop:
         return cut.time < max(this.loop.start, _training_began(t, backward, total))
     is_penalty = all(node.effect not in ("layer", "unknown") for node in graph.behind(cut))
     return cut.time < _training_began(t, backward, total) and (is_baseline or not is_penalty)
+
+
+def _has_its_gradient_elsewhere(t: Training, total: Node, cut: Node) -> bool:
+    """Whether the term is back-propagated by itself, or is whole in a sum like this one."""
+    terms = {each for each in graph.summands(*cut.inputs) if each.is_term} or set(cut.inputs)
+    live = {each for each in graph.summands(total) if each.is_term and not each.cut} - {total}
+    since = min((each.time for each in terms), default=cut.time)
+    passes = islice(t.history.after(BackwardPass, since), MOST_OTHERS)
+    sums = islice(t.history.after(SumReturned, since), MOST_OTHERS)
+    others = [
+        *((each.loss, True) for each in passes if may(each, cut)),
+        *((each.node, False) for each in sums if may(each, cut)),
+    ]
+    for root, is_a_pass in others:
+        summands = set(graph.summands(root))
+        if total not in summands and terms & summands and (is_a_pass or live & summands):
+            return True
+    return False
 
 
 def _training_began(t: Training, backward: Differentiation, total: Node) -> int:

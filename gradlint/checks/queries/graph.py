@@ -15,10 +15,11 @@ def _walk(roots: Iterable[Node | None], passes: Callable[[Node], bool]) -> list[
     found = list(dict.fromkeys(filter(None, roots)))
     seen = set(found)
     for node in found:
-        for earlier in node.inputs if passes(node) else ():
-            if earlier not in seen:
-                seen.add(earlier)
-                found.append(earlier)
+        if passes(node):
+            for earlier in node.inputs:
+                if earlier not in seen:
+                    seen.add(earlier)
+                    found.append(earlier)
     return found
 
 

@@ -56,7 +56,9 @@ def _frozen(t: Training, optimizer: Obj) -> Iterator[tuple[By, Fault]]:
 
 def _outdated(t: Training, setting: Optimizes) -> Iterator[Fault]:
     """What happens to a model between the making of its optimizer and a step."""
-    for parameter in setting.parameters if not setting.is_open else ():
+    if setting.is_open:
+        return
+    for parameter in setting.parameters:
         for mark, module, message in _changes(t, setting, parameter):
             steps = [each for each in t.steps(setting.optimizer) if each.time > mark.time and may(each, mark)]
             later = [each.optimizer for each in t.history.between(Optimizes, mark.time, float("inf"))]
@@ -97,6 +99,6 @@ def _changes(t: Training, setting: Optimizes, held: Param) -> Iterator[tuple[Mar
         layers = filter(t.is_fresh, structure.below(adopted.child) if is_new else ())
         if any(training.is_filtered(held) or not t.on(Trainable, each) for each in layers):
             yield adopted, adopted.child, "added"
-    for thaw, module in t.history.targets(Trainable) if training.is_filtered(held) else ():
-        if thaw.value and since(thaw, module) and t.freeze(module, setting):
+    for thaw, module in t.history.targets(Trainable):
+        if training.is_filtered(held) and thaw.value and since(thaw, module) and t.freeze(module, setting):
             yield thaw, module, "unfrozen"

@@ -20,7 +20,8 @@ def faults(t: Training) -> Iterator[Fault]:
 
 
 def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
-    consumers = t.consumers(backward)
+    if not (consumers := t.consumers(backward)):
+        return
     used = [
         node.source for node in graph.predictions(backward.loss) if node.source and node.effect != "given"
     ]
@@ -31,7 +32,7 @@ def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
     }
     # Where only an input is optimized, as in style transfer, the network is meant to stay as it is.
     trains_layers = any(each.parameters or not each.tensors for one in consumers for each in t.settings(one))
-    for module in dict.fromkeys(used) if consumers else ():
+    for module in dict.fromkeys(used):
         if (
             module not in attached
             or not module.is_module

@@ -6,7 +6,7 @@ Cuts are everywhere in correct code. One counts only if something that is being 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gradlint.analysis.domain import paths
@@ -48,8 +48,12 @@ def _review(t: Training) -> Iterator[Blame]:
     for mark in t.history.every(Differentiation):
         if mark.loss and isinstance(mark, BackwardPass | Returned):
             yield from LossReview(t, mark, mark.loss).faults()
-    for each in {each.site: each for each in t.history.every(SumReturned)}.values():
-        if any(node.cut and node.cut.kind is CutKind.DETACH for node in graph.summands(each.node)):
+    sums = {each.site: each for each in t.history.every(SumReturned)}.values()
+    judged = set(graph.behind(*(each.loss for each in t.passes))) if sums else set()
+    for each in sums:
+        if each.node not in judged and any(
+            node.cut and node.cut.kind is CutKind.DETACH for node in graph.summands(each.node)
+        ):
             says = f"returned from `{each.function}`"
             returned = Returned(each.site, each.path, each.node, says, is_hook=each.function == "forward")
             found = LossReview(t, returned, each.node).faults()
@@ -262,14 +266,21 @@ class LossReview:
         severed = self._severed(cut)
         if self.optimizers and not any(map(self._may_be_optimized, severed)):
             return False  # the loss of a reference model
-        is_scalar = any(_is_term(each) for each in cut.inputs)
+        is_scalar = cut.name == "item" or any(map(_is_term, cut.inputs))
         return is_scalar and any(self.t.may_require_grad(each, self.mark) for each in severed)
 
     def _is_a_loss(self, returned: Returned, total: Node, cut: Node) -> bool:
         """Whether a returned sum is meant to be back-propagated. A metric mixes no number with a graph."""
         if returned.is_hook and returned.is_loss:
             return True
-        if not (cut.cut and cut.cut.kind is CutKind.DETACH and any(map(_is_term, cut.inputs))):
+        called = {each.source for each in self._severed(cut) if each.effect != "given"}
+        if total.effect == "subtract" and called and called.isdisjoint(self.t.sources(total)):
+            return False  # the loss of a reference model
+        if not (
+            cut.cut
+            and cut.cut.kind is CutKind.DETACH
+            and (cut.name == "item" or any(map(_is_term, cut.inputs)))
+        ):
             return False
         effects = {each.effect for each in graph.behind(total)}
         return (
@@ -394,7 +405,8 @@ class LossReview:
             if each.site is not first.site and each.cut != cut
         ]
         steps = [*switch, *others[: 2 - len(switch)], *way, (self.mark.site, self.mark.says)]
-        return cut.kind, fault(message, first.site, paths.weakest(certainty, cut.certainty), *steps, **words)
+        found = fault(message, first.site, paths.weakest(certainty, cut.certainty), *steps, **words)
+        return cut.kind, replace(found, unless=Does.BACKWARD) if isinstance(self.mark, Returned) else found
 
 
 def _is_computed(cut: Node) -> bool:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 
 from gradlint.analysis.domain import paths, structure
-from gradlint.analysis.domain.marks import BackwardPass, Clipped, Engine, Stepped, Unresolved, Zeroed
+from gradlint.analysis.domain.marks import BackwardPass, Clipped, Engine, Exposed, Stepped, Unresolved, Zeroed
 from gradlint.analysis.domain.summary import ANYTHING, Does
-from gradlint.analysis.domain.values import Mark, Obj
-from gradlint.analysis.libraries import kinds
+from gradlint.analysis.domain.values import Func, Mark, Obj
+from gradlint.analysis.libraries import kinds, signs
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.moments import may
 from gradlint.checks.queries.training import Training
@@ -60,12 +60,14 @@ def _is_an_optimizer(t: Training, backward: BackwardPass, step: Stepped) -> bool
         return False
     if kinds.is_optimizer(stepped) or step.by_scaler or t.on(Zeroed, stepped):
         return True
-    others = t.history.between(Stepped, backward.time, step.time)
-    return not any(may(each, step) and each.site is not step.site for each in others) and not any(
-        kinds.is_optimizer(each) or (t.on(Zeroed, each) and not each.is_module)
-        for each in t.optimizers
-        if t.steps(each)
-    )
+    others = [
+        each for each in t.history.between(Stepped, backward.time, step.time) if each.site is not step.site
+    ]
+    if any(may(each, step) for each in others):
+        return False
+    following = t.next_backward(step)
+    later = t.history.between(Stepped, step.time, following.time if following else float("inf"))
+    return not any(kinds.is_optimizer(each.optimizer) or t.on(Zeroed, each.optimizer) for each in later)
 
 
 def may_be_done_unseen(
@@ -89,6 +91,9 @@ def may_be_done_unseen(
             return True
     if not t.has_doubts:
         return False
+    for callback in history.passed_on:
+        if callback.node not in history.visits and _summary(t, callback) & does:
+            return True
     names = {each.name for each in history.between(Unresolved, start, end)}
     if any(not (each.optimizer.type or each.optimizer.cls) for each in history.between(Stepped, start, end)):
         names.add("step")
@@ -109,3 +114,22 @@ def after_clip(t: Training, clip: Clipped) -> list[Stepped]:
         for each in steps
         if may(each, clip) and bears_on(t, each.optimizer, clip) and not _is_a_scheduler(t, each)
     ]
+
+
+def _summary(t: Training, function: Func) -> Does:
+    later = function.node.later
+    return (
+        t.code.summary(function.scope.module.file, later.outline.name)
+        if later
+        else signs.of_words(function.node.words)
+    )
+
+
+def may_be_read_unseen(t: Training, optimizer: Obj, start: float, end: float) -> bool:
+    """Whether unknown code gets a model of the optimizer's within a stretch, and so its gradients."""
+    exposed = (
+        target
+        for mark, target in t.history.targets(Exposed)
+        if start < mark.time < end and type(mark) is Exposed
+    )
+    return t.has_doubts and any(each.is_module and t.holds(optimizer, each) for each in exposed)
