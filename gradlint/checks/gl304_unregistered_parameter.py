@@ -57,7 +57,7 @@ def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
         _hands_out(each, stored.name) for each in using
     ):
         return False
-    users = [signs.of_words(each.words) for each in using]
+    users = [signs.of_words({*each.words} - {"requires_grad"}) for each in using]  # set, not only read
     if isinstance(stored.value, Tensor):
         return not any(does & (Does.FREEZE | Does.OPTIMIZE) for does in users)
     if any(does & TAKES_CARE for does in users):

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradlint.analysis.domain.marks import Collective, Engine, Entered, Unwrapped, Wrapped, WrapperCalled
+from gradlint.analysis.domain.marks import (
+    Collective,
+    Engine,
+    Entered,
+    Exposed,
+    Unwrapped,
+    Wrapped,
+    WrapperCalled,
+)
 from gradlint.analysis.domain.summary import ANYTHING
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
@@ -24,7 +32,7 @@ def ddp_bypassed(t: Training) -> Iterator[Fault]:
 
 
 def _bypassed(t: Training, wrap: Wrapped, module: Obj) -> Iterator[Fault]:
-    is_hidden = any(mark.time > wrap.time for mark in t.on(t.exposure, module))
+    is_hidden = any(mark.time > wrap.time for mark in t.on(Exposed, module))
     if (
         is_hidden
         or t.on(WrapperCalled, module)

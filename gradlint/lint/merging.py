@@ -6,33 +6,40 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from gradlint.core.finding import Finding
-from gradlint.lint.tasks import Claim, FunctionName, Outcome
+from gradlint.lint.tasks import Claim, FunctionName, Outcome, Visit
 
 
 def findings(outcomes: list[Outcome]) -> Iterator[Finding]:
     """A line gets one, the gravest."""
-    seen: dict[FunctionName, int] = {}
-    for name, actions in (each for outcome in outcomes for each in outcome.followed):
-        seen[name] = seen.get(name, 0) | actions
     claims = [claim for outcome in outcomes for claim in outcome.claims]
     yield from (claim.finding for claim in claims if claim.finding.code.startswith("GL0"))
-    claims = [
-        each for each in claims if not (each.finding.code.startswith("GL0") or _is_overruled(each, seen))
-    ]
-    told_by_callers = {
-        place for each in claims if each.alone_in not in seen for place in _places(each.finding)
+    callers = Callers([visit for outcome in outcomes for visit in outcome.visits])
+    claims = [each for each in claims if not (each.finding.code.startswith("GL0") or callers.overrule(each))]
+    told = {
+        place for each in claims if each.alone_in not in callers.followed for place in _places(each.finding)
     }
     by_line: dict[object, list[Claim]] = {}
     for claim in claims:
-        if not (claim.alone_in in seen and told_by_callers & _places(claim.finding)):
+        if claim.alone_in not in callers.followed or told.isdisjoint(_places(claim.finding)):
             by_line.setdefault(claim.finding.span.order[:3], []).append(claim)
     yield from map(_gravest, by_line.values())
 
 
-def _is_overruled(claim: Claim, seen: dict[FunctionName, int]) -> bool:
-    if claim.alone_in is None or claim.alone_in not in seen:
-        return False
-    return claim.yields_to is None or bool(claim.yields_to & seen[claim.alone_in])
+class Callers:
+    """What the outermost units have seen. They know more than a function does alone."""
+
+    def __init__(self, visits: list[Visit]) -> None:
+        self.followed = {function for visit in visits for function in visit.functions}
+        self._seen: dict[FunctionName | None, int] = {}
+        for visit in visits:
+            if visit.unit not in self.followed:
+                for function in visit.functions:
+                    self._seen[function] = self._seen.get(function, 0) | visit.actions
+
+    def overrule(self, claim: Claim) -> bool:
+        if claim.alone_in not in self._seen or (claim.lies_in and claim.lies_in not in self._seen):
+            return False
+        return claim.yields_to is None or bool(claim.yields_to & self._seen[claim.alone_in])
 
 
 def _places(finding: Finding) -> set[object]:

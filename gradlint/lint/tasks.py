@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -37,17 +38,24 @@ class Task:
 class Claim(NamedTuple):
     finding: Finding
     alone_in: FunctionName | None = None  # the function that gave it, with no caller in sight
+    lies_in: FunctionName | None = None  # the function that has its line
     yields_to: int | None = (
-        None  # a caller that follows it decides: always, or if it sees one of these actions
+        None  # a caller that follows both decides: always, or if it sees one of these actions
     )
+
+
+class Visit(NamedTuple):
+    """A unit has followed some functions to their end."""
+
+    unit: FunctionName | None  # None for a top level
+    functions: Sequence[FunctionName]
+    actions: int  # all that the unit saw
 
 
 @dataclass
 class Outcome:
     claims: list[Claim] = field(default_factory=list)
-    followed: list[tuple[FunctionName, int]] = field(
-        default_factory=list
-    )  # from a caller, with the actions seen
+    visits: list[Visit] = field(default_factory=list)
     imports: list[Path] = field(default_factory=list)  # to be judged under the script's launches too
     has_failed: bool = False
     disk_answers: dict[tuple[str, str], str] = field(default_factory=dict)

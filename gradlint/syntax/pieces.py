@@ -49,7 +49,9 @@ def _body(chunk: Chunk, function: Function) -> tree.Block:
     rows = [HOLDER, *chunk.python_rows[first - 1 : last]]
     if header.strip():  # the body starts on the row of the `def`
         rows[1] = " " * len(header) + rows[1][len(header) :]
-    (holder,) = _lowered(Places(chunk, "\n".join(rows), [first, *range(first, last + 1)]), [])
+    (holder,) = _lowered(
+        Places(chunk, "\n".join(rows), [first, *range(first, last + 1)], function=function.name), []
+    )
     assert isinstance(holder, tree.If)
     return holder.then
 

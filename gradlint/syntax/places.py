@@ -17,6 +17,7 @@ class Places:
     text: str  # of the piece
     rows: list[int]  # the chunk's, for each of the piece's
     ends: dict[int, tuple[int, int]] = field(default_factory=dict)  # of the body that is left out at a row
+    function: str = ""  # whose body the piece is
 
     def locate(self, serial: int) -> Span:
         first, column, last, end_column = self._ranges[serial - 1]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path as File
 
-from gradlint.analysis.domain.history import History, Visits
+from gradlint.analysis.domain.history import History
 from gradlint.analysis.domain.summary import ANYTHING, ON_TENSORS, SETS_UP, TRAINS, Does, may_train
 from gradlint.analysis.domain.values import Class, Const, Func, Namespace, Obj, clock
 from gradlint.analysis.driver import lone_functions
@@ -36,9 +36,7 @@ class Judge:
     concerns: Callable[[Unit], Does]
     review: Callable[[History, Unit], None]
     failures: list[Exception] = field(default_factory=list)
-    followed: dict[tree.FunctionDef, Visits] = field(
-        default_factory=dict
-    )  # to their end; with what the unit did
+    followed: set[tree.FunctionDef] = field(default_factory=set)  # by a caller, to their end
 
     def judge(self, as_script: bool) -> None:
         m, source = self.m, self.index.source(self.file)
@@ -143,10 +141,9 @@ class Judge:
     def _review(self, unit: Unit) -> None:
         history = self.m.history
         self.review(history, unit)
-        did = signs.union(kind.does for kind in history.kinds(0))
-        for function, visits in history.visits.items():
-            if not visits.is_cut_short:
-                self.followed.setdefault(function, visits).did |= did
+        self.followed.update(
+            function for function, visits in history.visits.items() if not visits.is_cut_short
+        )
         history.visits = {}
 
     def _cares(self, unit: Unit) -> Does:

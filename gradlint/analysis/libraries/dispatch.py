@@ -108,7 +108,7 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
         (fact and fact.meaning == "step" and all(map(_is_number, args.values)))
         or unknown_calls.is_harmless(receiver.type)
     )
-    if is_exposing:
+    if is_exposing and not name.startswith("["):  # calling one item of a result leaves the others alone
         exposure.expose(m, [receiver], args.site)
     return unknown_calls.opaque(
         m, args, receiver, None if receiver.node else receiver.part(name), is_exposing

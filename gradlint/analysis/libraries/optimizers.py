@@ -150,6 +150,7 @@ def _step(m: Machine, call: LibraryCall) -> Value | None:
     elif given:
         stepped = [each for each in options(given[0]) if isinstance(each, Obj)]
         if not (_is_scaler(receiver) or any(map(kinds.is_optimizer, stepped))):
+            _presume_step(m, Stepped(call.site, m.path_given(receiver), receiver))
             if len(given) == 1:
                 for each in stepped:
                     _presume_step(m, Stepped(call.site, m.path, each, by_scaler=True))
@@ -159,7 +160,7 @@ def _step(m: Machine, call: LibraryCall) -> Value | None:
             m.record(Stepped(call.site, m.path, each, by_scaler=DISABLED not in receiver.attrs))
         return data()
     if receiver.source is Source.BUILT and not (
-        kinds.is_optimizer(receiver) or receiver.is_module or receiver.cls
+        receiver.parent or kinds.is_optimizer(receiver) or receiver.is_module or receiver.cls
     ):
         return data()
     _note_use(m, receiver)
@@ -168,7 +169,7 @@ def _step(m: Machine, call: LibraryCall) -> Value | None:
 
 
 def _presume_step(m: Machine, step: Stepped) -> None:
-    """What is given to a `step` is an optimizer if it is also cleared, before or after."""
+    """What has a `step` with arguments, or is given to one, is an optimizer if it is also cleared."""
     if m.marks(step.optimizer, Zeroed):
         m.record(step)
     else:

@@ -86,7 +86,7 @@ class LibrarySemantics:
                 return dispatch.method(m, holder, callee.label, args)
             case Obj() if callee.is_module or callee.type:
                 return modules.call(m, callee, args)
-            case Obj() if structure.HOLDS in callee.attrs:
+            case Obj() if structure.HOLDS in callee.attrs and not args.values:  # else it is a model's wrapper
                 exposure.expose(m, [callee], args.site)
         return unknown_calls.opaque(m, args, callee=callee if isinstance(callee, Obj) else unknown())
 

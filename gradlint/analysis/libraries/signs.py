@@ -52,6 +52,7 @@ BY_WORD = {
     f"_grad{outline.SET}": Does.ZERO,
     "retain_grad": Does.READ_GRAD,
     "requires_grad": Does.FREEZE,
+    f"requires_grad{outline.SET}": Does.FREEZE,
     "loss": Does.LOSS | Does.REDUCE,
     "forward": Does.FORWARD,
     "compute_loss_func": Does.FORWARD,

@@ -283,6 +283,8 @@ class LossReview:
         ):
             return False
         effects = {each.effect for each in graph.behind(total)}
+        if cut.name == "detach" and not called:  # it may be made of a teacher's output
+            return any(each.effect == "loss" for each in graph.summands(*cut.inputs))
         return (
             returned.is_hook
             or "loss" in effects
