@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gradlint.analysis.domain.marks import BackwardPass, Stepped, Zeroed
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Mark, Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import updates
@@ -18,6 +19,10 @@ from gradlint.checks.registry import check
 def missing_zero_grad(t: Training) -> Iterator[Fault]:
     for backward, step in t.once(updates.by_hand):
         yield from _never_cleared(t, backward, step)
+        if not t.history.round_of(step.time) and _is_never_cleared_by_its_class(t, step.optimizer):
+            yield replace(
+                fault("method", step.site, SOMETIMES, (backward.site, backward.says)), unless=ANYTHING
+            )
 
 
 def _never_cleared(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[Fault]:
@@ -51,6 +56,14 @@ def _never_cleared(t: Training, backward: BackwardPass, step: Stepped) -> Iterat
         ):
             yield fault("missing", step.site, SOMETIMES, (each.site, each.says))
             return
+
+
+def _is_never_cleared_by_its_class(t: Training, optimizer: Obj) -> bool:
+    """A method that makes one step is called again and again."""
+    is_cleared = t.history.every(Zeroed) or updates.may_be_done_unseen(
+        t, Does.ZERO, optimizer, 0, float("inf")
+    )
+    return not is_cleared and updates.is_left_by_its_class(t, optimizer, Does.ZERO)
 
 
 def _may_clear(t: Training, zero: Zeroed, optimizer: Obj) -> bool:

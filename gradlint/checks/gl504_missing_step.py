@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import (
@@ -40,11 +41,15 @@ def missing_step(t: Training) -> Iterator[Fault]:
             ):
                 made = t.settings(optimizer)[:1]
                 way = (backward.site, backward.says), (zero.site, zero.says)
-                is_sure = (this and this.repeats) or t.is_whole_program or _is_kept_by_its_class(t, optimizer)
+                is_sure = (
+                    (this and this.repeats)
+                    or t.is_whole_program
+                    or updates.is_left_by_its_class(t, optimizer, Does.STEP)
+                )
                 found = fault(
                     "missing", made[0].site if made else zero.site, SOMETIMES if is_sure else UNSETTLED, *way
                 )
-                yield found
+                yield found if this else replace(found, unless=ANYTHING)
                 break
 
 
@@ -81,7 +86,7 @@ def _is_wasted(t: Training, optimizer: Obj, zero: Zeroed, backward: BackwardPass
     def counts(mark: Mark) -> bool:
         return may(mark, backward) and (must(mark, zero, backward) or not must(zero, backward))
 
-    if this and updates.may_be_read_unseen(t, optimizer, backward.time, this.end):
+    if this and not is_only_measured and updates.may_be_read_unseen(t, optimizer, backward.time, this.end):
         return False
     is_taken_over = any(each.may_do is ANYTHING for each in t.on(HandedOver, optimizer))
     return not (
@@ -104,13 +109,3 @@ def _may_stand_in(t: Training, stepped: Obj, idle: Obj, trained: list[Obj]) -> b
     return any(step.by_scaler for step in t.steps(stepped)) or (
         t.has_doubts and not {idle, *trained}.isdisjoint(flattened([made_of]))
     )
-
-
-def _is_kept_by_its_class(t: Training, optimizer: Obj) -> bool:
-    """Whether it is an attribute of an object none of whose methods steps anything."""
-    holder = t.history.instance
-    if not (
-        holder and holder.cls and optimizer in flattened([*holder.attrs.values(), *holder.parts.values()])
-    ):
-        return False
-    return Does.STEP not in t.code.summary(holder.cls.file, holder.cls.node.name)

@@ -9,7 +9,7 @@ from pathlib import Path
 from gradlint import checks
 from gradlint.analysis.domain.history import History
 from gradlint.analysis.domain.marks import BackwardPass, By, Trainable
-from gradlint.analysis.domain.summary import ANYTHING
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.driver.index import Index, Unit
 from gradlint.analysis.driver.units import key_of
 from gradlint.analysis.libraries import signs
@@ -38,10 +38,11 @@ class Claims:
         elif history.instance:  # a method's history starts with the constructor's
             faults = [each for each in faults if each not in self._in_constructors]
         self._found += [(each, name) for each in faults]
-        visited = history.visits.items()
-        if functions := [(str(v.file), key_of(node)) for node, v in visited if not v.is_cut_short]:
-            actions = signs.union(kind.does for kind in history.kinds(0))
-            self._outcome.visits.append(Visit(name, functions, int(actions)))
+        # A loop is cleared and stepped from within. The rest may happen anywhere in the unit.
+        around = signs.union(kind.does for kind in history.kinds(0)) & ~(Does.ZERO | Does.STEP)
+        visited = [(node, each) for node, each in history.visits.items() if not each.is_cut_short]
+        if functions := [((str(each.file), key_of(node)), int(each.did | around)) for node, each in visited]:
+            self._outcome.visits.append(Visit(name, functions))
         if self._is_program:
             self._note_for_the_tracer(history, faults)
 

@@ -29,12 +29,12 @@ class Callers:
     """What the outermost units have seen. They know more than a function does alone."""
 
     def __init__(self, visits: list[Visit]) -> None:
-        self.followed = {function for visit in visits for function in visit.functions}
+        self.followed = {function for visit in visits for function, _ in visit.functions}
         self._seen: dict[FunctionName | None, int] = {}
         for visit in visits:
             if visit.unit not in self.followed:
-                for function in visit.functions:
-                    self._seen[function] = self._seen.get(function, 0) | visit.actions
+                for function, actions in visit.functions:
+                    self._seen[function] = self._seen.get(function, 0) | actions
 
     def overrule(self, claim: Claim) -> bool:
         if claim.alone_in not in self._seen or (claim.lies_in and claim.lies_in not in self._seen):

@@ -48,8 +48,7 @@ class Visit(NamedTuple):
     """A unit has followed some functions to their end."""
 
     unit: FunctionName | None  # None for a top level
-    functions: Sequence[FunctionName]
-    actions: int  # all that the unit saw
+    functions: Sequence[tuple[FunctionName, int]]  # each with the actions that count for it
 
 
 @dataclass

@@ -154,7 +154,8 @@ def store(m: Machine, holder: Value, index: Value, value: Value, site: tree.Node
                 values[key] = value
                 m.state.set(holder.cells, REST, items(values, exact=True))
             else:
-                m.state.set(holder.cells, REST, items(map(picked, [*values, value]), exact=False))
+                values.insert(0 if key == 0 else len(values), value)
+                m.state.set(holder.cells, REST, items(map(picked, values), exact=False))
         case Obj() if contents := structure.contents(holder):
             store(m, contents, index, value, site)
         case Obj() if isinstance(key, str):

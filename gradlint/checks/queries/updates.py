@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from gradlint.analysis.domain import paths, structure
 from gradlint.analysis.domain.marks import BackwardPass, Clipped, Engine, Exposed, Stepped, Unresolved, Zeroed
 from gradlint.analysis.domain.summary import ANYTHING, Does
-from gradlint.analysis.domain.values import Func, Mark, Obj
+from gradlint.analysis.domain.values import Func, Mark, Obj, options
 from gradlint.analysis.libraries import kinds, signs
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.moments import may
@@ -60,6 +60,8 @@ def _is_an_optimizer(t: Training, backward: BackwardPass, step: Stepped) -> bool
         return False
     if kinds.is_optimizer(stepped) or step.by_scaler or t.on(Zeroed, stepped):
         return True
+    if any(not parameter.picked for each in t.settings(stepped) for parameter in each.parameters):
+        return True  # it was made of a list of parameters
     others = [
         each for each in t.history.between(Stepped, backward.time, step.time) if each.site is not step.site
     ]
@@ -133,3 +135,19 @@ def may_be_read_unseen(t: Training, optimizer: Obj, start: float, end: float) ->
         if start < mark.time < end and type(mark) is Exposed
     )
     return t.has_doubts and any(each.is_module and t.holds(optimizer, each) for each in exposed)
+
+
+def is_left_by_its_class(t: Training, optimizer: Obj, does: Does) -> bool:
+    """Whether the unit is a method of the object that has the optimizer, and no method does this to it."""
+    holder = t.history.instance
+    if not (holder and holder.cls) or (holder.cls.is_foreign and holder.type != "torch.nn.Module"):
+        return False
+    names = {
+        name for name, value in (*holder.attrs.items(), *holder.parts.items()) if optimizer in options(value)
+    }
+    methods = (
+        f for each in (holder.cls, *holder.cls.ancestors) for f in each.cells.values() if isinstance(f, Func)
+    )
+    # Clearing a model clears the optimizer's gradients too.
+    users = (each for each in methods if does is Does.ZERO or not names.isdisjoint(each.node.words))
+    return bool(names) and not any(_summary(t, each) & does for each in users)
