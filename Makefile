@@ -4,7 +4,7 @@ export PATH := $(BIN):$(PATH)
 # Compiling all that pip installs takes minutes, so only what is imported is compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-adapters lint picture
+.PHONY: demo test test-linter test-adapters lint picture
 
 # Both commands find a fault, so each must exit with status 1.
 demo: .venv/ready
@@ -13,6 +13,11 @@ demo: .venv/ready
 
 test: .venv/ready
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+# The quick lane. It leaves out the tests that generate programs by the thousand.
+test-linter: .venv-linter/ready
+	.venv-linter/bin/python -m pytest -n 2 tests/lint \
+		--ignore tests/lint/test_by_difference.py --ignore tests/lint/test_properties.py
 
 # The facts about adapters, torchvision and transformers 4, which need an environment of their own.
 test-adapters: .venv-adapters/ready
@@ -32,6 +37,11 @@ picture: .venv/ready
 .venv/ready: pyproject.toml requirements-test.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -r requirements-test.txt -e ".[live]"
+	touch $@
+
+.venv-linter/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-linter
+	.venv-linter/bin/pip install --quiet hypothesis psutil pytest pytest-xdist ruff -e .
 	touch $@
 
 .venv-adapters/ready: requirements-adapters.txt

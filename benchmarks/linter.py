@@ -6,6 +6,7 @@ BIN holds `torchfix` and `torch-preflight`; each DIR is a checkout of that proje
 """
 
 import argparse
+import ast
 import json
 import os
 import shutil
@@ -14,18 +15,22 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from textwrap import indent
 from typing import NamedTuple
 
 GRADLINT = [sys.executable, "-m", "gradlint", "--exit-zero"]
 COLD = [*GRADLINT, "--cache-dir", "cold"]  # it is removed before each run, so writing it counts
+ONE_CORE = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
 BARE_PARSE = [
     *(sys.executable, "-c"),
     "import gc, libcst, pathlib; gc.disable()\n"
     "for path in pathlib.Path().rglob('*.py'): libcst.parse_module(path.read_bytes())",
 ]
 EDITED_FILES = 20
+MOST_IMPORTED = "trl/trainer/utils.py"
 SETUP = "import torch\nmodel = torch.nn.Linear(2, 2)\nopt = torch.optim.SGD(model.parameters(), lr=0.1)\n"
 STEP = """\
 loss = model(torch.ones(2)).sum()
@@ -52,7 +57,7 @@ def measure(command, folder):
     process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode not in ((0,) if command[0] == sys.executable else (0, 1)):
+    if process.returncode not in ((0,) if sys.executable in command else (0, 1)):
         sys.exit(f"{command} ended with status {process.returncode}")
     return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
@@ -76,20 +81,38 @@ def python_files(source, folder):
 def trl(options, folder):
     python_files(options.trl, folder)
     measure(GRADLINT, folder)
-    runs = [([options.peers / "torchfix", "."], folder), (COLD, folder), (GRADLINT, folder)]
-    peer, cold, warm = in_turns(runs, options.rounds)
+    commands = [options.peers / "torchfix", "."], COLD, [*ONE_CORE, *COLD], GRADLINT
+    peer, cold, alone, warm = in_turns([(each, folder) for each in commands], options.rounds)
     print(f"trl: TorchFix {peer}")
     print(f"  cold: {cold}; {peer.cpu / cold.cpu:.1f} times less CPU")
+    print(f"  on one core: {alone}; all cores are {alone.wall / cold.wall:.2f} times faster")
     print(f"  nothing changed: {warm}; {peer.wall / warm.wall:.0f} times faster")
     by_size = sorted(folder.rglob("*.py"), key=lambda path: (path.stat().st_size, path))
     spread = [by_size[n * (len(by_size) - 1) // (EDITED_FILES - 1)] for n in range(EDITED_FILES)]
-    times = {}
-    for path in {*spread, folder / "trl/trainer/grpo_trainer.py", folder / "trl/trainer/utils.py"}:
-        path.write_bytes(path.read_bytes() + b"\nedited = True\n")
-        times[path.relative_to(folder)] = measure([*GRADLINT, "--force-exclude", path], folder).wall
+    median = statistics.median(hook(folder, path, lambda text: text + "\nedited = True\n") for path in spread)
+    print(
+        f"  one of {len(spread)} files edited: median {median:.2f} s; {peer.wall / median:.0f} times faster"
+    )
+    edits = {"a line added": lambda text: text + "\nedited = True\n"}
+    for function in ast.parse((folder / MOST_IMPORTED).read_text()).body:
+        if isinstance(function, ast.FunctionDef):
+            edits[function.name] = partial(with_a_statement_in, function.name)
+    times = {name: hook(folder, folder / MOST_IMPORTED, edit) for name, edit in edits.items()}
     median, worst = statistics.median(times.values()), max(times, key=times.get)
-    print(f"  one of {len(times)} files edited: median {median:.2f} s; {peer.wall / median:.0f} times faster")
+    print(f"  {len(times)} edits of utils.py: median {median:.2f} s; {peer.wall / median:.0f} times faster")
     print(f"    worst, {worst}: {times[worst]:.2f} s; {peer.wall / times[worst]:.0f} times faster")
+
+
+def hook(folder, path, edit):
+    path.write_text(edit(path.read_text()))
+    return measure([*GRADLINT, "--force-exclude", path], folder).wall
+
+
+def with_a_statement_in(name, text):
+    function = next(each for each in ast.parse(text).body if getattr(each, "name", None) == name)
+    lines = text.splitlines(keepends=True)
+    lines.insert(function.body[-1].lineno - 1, "    edited = True\n")
+    return "".join(lines)
 
 
 def nanogpt(options, folder):
@@ -126,15 +149,23 @@ def many_cells(count):
     return {"train.ipynb": json.dumps({"cells": [{"cell_type": "code", "source": each} for each in sources]})}
 
 
+def large_script(kilobytes):
+    loop = "for batch in loader:\n" + indent(STEP, "    ")
+    function = "def train{n}(loader):\n" + indent(SETUP + loop, "    ")
+    count = kilobytes * 1000 // len(function.format(n=10_000))
+    return {"train.py": "".join(function.format(n=n) for n in range(10_000, 10_000 + count))}
+
+
 def scaling(options, folder):
-    for make in (many_files, long_function, many_cells):
-        for count in (100, 1000):
-            (project := folder / f"{make.__name__}{count}").mkdir()
+    for make, size in ((many_files, 100), (long_function, 100), (many_cells, 100), (large_script, 500)):
+        projects = {count: folder / f"{make.__name__}{count}" for count in (size, 10 * size)}
+        for count, project in projects.items():
+            project.mkdir()
             for name, text in make(count).items():
                 (project / name).write_text(text)
-        small, large = in_turns([(COLD, folder / f"{make.__name__}{n}") for n in (100, 1000)], options.rounds)
+        small, large = in_turns([(COLD, each) for each in projects.values()], options.rounds)
         ratios = ", ".join(f"{b / a:.1f}" for a, b in zip(small, large, strict=True))
-        print(f"{make.__name__}, 100: {small}; 1,000: {large}; ratios {ratios}")
+        print(f"{make.__name__}, {size}: {small}; ten times that: {large}; ratios {ratios}")
 
 
 def main():

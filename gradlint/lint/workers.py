@@ -9,13 +9,12 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from itertools import count
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from gradlint.core.survey import Progress
@@ -32,6 +31,7 @@ MOST_MEMORY = 6 << 30  # for nesting that the text does not show, such as inside
 
 class Worker:
     def __init__(self) -> None:
+        self.lock = threading.Lock()  # it serves one run at a time
         self._start()
 
     def _start(self) -> None:
@@ -88,24 +88,27 @@ class Pool:
     def perform(self, setting: Setting, tasks: list[Task], progress: Progress) -> list[Outcome]:
         """The largest go first, so that the workers end together."""
         sizes = [sum(len(chunk.python) for chunk in task.chunks or ()) for task in tasks]
-        self._hire(1 + sum(sizes) // TEXT_PER_WORKER)
-        waiting = deque(sorted(range(len(tasks)), key=lambda number: -sizes[number]))
-        outcomes: dict[int, Outcome] = {}
+        waiting = iter(sorted(range(len(tasks)), key=lambda number: -sizes[number]))
+        finished: SimpleQueue[tuple[int, Outcome] | Exception] = SimpleQueue()
         lethal: dict[Path, str] = {}
-        done = count(1)
 
         def feed(worker: Worker) -> None:
-            with suppress(IndexError):
-                while True:
-                    number = waiting.popleft()
-                    outcomes[number] = worker.perform(setting, tasks[number], lethal)
-                    progress("judging", next(done), len(tasks))
-
-        with ThreadPoolExecutor(len(self._workers)) as threads:
             try:
-                list(threads.map(feed, self._workers))
-            finally:
-                waiting.clear()
+                with worker.lock:
+                    for number in waiting:
+                        finished.put((number, worker.perform(setting, tasks[number], lethal)))
+            except Exception as error:
+                finished.put(error)
+
+        self._hire(1 + sum(sizes) // TEXT_PER_WORKER)
+        for worker in self._workers:  # an executor's threads would finish the run after Ctrl-C
+            threading.Thread(target=feed, args=[worker], daemon=True).start()
+        outcomes: dict[int, Outcome] = {}
+        while len(outcomes) < len(tasks):
+            if isinstance(answer := finished.get(), Exception):
+                raise answer
+            outcomes.update([answer])
+            progress("judging", len(outcomes), len(tasks))
         return [outcomes[number] for number in range(len(tasks))]
 
     def _hire(self, wanted: int) -> None:

@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import pytest
@@ -52,12 +53,14 @@ def test_colour_only_in_a_terminal_and_not_with_no_color(tmp_path):
 def test_a_long_run_shows_progress_and_ctrl_c_ends_it_quietly(tmp_path):
     def interrupt(process, text):
         if "[" in text and not sent:
-            sent.append(os.killpg(process.pid, signal.SIGINT))
+            os.killpg(process.pid, signal.SIGINT)
+            sent.append(time.monotonic())
 
     sent = []
     write(tmp_path, {f"m{n}.py": NO_ZERO_GRAD * 100 for n in range(300)})
     status, text = in_a_terminal(tmp_path, interrupt)
     assert (status, "/300" in text) == (130, True)
+    assert time.monotonic() - sent[0] < 15
     assert "\n" not in text
     assert text.endswith(" \r")
 

@@ -1,1 +1,1 @@
-"""x"""
+"""What the interpreter computes with: values, state, paths, summaries and histories."""
