@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gradlint.analysis.domain.marks import Returned
 from gradlint.analysis.domain.structure import carried, flattened
-from gradlint.analysis.domain.values import Class, Const, Func, Obj, Source, Tensor, Value
+from gradlint.analysis.domain.values import Class, Const, Func, Obj, RanEarly, Source, Tensor, Value
 from gradlint.analysis.libraries import frameworks, generation, hooks, tensors
 from gradlint.analysis.python import calls, generators
 from gradlint.analysis.python.machine import Arguments, Machine
@@ -43,6 +43,8 @@ def run(m: Machine, function: Func, holder: Obj | None) -> None:
         _note_result(
             m, node, holder, m.call(replace(function, receiver=receiver), Arguments(node, spread=Obj()))
         )
+    if node.is_generator and m.history.passes:  # its reader may clear or step between its turns
+        m.history.ran_early = max(m.history.ran_early, RanEarly.ACTIONS)
 
 
 def _note_result(m: Machine, function: tree.FunctionDef, holder: Obj | None, result: Value) -> None:
