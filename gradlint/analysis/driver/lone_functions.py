@@ -43,8 +43,9 @@ def run(m: Machine, function: Func, holder: Obj | None) -> None:
         _note_result(
             m, node, holder, m.call(replace(function, receiver=receiver), Arguments(node, spread=Obj()))
         )
-    if node.is_generator and m.history.passes:  # its reader may clear or step between its turns
-        m.history.ran_early = max(m.history.ran_early, RanEarly.ACTIONS)
+    if node.is_generator and m.history.passes:  # its reader may clear, step or switch between its turns
+        early = RanEarly.ANYTHING if generators.depends_on_time(node) else RanEarly.ACTIONS
+        m.history.ran_early = max(m.history.ran_early, early)
 
 
 def _note_result(m: Machine, function: tree.FunctionDef, holder: Obj | None, result: Value) -> None:
