@@ -89,11 +89,11 @@ def trl(options, folder):
     print(f"  nothing changed: {warm}; {peer.wall / warm.wall:.0f} times faster")
     by_size = sorted(folder.rglob("*.py"), key=lambda path: (path.stat().st_size, path))
     spread = [by_size[n * (len(by_size) - 1) // (EDITED_FILES - 1)] for n in range(EDITED_FILES)]
-    median = statistics.median(hook(folder, path, lambda text: text + "\nedited = True\n") for path in spread)
+    median = statistics.median(hook(folder, path, with_a_last_line) for path in spread)
     print(
         f"  one of {len(spread)} files edited: median {median:.2f} s; {peer.wall / median:.0f} times faster"
     )
-    edits = {"a line added": lambda text: text + "\nedited = True\n"}
+    edits = {"a line added": with_a_last_line}
     for function in ast.parse((folder / MOST_IMPORTED).read_text()).body:
         if isinstance(function, ast.FunctionDef):
             edits[function.name] = partial(with_a_statement_in, function.name)
@@ -106,6 +106,10 @@ def trl(options, folder):
 def hook(folder, path, edit):
     path.write_text(edit(path.read_text()))
     return measure([*GRADLINT, "--force-exclude", path], folder).wall
+
+
+def with_a_last_line(text):
+    return text + "\nedited = True\n"
 
 
 def with_a_statement_in(name, text):
