@@ -24,7 +24,10 @@ def run(m: Machine, node: tree.Import) -> None:
     if node.name == "*":
         importer.starred.append(_module(m, node.module, node.level, importer))
     elif node.name:
-        m.bind(node.alias or node.name, _imported(m, (node.module, node.level, node.name), importer, node))
+        bound = node.alias or node.name
+        can_wait = m.frame.scope is importer.scope and m.code.imported(importer.file, bound)
+        if not can_wait:  # else `global_name` finds it when it is first read
+            m.bind(bound, _imported(m, (node.module, node.level, node.name), importer, node))
     else:
         name = node.module if node.alias else node.module.partition(".")[0]
         m.bind(node.alias or name, _module(m, name, 0, importer))
