@@ -137,17 +137,21 @@ def for_call(qualified: str) -> Fact | None:
     """The first fact, in file order, about a function, class or `Class.method`."""
     close = (
         fact
-        for start, end, fact in _patterns(qualified.partition(".")[0])
-        if qualified.endswith(end) and qualified.startswith(start)
+        for start, end, fact in _patterns(qualified[-1:])
+        if qualified.startswith(start) and qualified.endswith(end)
     )
     return next((fact for fact in close if fact.covers(qualified)), None)
 
 
 @cached
-def _patterns(package: str) -> list[tuple[str, str, Fact]]:
-    """The plain ends of those that may start with this name."""
-    every_one = ((*_plain_ends(pattern), fact) for fact in _newest() for pattern in fact.calls)
-    return [each for each in every_one if f"{package}.".startswith(each[0][: len(package) + 1])]
+def _patterns(letter: str) -> list[tuple[str, str, Fact]]:
+    """The plain ends of those that may end in this letter."""
+    return [each for each in _ends() if each[1][-1:] in (letter, "")]
+
+
+@cached
+def _ends() -> list[tuple[str, str, Fact]]:
+    return [(*_plain_ends(pattern), fact) for fact in _newest() for pattern in fact.calls]
 
 
 @cached

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 STACK_BYTES = 255 << 20  # the most that Windows allows
+ROOM_FOR_FRAMES = 1 << 17  # in words
 RECURSION_LIMIT = 100_000  # each level of nesting costs several frames
 
 
@@ -23,6 +24,9 @@ def on_a_deep_stack(work: Callable[[], T]) -> T:
         except BaseException as error:
             outcome.put(error)
 
+    # CPython maps and unmaps a small block of frames each time that a call crosses a block's end.
+    # A frame this large gets a block with as much room again, which all the calls inside it then use.
+    run.__code__ = run.__code__.replace(co_stacksize=ROOM_FOR_FRAMES)
     limit, usual = sys.getrecursionlimit(), threading.stack_size()
     sys.setrecursionlimit(max(limit, RECURSION_LIMIT))
     threading.stack_size(STACK_BYTES)

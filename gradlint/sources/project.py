@@ -18,7 +18,7 @@ class Project:
         self.settings, self.root = settings, settings.root
         self.disk = Disk(overlay or {})
         self.written = WrittenFiles(self.disk)
-        self._modules: dict[tuple[str, int, Path, Path | None], Path | None] = {}
+        self._modules: dict[tuple[object, ...], Path | None] = {}
 
     @cached_property
     def files(self) -> list[Path]:
@@ -48,11 +48,13 @@ class Project:
     def folders_above(self, file: Path) -> list[Path]:
         """Where a path or an import in this file may start: its folder, and those up to the root."""
         file = self.written.place(file)
-        return [file.parent, *(above for above in file.parents[1:] if above.is_relative_to(self.root))]
+        inside = len(file.parts) - len(self.root.parts) if file.is_relative_to(self.root) else 0
+        return list(file.parents[: max(inside, 1)])
 
     def find_module(self, name: str, level: int, importer: Path, script: Path | None = None) -> Path | None:
         """The file, or the folder of a namespace package, that an import names."""
-        key = name, level, importer, script
+        place = importer if self.written.chunks else os.path.dirname(importer)  # siblings see the same
+        key = name, level, place, script if self.written.chunks else script and os.path.dirname(script)
         if key not in self._modules:
             self._modules[key] = self._find_module(name, level, importer, script)
         return self._modules[key]
@@ -63,6 +65,9 @@ class Project:
         else:
             beside_script = [self.written.place(script).parent] if script else []
             starts = [*beside_script, *self.folders_above(importer), self.root / "src"]
+        if name and not self.written.chunks:  # most names are a library's, and fail on their first part
+            first = name.partition(".")[0]
+            starts = [each for each in starts if self._has_module(os.path.join(each, first))]
         places = [start.joinpath(*name.split(".")) for start in starts]
         files = (file for place in places for file in (place / "__init__.py", Path(f"{place}.py")))
         seen_from = importer if importer in self.written.chunks else script or importer
@@ -70,6 +75,9 @@ class Project:
             place for place in places if self.disk.is_folder(place) or self.written.holds(place, seen_from)
         )
         return self._first_file(files, seen_from) or next(folders, None)
+
+    def _has_module(self, stem: str) -> bool:
+        return self.disk.is_folder(stem) or self.disk.is_file(f"{stem}.py") or bool(self.disk.overlay)
 
     def find_file(self, name: str, mentioned_in: Path, folder: str = "") -> Path | None:
         """The file that a relative path means, from any folder that the program may be started in."""

@@ -19,6 +19,7 @@ OPERATIONS = {"Add": "add", "Subtract": "sub", "Multiply": "mul", "Divide": "div
 OPERATIONS |= {"FloorDivide": "floor_divide", "Modulo": "remainder"}
 COMPARISONS = {"Is": "is", "Equal": "==", "In": "in"}
 NEGATED_COMPARISONS = {"IsNot": "is", "NotEqual": "==", "NotIn": "in"}
+CLAUSES = (cst.Else, cst.Finally, cst.ExceptHandler, cst.ExceptStarHandler)
 SUBJECT = "the subject"  # of a `match`; no variable can have this name
 
 
@@ -57,25 +58,26 @@ class Lowering:
         """The statements of a module, a suite, or a clause that holds one."""
         if suite is None:
             return []
-        if isinstance(suite, cst.Else | cst.Finally | cst.ExceptHandler | cst.ExceptStarHandler):
+        if type(suite) in CLAUSES:
             return self.block(suite.body)
         lowered: t.Block = []
         for statement in suite.body:
-            if isinstance(statement, cst.SimpleStatementLine):
+            kind = type(statement)  # `isinstance` is slow on libcst's abstract classes
+            if kind is cst.SimpleStatementLine:
                 lowered += self.block(statement)
-            elif isinstance(statement, cst.Import | cst.ImportFrom):
+            elif kind in (cst.Import, cst.ImportFrom):
                 lowered += self.imports(statement)
-            elif isinstance(statement, cst.Match):
+            elif kind is cst.Match:
                 lowered += self.match(statement)
-            elif isinstance(statement, cst.Expr):
-                is_docstring = isinstance(statement.value, cst.SimpleString)
+            elif kind is cst.Expr:
+                is_docstring = type(statement.value) is cst.SimpleString
                 lowered.append(
                     self.made(statement.value, t.Opaque([])) if is_docstring else self.one(statement.value)
                 )
-            elif isinstance(statement, cst.For | cst.While) and statement.orelse:
+            elif kind in (cst.For, cst.While) and statement.orelse:
                 loop = self.one(statement)
                 breaks = sum(getattr(each, "kind", "") == "break" for each in t.descend(loop))
-                may_break = breaks > isinstance(statement, cst.While)  # whose own test is one
+                may_break = breaks > (kind is cst.While)  # whose own test is one
                 unbroken = self.made(statement, t.Opaque([]) if may_break else t.Literal(True))
                 lowered += [loop, self.made(statement, t.If(unbroken, self.block(statement.orelse), []))]
             else:

@@ -10,9 +10,10 @@ from gradlint.sources.lines import STRING
 DEEPEST = 10_000  # Python accepts 200 brackets, and a few thousand operators in a chain
 TOO_DEEP = f"it is nested more than {DEEPEST:,} levels deep"
 STATEMENT = re.compile(r"\n[ \t]*(?:def|class|return|import|with|raise|assert) ")
+NESTING_WORDS = ("if", "else", "for", "and", "or", "not", "lambda", "await")
 TOKEN = re.compile(
     r"(?P<comment>#[^\n]*|\\\n)|(?P<opens>[(\[{])|(?P<closes>[)\]}])|(?P<ends>[,;\n])"
-    r"|(?P<nests>[-+*/%@&|^~.]+|<<|>>|\b(?:if|else|for|and|or|not|lambda|await)\b)"
+    rf"|(?P<nests>[-+*/%@&|^~.]+|<<|>>|\b(?:{'|'.join(NESTING_WORDS)})\b)"
     "|" + "|".join(STRING.replace("Q", quote) for quote in "\"'"),
     re.DOTALL,
 )
@@ -24,10 +25,15 @@ def too_deep_at(text: str) -> int | None:
     found = _long_elif_chain(text) if text.count("elif") > DEEPEST else None
     start = 0
     for end in (*(each.start() for each in STATEMENT.finditer(text)), len(text)):
-        if found is None and end - start > DEEPEST:
+        if found is None and end - start > DEEPEST and _may_nest(text[start:end]):
             found = _deep_expression(text, start, end)
         start = end
     return None if found is None else text.count("\n", 0, found) + 1
+
+
+def _may_nest(text: str) -> bool:
+    """Whether it has enough of what makes a level. Most long stretches are prose."""
+    return sum(map(text.count, (*"([{-+*/%@&|^~.<>", *NESTING_WORDS))) > DEEPEST
 
 
 def _long_elif_chain(text: str) -> int | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import cast
+from typing import Any, cast
 
 import libcst as cst
 
@@ -10,17 +10,26 @@ from gradlint.syntax import errors, tree
 from gradlint.syntax.lower import Lowering
 from gradlint.syntax.outline import Refusal
 
+DO_NOTHING: Any = {}.update  # it takes any keywords, and is quicker than a function of Python's
+# A fifth of a parse would go into validating the parser's own nodes. Only the linter's workers import this.
+cst.CSTNode.__post_init__ = DO_NOTHING  # type: ignore[method-assign]
+# Over half of a tree's nodes are these. Only positions need their fields.
+LAYOUT: tuple[type, ...] = (
+    *(cst.SimpleWhitespace, cst.ParenthesizedWhitespace, cst.TrailingWhitespace),
+    *(cst.Newline, cst.EmptyLine, cst.Dot, cst.Comma, cst.AssignEqual),
+)
+
 
 def lowered(text: str, origin: tree.Origin, bodies: list[tree.Body]) -> tree.Block:
     """`bodies` take the place of those of the outermost functions."""
-    return Lowering(origin, bodies).block(_parse(text))
+    return Lowering(origin, bodies).block(_parse_without_layout(text))
 
 
 def words(text: str) -> list[str]:
     """The names, attributes and short strings of a text that may not be valid. Raises `Refusal`."""
     lowering = Lowering(cast(tree.Origin, None), [])
     try:
-        block = lowering.block(_parse(text))
+        block = lowering.block(cst.parse_module(text))
     except RecursionError:
         raise Refusal(1, "it is nested too deeply") from None
     except errors.REFUSALS as error:
@@ -35,18 +44,19 @@ def positions(text: str, origin: tree.Origin) -> list[tuple[int, int, int, int]]
     """For each serial in turn: the row and column of the start, and of the end."""
     from libcst.metadata import MetadataWrapper, PositionProvider
 
-    module, lowering = _parse(text), Lowering(origin, [])
+    module, lowering = cst.parse_module(text), Lowering(origin, [])
     lowering.block(module)
     ranges = MetadataWrapper(module, unsafe_skip_copy=True).resolve(PositionProvider)
     found = (ranges[source] for source in lowering.sources)
     return [(r.start.line, r.start.column, r.end.line, r.end.column) for r in found]
 
 
-def _parse(text: str) -> cst.Module:
-    """A fifth of a parse would go into validating the parser's own nodes."""
-    validate = cst.CSTNode.__post_init__
-    cst.CSTNode.__post_init__ = lambda self: None  # type: ignore[method-assign]
+def _parse_without_layout(text: str) -> cst.Module:
+    usual = [kind.__init__ for kind in LAYOUT]  # type: ignore[misc]
     try:
+        for kind in LAYOUT:
+            kind.__init__ = DO_NOTHING  # type: ignore[misc]
         return cst.parse_module(text)
     finally:
-        cst.CSTNode.__post_init__ = validate  # type: ignore[method-assign]
+        for kind, own in zip(LAYOUT, usual, strict=True):
+            kind.__init__ = own  # type: ignore[misc]

@@ -127,6 +127,8 @@ class History:
         return self._sorted(kind)[1]
 
     def _sorted(self, kind: type[M]) -> tuple[list[M], list[tuple[M, Obj]]]:
+        if not self._marks:
+            return [], []
         if kind not in self._by_kind:
             kinds = {each for each in self._kinds if issubclass(each, kind)}
             pairs = [pair for pair in self._marks if type(pair[0]) in kinds] if kinds else []

@@ -1,6 +1,9 @@
 """A function's summary: the kinds of thing that it, or anything that it calls, may do to gradients."""
 
+from __future__ import annotations
+
 from enum import IntFlag, auto
+from functools import cache
 
 
 class Does(IntFlag):
@@ -42,6 +45,19 @@ class Does(IntFlag):
     def __repr__(self) -> str:
         return f"Does({self:d})"
 
+    # As `IntFlag`'s own, which take five times as long.
+
+    def __or__(self, other: int) -> Does:
+        return with_bits(int.__or__(self, other))
+
+    def __and__(self, other: int) -> Does:
+        return with_bits(int.__and__(self, other))
+
+    def __contains__(self, other: int) -> bool:
+        return int.__and__(self, other) == other
+
+
+with_bits = cache(Does)
 
 ANYTHING = ~Does.NOTHING
 TRAINS = Does.BACKWARD | Does.STEP | Does.ZERO | Does.CLIP | Does.OPTIMIZE

@@ -28,9 +28,7 @@ class Piece:
     @cached_property
     def words(self) -> frozenset[str]:
         every = (self.statement.mentions, *(each.mentions for each in self.statement.functions))
-        return frozenset(
-            word for each in every for part in (each.words, each.texts, _heads(each)) for word in part
-        )
+        return frozenset().union(*(part for each in every for part in (each.words, each.texts, _heads(each))))
 
     def __repr__(self) -> str:
         """Changes with its text, and not with its place."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 import builtins
 from functools import cache
 
-from gradlint.analysis.domain.summary import ANYTHING, Does
+from gradlint.analysis.domain.summary import ANYTHING, Does, with_bits
 from gradlint.analysis.driver.resolver import Definition, Resolver
+from gradlint.analysis.driver.source import SourceFile
 from gradlint.analysis.libraries import signs
 from gradlint.core import facts
 from gradlint.syntax.outline import ANY_MEMBER, DISCARDED, Mentions
@@ -20,6 +21,7 @@ class Summaries:
     def __init__(self, names: Resolver) -> None:
         self._names = names
         self._direct = cache(self._scan)
+        self._named = cache(self._scan_name)
         self._code_of = cache(self._find_code)
         self.near, self.is_small = cache(self._near), cache(self._is_small)
         self._solved: dict[Definition, Does] = {}
@@ -53,7 +55,7 @@ class Summaries:
                 if passed & ~found[caller]:
                     found[caller] |= passed
                     reached.append(caller)
-        self._solved |= {each: Does(does) for each, does in found.items()}
+        self._solved |= {each: with_bits(does) for each, does in found.items()}
 
     def _near(self, definition: Definition, calls: int) -> Does:
         """With only what is a few calls away. In a large library, all of it leads to almost everything."""
@@ -109,17 +111,26 @@ class Summaries:
         found = [signs.of_words([last]) & Does.FORWARD]
         for mentions in every:
             found += (signs.of_words(mentions.words), signs.of_texts(mentions.texts))
-            callees += self._names.members((source, owner), mentions.members)
+            if mentions.members:
+                callees += self._names.members((source, owner), mentions.members)
             if last == "forward" and ANY_MEMBER in mentions.members:
                 siblings = (each for each in source.functions if each.startswith(f"{owner}."))
                 callees += [(source, each) for each in siblings if not each.endswith("__")]
             for dotted in mentions.names:
-                for meaning in self._names.resolve(source, dotted.removesuffix(DISCARDED)):
-                    if isinstance(meaning, str):
-                        found += (signs.of_name(meaning, dotted.endswith(DISCARDED)), _of_a_stranger(meaning))
-                    else:
-                        callees.append(meaning)
+                does, definitions = self._named(source, dotted)
+                found.append(does)
+                callees += definitions
         return signs.union(found), list(dict.fromkeys(callees))
+
+    def _scan_name(self, source: SourceFile, dotted: str) -> tuple[Does, list[Definition]]:
+        """What it does if it is a library's, and the project's definitions that it may mean."""
+        does, definitions = Does.NOTHING, []
+        for meaning in self._names.resolve(source, dotted.removesuffix(DISCARDED)):
+            if isinstance(meaning, str):
+                does |= _of_a_library_name(meaning, dotted.endswith(DISCARDED))
+            else:
+                definitions.append(meaning)
+        return does, definitions
 
     def _is_small(self, definition: Definition) -> bool:
         """Whether all that it may call is little."""
@@ -141,9 +152,10 @@ class Summaries:
 
 
 @facts.cached
-def _of_a_stranger(qualified: str) -> Does:
+def _of_a_library_name(qualified: str, is_discarded: bool) -> Does:
     package, _, name = qualified.partition(".")
     is_known = (
         hasattr(builtins, name.partition(".")[0]) if package == "builtins" else facts.is_library(package)
     )
-    return Does.NOTHING if is_known or facts.for_call(qualified) else Does.UNKNOWN
+    does = signs.of_name(qualified, is_discarded)
+    return does if is_known or facts.for_call(qualified) else does | Does.UNKNOWN

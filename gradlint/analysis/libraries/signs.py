@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from functools import reduce
 
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import Does, with_bits
 from gradlint.analysis.libraries import builtins_on_tensors, freezing
 from gradlint.core import facts
 from gradlint.core.facts import Fact
@@ -72,14 +72,14 @@ def of_words(words: Collection[str]) -> Does:
     does = union(map(_of_word, words))
     if Does.READ_GRAD in does and "zero_" in words:
         does |= Does.ZERO
-    if Does.OVERWRITE | Does.WEIGHTS in does and Does.GRAD_MODE not in does:
+    if Does.OVERWRITE in does and Does.WEIGHTS in does and Does.GRAD_MODE not in does:
         does |= Does.WRITE_WEIGHT
     return does
 
 
 def of_texts(texts: list[str]) -> Does:
     """As in `getattr(p, "grad")`, `outputs["loss"]` and `environ["RANK"]`."""
-    return union(_of_text(text) for text in texts)
+    return union(map(_of_text, texts))
 
 
 @facts.cached
@@ -88,7 +88,7 @@ def _of_text(text: str) -> Does:
 
 
 def union(summaries: Iterable[Does]) -> Does:
-    return Does(reduce(int.__or__, summaries, 0))
+    return with_bits(reduce(int.__or__, summaries, 0))
 
 
 @facts.cached

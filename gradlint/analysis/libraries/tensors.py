@@ -231,8 +231,10 @@ def combine(
         )
     )
     is_loss = kind in facts.LINEAR and any(operand.is_loss for operand in operands)
-    cuts, terms = generation.combined(m, kind, operands, site, name)
-    fed = generation.fed(operands, kind not in facts.SUMS) if graph is Graph.LIVE else frozenset()
+    is_generated = any(each.cuts or each.terms or each.fed for each in operands)
+    cuts, terms = generation.combined(m, kind, operands, site, name) if is_generated else ((), ())
+    is_fed = is_generated and graph is Graph.LIVE
+    fed = generation.fed(operands, kind not in facts.SUMS) if is_fed else frozenset()
     node = None
     if inputs := tuple([operand.node for operand in operands if operand.node]):
         node = Node(kind, inputs, site, name, m.path, is_term=scalar or is_loss or kind == "loss")

@@ -17,6 +17,7 @@ from gradlint.analysis.domain.values import (
     REST,
     Cond,
     Const,
+    Either,
     Grad,
     Graph,
     Map,
@@ -52,6 +53,11 @@ TESTS = (tree.Compare, tree.Not, tree.Logical)
 
 def evaluate(m: Machine, node: tree.Node) -> Value:
     return EVALUATORS[type(node)](m, node)
+
+
+def _name(m: Machine, node: tree.Name) -> Value:
+    value = m.frames[-1].scope.cells.get(node.id) or look_up(m, node)  # most are local
+    return generators.forced(m, value) if type(value) in (Pending, Either) else value
 
 
 def look_up(m: Machine, node: tree.Name) -> Value:
@@ -268,11 +274,12 @@ def _opaque(m: Machine, node: tree.Opaque) -> Value:
 
 
 def assignment(m: Machine, node: tree.Assign, is_statement: bool = False) -> Value:
-    may_wait = is_statement and not m.frame.owner and [*map(type, node.targets)] == [tree.Name]
+    frame, (first, *others) = m.frame, node.targets
+    may_wait = is_statement and not (frame.owner or others) and type(first) is tree.Name
     value = deferred(m, node.value) if may_wait else evaluate(m, node.value)
     for target in node.targets:
-        if m.frame.host and isinstance(target, tree.Name):
-            m.frame.scope.outer[target.id] = m.frame.host.outer.get(target.id, m.frame.host)
+        if frame.host and isinstance(target, tree.Name):
+            frame.scope.outer[target.id] = frame.host.outer.get(target.id, frame.host)
         m.assign(target, value)
         _note_variable(m, target, value)
     return value
@@ -283,7 +290,7 @@ def _note_variable(m: Machine, target: tree.Node, value: Value) -> None:
     if isinstance(target, tree.Sequence) and isinstance(value, Seq) and value.items.exact:
         for pair in zip(target.items, value.items.values, strict=False):
             _note_variable(m, *pair)
-    elif isinstance(target, (tree.Name, tree.Attribute)):
+    elif isinstance(target, (tree.Name, tree.Attribute)) and type(value) not in (Tensor, Const):
         variable = len(m.frames), target.id if isinstance(target, tree.Name) else target.name
         for module in structure.modules_in(value, depth=0):
             if not module.variable or variable[0] < module.variable[0]:
@@ -291,7 +298,7 @@ def _note_variable(m: Machine, target: tree.Node, value: Value) -> None:
 
 
 EVALUATORS: dict[type, Callable[[Machine, Any], Value]] = {
-    tree.Name: lambda m, node: generators.forced(m, look_up(m, node)),
+    tree.Name: _name,
     tree.Literal: lambda m, node: Const(node.value, node),
     tree.Attribute: lambda m, node: m.read(evaluate(m, node.value), node.name, node),
     tree.Subscript: lambda m, node: containers.item(
