@@ -1,0 +1,1 @@
+"""Programs that generate parts of the repository. They are not in the wheel."""

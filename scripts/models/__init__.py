@@ -1,0 +1,1 @@
+"""Generates rules/models/ from the installed libraries. See docs/models.md."""
