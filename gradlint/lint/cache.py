@@ -71,7 +71,7 @@ def digest(*texts: str) -> str:
 @cache
 def _edition() -> str:
     """Changes with gradlint's code and rules, with Python, and with the libraries that read files."""
-    own = [*data.PACKAGE.rglob("*.py"), *data.RULES.rglob("*.toml")]
+    own = [*data.PACKAGE.rglob("*.py"), *data.RULES.rglob("*.toml"), *data.RULES.rglob("*.json")]
     others = [Path(spec.origin) for name in READERS if (spec := find_spec(name)) and spec.origin]
     stamps = ((str(path), os.stat(path)) for path in (*sorted(own), *others))
     return digest(sys.version, *(f"{path} {stamp.st_size} {stamp.st_mtime_ns}" for path, stamp in stamps))
