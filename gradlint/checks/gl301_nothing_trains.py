@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gradlint.analysis.domain.marks import By
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.checks.faults import Fault
-from gradlint.checks.queries import holdings
+from gradlint.checks.queries import holdings, name_filters
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check, in_a_framework
 
@@ -20,4 +20,4 @@ from gradlint.checks.registry import Need, check, in_a_framework
     unless=ANYTHING,
 )
 def nothing_trains(t: Training) -> Iterator[Fault]:
-    return holdings.frozen_by(t, By.USER)
+    return (name_filters.nothing_left(t, each) for each in holdings.frozen_by(t, By.USER))

@@ -10,7 +10,7 @@ from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import NONE, Param
 from gradlint.analysis.libraries import optimizers
 from gradlint.checks.faults import SOMETIMES, Fault, fault
-from gradlint.checks.queries import holdings, left_out
+from gradlint.checks.queries import holdings, left_out, name_filters
 from gradlint.checks.queries.moments import may
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check, in_a_framework
@@ -20,6 +20,7 @@ from gradlint.checks.registry import Need, check, in_a_framework
 def not_in_optimizer(t: Training) -> Iterator[Fault]:
     yield from (each for each in t.once(left_out.faults) if each.message != "copy")
     yield from _lost_groups(t)
+    yield from name_filters.left_out(t)
 
 
 def _lost_groups(t: Training) -> Iterator[Fault]:

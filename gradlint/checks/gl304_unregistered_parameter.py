@@ -6,7 +6,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import Called, Copied, Differentiation, Listed, Loaded, Stored, Trainable
+from gradlint.analysis.domain.marks import (
+    Called,
+    Copied,
+    Differentiation,
+    HandedOver,
+    Listed,
+    Loaded,
+    Stored,
+    Trainable,
+)
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Func, Obj, Seq, Source, Tensor, Value, options
 from gradlint.analysis.libraries import signs
@@ -33,7 +42,8 @@ def unregistered_parameter(t: Training) -> Iterator[Fault]:
         else:
             message, kept = "container", list(structure.modules_in(stored.value))
         for module in kept:
-            if module.born > holder.born and not module.owners and _is_lost(t, stored, holder, module):
+            is_new = module.born > holder.born or _is_a_given_layer(stored, module)
+            if is_new and not module.owners and _is_lost(t, stored, holder, module):
                 found = fault(message, stored.site, SOMETIMES, (module.site, "made here"), name=stored.name)
                 yield replace(found, is_clear_cut=_is_a_list_of_layers(stored.value))
                 break
@@ -48,7 +58,8 @@ def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
         and not [*t.on(Listed, layer), *t.on(Trainable, layer)]
         and t.held(layer, t.optimizers) <= Holds.MAYBE
     ]
-    if not layers or any(getattr(each, "may_do", ANYTHING) & TAKES_CARE for each in t.on(t.exposure, module)):
+    shown = t.on(HandedOver if _is_a_given_layer(stored, module) else t.exposure, module)
+    if not layers or any(getattr(each, "may_do", ANYTHING) & TAKES_CARE for each in shown):
         return False
     classes = (holder.cls, *holder.cls.ancestors) if holder.cls else ()
     methods = [f.node for each in classes for f in each.cells.values() if isinstance(f, Func)]
@@ -74,7 +85,9 @@ def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
 
 
 def _hands_out(method: tree.FunctionDef, attribute: str) -> bool:
-    """Whether it returns the attribute itself, as for an optimizer of its own."""
+    """Whether it returns the attribute itself, as for an optimizer of its own. A property is no sign."""
+    if any(getattr(each, "id", "") == "property" for each in method.decorators):
+        return False
     results = (each.value for each in tree.descend(method.body) if isinstance(each, tree.Return))
     parts = [part for result in results for part in (result, *getattr(result, "items", ()))]
     return any(isinstance(each, tree.Attribute) and each.name == attribute for each in parts)
@@ -82,11 +95,17 @@ def _hands_out(method: tree.FunctionDef, attribute: str) -> bool:
 
 def _is_meant_to_train(t: Training, stored: Stored, layer: Obj) -> bool:
     """A single copy is often a teacher or an average, but many are the layers of a stack."""
-    if isinstance(stored.value, Tensor) or t.is_fresh(layer):
+    if isinstance(stored.value, Tensor) or t.is_fresh(layer) or _is_a_given_layer(stored, layer):
         return True
     originals = (mark.original for mark, copy in t.history.targets(Copied) if copy is layer)
     is_one_of_many = isinstance(stored.value, Seq) and not stored.value.items.exact
     return is_one_of_many and not t.near(Loaded, layer) and any(map(t.is_fresh, originals))
+
+
+def _is_a_given_layer(stored: Stored, module: Obj) -> bool:
+    """One of the caller's modules, which are gathered one by one. A single one is often hidden on purpose."""
+    is_one_of_many = isinstance(stored.value, Seq) and not stored.value.items.exact
+    return is_one_of_many and module.source is Source.GIVEN and structure.MAY_BE_A_MODULE in module.attrs
 
 
 def _is_a_list_of_layers(value: Value) -> bool:

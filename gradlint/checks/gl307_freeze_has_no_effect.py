@@ -8,12 +8,14 @@ from gradlint.analysis.domain.marks import Futile, Trainable
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.libraries import kinds
 from gradlint.checks.faults import ALWAYS, SOMETIMES, Fault, fault
+from gradlint.checks.queries import name_filters
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
 
 
-@check("GL307", Need(Does.FREEZE), Need(Does.OPTIMIZE))
+@check("GL307", Need(Does.FREEZE), Need(Does.OPTIMIZE), Need(Does.FREEZE | Does.PARAMETERS, Does.BUILD))
 def freeze_has_no_effect(t: Training) -> Iterator[Fault]:
+    yield from name_filters.futile(t)
     for mark in t.history.every(Futile):
         if mark.how == "empty":
             yield fault("empty", mark.site, SOMETIMES, name=mark.name)

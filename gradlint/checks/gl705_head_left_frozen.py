@@ -1,18 +1,20 @@
-"""GL705: a new head is frozen when the adapters are added."""
+"""GL705: a new head is frozen, when the adapters are added or by a test of names."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradlint.analysis.domain.marks import Loaded
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.marks import Filtered, Loaded, Trainable
 from gradlint.analysis.domain.summary import ANYTHING, Does
+from gradlint.analysis.domain.values import Obj, Source
 from gradlint.checks.faults import SOMETIMES, Fault, fault
-from gradlint.checks.queries import injections
+from gradlint.checks.queries import graph, injections
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check, in_a_framework
 
 
-@check("GL705", in_a_framework(Does.ADAPT), unless=ANYTHING)
+@check("GL705", in_a_framework(Does.ADAPT), in_a_framework(Does.FREEZE), unless=ANYTHING)
 def head_left_frozen(t: Training) -> Iterator[Fault]:
     for injected, model in injections.trained(t):
         is_thawed = any(each.time > injected.time for each in injections.thaws(t, model))
@@ -20,3 +22,30 @@ def head_left_frozen(t: Training) -> Iterator[Fault]:
             name, site = injected.heads[0]
             way = (site, "it is made here"), (injected.site, "and frozen here")
             yield fault("head", injected.config or injected.site, SOMETIMES, *way, what=name)
+    if t.is_whole_program:
+        for mark, model in t.history.targets(Filtered):
+            yield from _passed_over(t, mark, model)
+
+
+def _passed_over(t: Training, mark: Filtered, model: Obj) -> Iterator[Fault]:
+    """A test of names lets a pretrained part train, and not the random layer that makes the prediction."""
+    backward, picked = t.trained_after(mark, model), mark.selection
+    if not (backward and mark.value and picked.passing and picked.matches) or t.freeze(model, backward):
+        return
+    if not any(each.source is Source.LOADED for each in structure.below(model)):
+        return
+    heads = picked.roster.new_heads if not t.near(Loaded, model) else []
+    last = next((each.source for each in graph.predictions(backward.loss) if each.effect == "layer"), None)
+    if last and model in t.above(last):
+        own = [child for _, child in structure.children(last)] if last.source is Source.LOADED else [last]
+        heads = [*heads, *(each for each in own if any(map(t.is_fresh, structure.below(each))))]
+    for head in heads:
+        freeze = t.freeze(head, backward)
+        if freeze and freeze in t.on(Trainable, model) and not _is_named(freeze, head):
+            way = (head.site or model.site, "it is made here"), (freeze.site, "and frozen here")
+            yield fault("filter", picked.matches[0].site, SOMETIMES, *way, what=t.name(head))
+
+
+def _is_named(freeze: Trainable, head: Obj) -> bool:
+    matches = freeze.selection.matches if freeze.selection else ()
+    return any(each.passing & each.members.roster.mask_of(head) for each in matches)

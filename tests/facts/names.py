@@ -14,7 +14,7 @@ BY_VALUE = {"reduction"}  # roles that the linter finds at any position
 UNSIGNED = {
     "peft-add-adapter": {"set_active"},  # that of adapters, in the second environment
     "torch-variable": {"requires_grad"},
-    "transformers-load-model": {"add_pooling_layer", "num_labels"},
+    "transformers-load-model": {"add_pooling_layer", "num_labels", "trust_remote_code"},
     "transformers-saved-configurations": {"tie_word_embeddings"},
 }
 # Methods that share a name, and take something else at a role's position.

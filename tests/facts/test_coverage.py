@@ -21,7 +21,13 @@ from torch.utils.tensorboard import SummaryWriter
 
 from gradlint.core import facts
 
-TESTED_BY_NAME = ("part", "token-embeddings", "token-head", "avoids-inference-mode")  # in their own tests
+TESTED_BY_NAME = (
+    "part",
+    "inner-name",
+    "token-embeddings",
+    "token-head",
+    "avoids-inference-mode",
+)  # in their own tests
 
 
 def each_fact_with(*fields):

@@ -21,6 +21,8 @@ from facts.support import (
 )
 from torch import nn
 
+from gradlint.core import facts
+
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
 
@@ -391,3 +393,33 @@ def test_save(fact, tmp_path):
         save(model.state_dict(), tmp_path / "saved")
         torch.testing.assert_close(torch.load(tmp_path / "saved"), model.state_dict())
         assert training_state(model) == before
+
+
+def test_inner_names(fact):
+    """Any name inside these layers is a part of one of the words, once its digits are gone."""
+    layers = [
+        nn.LSTM(4, 4, num_layers=2, bidirectional=True, proj_size=2),
+        nn.GRUCell(4, 4),
+        nn.Bilinear(4, 4, 4),
+        nn.PReLU(),
+        nn.MultiheadAttention(4, 2, kdim=2, add_bias_kv=True),
+        nn.Transformer(4, 2, 1, 1, activation=nn.PReLU(), batch_first=True),
+        nn.AdaptiveLogSoftmaxWithLoss(16, 8, [4]),
+    ]
+    inside = {
+        word.rstrip("0123456789").replace("_l1", "_l0")
+        for layer in layers
+        for name, _ in (*layer.named_parameters(), *layer.named_modules())
+        for word in name.split(".")
+    }
+    assert len(inside) > 25
+    assert not [word for word in inside if not any(word in each for each in fact.attributes)]
+
+
+def test_layers__with_plain_weights_have_no_others():
+    sizes = {"kernel_size": 1, "num_channels": 4, "embedding_dim": 4, "out_features": 4, "out_channels": 4}
+    for fact in (each for each in facts.every() if "plain-weights" in each.traits):
+        for name, cls in called(fact).items():
+            own = {key for key, _ in cls(4, **needed(cls, sizes)).named_parameters()}
+            assert own <= {"weight", "bias"}, name
+            assert "weight" in own or "no-affine" in fact.traits, name

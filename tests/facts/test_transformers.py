@@ -406,3 +406,12 @@ def without_the_first_layer(fact):
 
 def test_parts_with_the_first_layer(fact):
     assert not without_the_first_layer(fact)
+
+
+def test_base_classes(fact):
+    """They register nothing, so a subclass has only the layers that its source builds."""
+    classes = called(fact)
+    for name in ("PreTrainedModel", "BertPreTrainedModel", "LlamaPreTrainedModel", "GPT2PreTrainedModel"):
+        cls = classes[f"transformers.{name}"]
+        bare = cls((cls.config_class or hf.PreTrainedConfig)())
+        assert not [*bare.parameters(), *bare.children()], name

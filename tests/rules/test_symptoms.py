@@ -113,6 +113,7 @@ IN_ONE_PROCESS = {
     "GL704": NO_GRAPH,
     "GL705": lambda run: run.is_stuck(run.base.classifier),
     "GL706": lambda run: run.is_stuck(run.block),
+    "GL707": lambda run: not hasattr(run.base.model.layers[0].self_attn.qkv_proj, "lora_A"),
 }
 ON_TWO_RANKS = {
     "GL105": NO_GRAPH,

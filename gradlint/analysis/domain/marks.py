@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
+from gradlint.analysis.domain.names import Entry, Selection
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Cut, Generated, Map, Mark, Node, Obj, Param, Value, record
 from gradlint.core.events import Certainty, Site, Step
@@ -77,6 +78,15 @@ class Trainable(Mark):
     by: By = By.USER
     cause: Site | None = None  # the saved configuration that asks for it
     named: tuple[str, ...] = ()  # it is only for parameters with these words in their names
+    selection: Selection | None = None  # which those are, where the model's names are known
+
+
+@record
+class Filtered(Mark):
+    """`requires_grad` is set on the parameters that tests of names pick, which may be none."""
+
+    selection: Selection
+    value: bool | None
 
 
 @record
@@ -325,6 +335,13 @@ class Injected(Mark):
 
 
 @record
+class LoadedFrozen(Mark):
+    """An adapter is loaded, and the call does not say whether it is to train."""
+
+    folder: Value
+
+
+@record
 class AdapterAdded(Mark):
     """An adapter is added, and not made active."""
 
@@ -465,9 +482,23 @@ class Target:
     bypassed_by: Site | None  # where the parent that never calls it is built
 
 
+@dataclass(frozen=True)
+class StrayTarget:
+    """A name in an adapter's configuration that no module has."""
+
+    site: Site
+    pattern: str
+    role: str  # "targets" or "saved"
+    taken: tuple[Entry, ...]  # the modules that the list's other names select
+    others: tuple[Entry, ...]
+    is_fatal: bool  # no other target selects anything
+    is_default: bool  # of a setting, as the model or the list may be
+
+
 @record
 class Injection(Mark):
     targets: tuple[Target, ...]
+    strays: tuple[StrayTarget, ...]
 
 
 @record

@@ -34,6 +34,7 @@ class Both(NamedTuple):
 class Contains(NamedTuple):
     subject: Hashable
     word: str
+    match: Hashable = None  # where the subject is the name of a model's member: which names pass
 
 
 class TermFilter(NamedTuple):

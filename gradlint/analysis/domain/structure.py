@@ -11,6 +11,7 @@ PARAMETER = "torch.nn.Parameter"  # the type of the module that stands for a lon
 
 
 CONTENTS = object()  # a container module's list or dict
+MAY_BE_A_MODULE = object()  # on an unknown: the program asks whether it is one
 
 
 def contents(module: Obj) -> Value | None:

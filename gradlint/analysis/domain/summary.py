@@ -20,6 +20,7 @@ class Does(IntFlag):
     READ_GRAD = auto()
     FREEZE = auto()  # it sets `requires_grad`, either way
     ADAPT = auto()
+    LOAD_ADAPTER = auto()
     CHECKPOINT = auto()
     CUT = auto()
     GRAD_MODE = auto()

@@ -234,6 +234,7 @@ class Map(Value):
     cells: Cells = field(default_factory=Cells)
     why: tuple[Step, ...] = ()  # the file that it was read from
     is_record: bool = False  # its keys are attributes too
+    sought: set[str] | None = None  # if it may be a registry: the keys whose entries have been looked for
 
 
 @dataclass(eq=False, slots=True)

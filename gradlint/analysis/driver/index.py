@@ -5,8 +5,10 @@ The questions are logged. A result holds for as long as each of its questions ha
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from pathlib import Path as File
 from typing import Any, NamedTuple, TypeVar, cast
@@ -16,9 +18,10 @@ from gradlint.analysis.driver.resolver import Resolver
 from gradlint.analysis.driver.source import Piece, SourceFile
 from gradlint.analysis.driver.summaries import Summaries
 from gradlint.analysis.libraries import signs
-from gradlint.core import facts
+from gradlint.core import facts, models
 from gradlint.core.finding import Span
 from gradlint.sources.launch import Config, Launches
+from gradlint.sources.reading import Unreadable
 from gradlint.syntax.outline import Imported
 
 Question = tuple[Any, ...]  # the name of a method, and its arguments
@@ -155,6 +158,12 @@ class Index:
         return [piece for piece in self.source(file).pieces if word in piece.words]
 
     @question
+    def decorated(self, script: File, key: str) -> list[tuple[File, str]]:
+        """The decorated definitions, in all that the script imports, that have or mention this name."""
+        sources = map(self.source, self.all_imports(script, script))
+        return [(source.path, name) for source in sources for name in source.decorated.get(key.lower(), ())]
+
+    @question
     def content(self, file: File) -> str:
         """A digest of it."""
         return self._project.disk.digest(self._project.written.home(file))
@@ -183,6 +192,17 @@ class Index:
     @question
     def config(self, name: str, mentioned_in: File, is_meant: bool) -> Config | None:
         return self._launches.config(name, mentioned_in, is_meant=is_meant)
+
+    @question
+    def model_type(self, checkpoint: str, mentioned_in: File) -> str | None:
+        """By the config.json in the project's folder of this name, or else as a well-known name."""
+        if not (saved := self._project.find_file(f"{checkpoint}/config.json", mentioned_in)):
+            return models.model_type(checkpoint)
+        with suppress(Unreadable, ValueError, RecursionError):
+            match json.loads(self._project.disk.read(saved)):
+                case {"model_type": str() as kind}:
+                    return kind
+        return None
 
     @question
     def lies_beside_zero3(self, file: File) -> bool:

@@ -66,6 +66,17 @@ class SourceFile:
         return frozenset().union(*(piece.words for piece in self.pieces))
 
     @cached_property
+    def decorated(self) -> dict[str, list[str]]:
+        """Those with a decorator, by their own names and the strings in their heads, in lower case."""
+        found: dict[str, list[str]] = {}
+        for piece in self.pieces:
+            statement = piece.statement
+            if statement.kind == "definition" and piece.chunk.python_rows[statement.rows[0] - 1][:1] == "@":
+                for key in {each.lower() for each in (*statement.binds, *statement.mentions.texts)}:
+                    found.setdefault(key, []).extend(statement.binds)
+        return found
+
+    @cached_property
     def variables(self) -> set[str]:
         """The names whose meaning depends on how far the top level has run."""
 

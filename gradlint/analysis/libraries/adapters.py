@@ -1,4 +1,4 @@
-"""Adding and loading adapters: what that freezes, and which submodules the targets select."""
+"""Adding and loading adapters, and what that freezes."""
 
 from __future__ import annotations
 
@@ -14,22 +14,20 @@ from gradlint.analysis.domain.marks import (
     Injected,
     Injection,
     InputsAttached,
+    LoadedFrozen,
     Replaced,
-    Target,
     Trainable,
     Wrapped,
 )
 from gradlint.analysis.domain.values import NONE, REST, Const, Obj, Ref, Source, Value, data, options
-from gradlint.analysis.libraries import building, freezing, kinds, layers
+from gradlint.analysis.libraries import adapter_targets, building, freezing, kinds, layers, library_models
+from gradlint.analysis.libraries.adapter_targets import patterns, setting
 from gradlint.analysis.libraries.effects import LibraryCall, constructor, effect
-from gradlint.analysis.python import containers
 from gradlint.analysis.python.machine import Machine
 from gradlint.core import facts
 from gradlint.core.events import Site
-from gradlint.core.facts import Fact
 from gradlint.syntax import tree
 
-MOST_MODULES = 2000
 NAMES_INPUTS = re.compile("emb|wte|shared")
 NAMES_EMBEDDINGS = re.compile(f"{NAMES_INPUTS.pattern}|lm_head")
 # Keys among a model's attributes:
@@ -42,7 +40,7 @@ def _config(m: Machine, call: LibraryCall) -> None:
     call.receiver.attrs.update(call.args.keywords)
     for role in call.fact.roles:
         if given := call.given(role):
-            call.receiver.attrs[_attribute(call.fact, role)] = given
+            call.receiver.attrs[adapter_targets.attribute(call.fact, role)] = given
     if call.args.spread:
         call.receiver.attrs[REST] = call.args.spread
 
@@ -64,16 +62,17 @@ def inject(m: Machine, model: Value, config: Value | None, site: tree.Node) -> V
     """The model is rewired in place, so it goes on standing for its wrapper."""
     configs = [each for each in options(config or NONE) if isinstance(each, Obj)]
     known = configs[0] if len(configs) == 1 and kinds.effect_of(configs[0].type) == "adapter-config" else None
-    is_frozen = known is not None and _setting(known, "frozen") == Const(True)
+    is_frozen = known is not None and setting(known, "frozen") == Const(True)
     for module in options(unwrapped(model)):
         if isinstance(module, Obj):
+            targets = tuple(t for each in configs for t in adapter_targets.selected(m, module, each, site))
+            strays = tuple(adapter_targets.unmatched(m, module, known, site)) if known else ()
             _adapt(m, module, site, is_frozen, known.site if known and REST in known.attrs else None)
             heads = tuple(_frozen_heads(m, module, known)) if known and REST not in known.attrs else ()
-            saves_more = not known or REST in known.attrs or bool(_patterns(m, _setting(known, "saved")))
-            targets = tuple(t for each in configs for t in _targets(m, module, each, site))
+            saves_more = not known or REST in known.attrs or bool(patterns(m, setting(known, "saved")))
             paths = tuple(each.path for each in targets)
             m.record(Injected(site, m.path, heads, known.site if known else None, saves_more, paths), module)
-            m.record(Injection(site, m.path, targets))
+            m.record(Injection(site, m.path, targets, strays))
             if any(_trains_inputs(m, each) for each in configs):
                 m.record(InputsAttached(site, m.path), module)
             if known and not (saves_more or _keeps_head(known) or _trains_biases(known)):
@@ -85,20 +84,20 @@ def _trains_inputs(m: Machine, config: Obj) -> bool:
     """Whether the configuration trains a prompt or the embeddings, which the first block is given."""
     if kinds.effect_of(config.type) != "adapter-config":
         return facts.has_trait(config.type, "attaches-inputs")
-    named = (each for role in ("targets", "saved") for each in _patterns(m, _setting(config, role)))
+    named = (each for role in ("targets", "saved") for each in patterns(m, setting(config, role)))
     is_named = any(each and NAMES_INPUTS.search(str(each[0].value)) for each in named)
-    return is_named or _setting(config, "tokens") != NONE
+    return is_named or setting(config, "tokens") != NONE
 
 
 def _keeps_head(config: Obj) -> bool:
     """A task that is not known may."""
-    task = _setting(config, "task")
+    task = setting(config, "task")
     name = task.name.rpartition(".")[2] if isinstance(task, Ref) else getattr(task, "value", "")
     return name == "" or facts.of_attribute(str(name)) == "keeps-head"
 
 
 def _trains_biases(config: Obj) -> bool:
-    return _setting(config, "biases") not in (NONE, Const("none"))
+    return setting(config, "biases") not in (NONE, Const("none"))
 
 
 def _adapt(m: Machine, module: Obj, site: tree.Node, is_frozen: bool, cause: Site | None = None) -> None:
@@ -127,6 +126,8 @@ def _load_adapter(m: Machine, call: LibraryCall) -> Value | None:
     for module in options(unwrapped(model or NONE)):
         if isinstance(module, Obj):
             _adapt(m, module, call.site, is_frozen)
+            if is_frozen and call.given("trainable") is None and (folder := call.given("folder")):
+                m.record(LoadedFrozen(call.site, m.path, folder), module)
     return model
 
 
@@ -182,28 +183,24 @@ def _trains_only_adapters(m: Machine, model: Obj) -> bool:
     return since is not None and all(mark.time < since for mark in thaws)
 
 
-def _setting(config: Obj, role: str) -> Value:
-    fact = facts.for_call(config.type)
-    return config.attrs.get(_attribute(fact, role), NONE) if fact and role in fact.roles else NONE
-
-
-def _attribute(fact: Fact, role: str) -> str:
-    """A configuration keeps an argument under its keyword."""
-    return next((place for place in fact.roles[role] if isinstance(place, str)), role)
-
-
 def _frozen_heads(m: Machine, model: Obj, config: Obj) -> Iterator[tuple[str, Site]]:
     """New layers on top of a pretrained model that the configuration neither adapts nor keeps trainable."""
-    kept = _patterns(m, _setting(config, "saved"))
-    named = kept + _patterns(m, _setting(config, "targets"))
+    kept = patterns(m, setting(config, "saved"))
+    named = kept + patterns(m, setting(config, "targets"))
     if not kept and all(
         each and not (each[1] or NAMES_EMBEDDINGS.search(str(each[0].value))) for each in named
     ):
         yield from (("the embedding of each added token", each.site) for each in _grown(m, model))
     if _keeps_head(config) or None in named:
         return
-    if building.NEW_HEAD in model.attrs and not kept and model.site:
-        yield "the classification head", model.site
+    if building.NEW_HEAD in model.attrs and model.site:
+        trees = library_models.trees(m, model)
+        new = set.intersection(*({*each.architecture.heads} for each in trees)) if trees else set()
+        saved = tuple(str(each[0].value).partition(".")[0] for each in named if each)
+        if lost := sorted(head for head in new if not any(word in head for word in saved)):
+            yield f"`{lost[0]}`", model.site
+        elif not (kept or trees):
+            yield "the classification head", model.site
     children = list(structure.children(model))
     if not any(kinds.is_pretrained(each) for each in (model, *(child for _, child in children))):
         return
@@ -227,60 +224,3 @@ def _grown(m: Machine, model: Obj) -> list[Replaced]:
         mark for mark, target in m.history.targets(Replaced) if target is model and mark.by == "resize"
     )
     return [each for each in resizes if each.path <= m.path]
-
-
-def _targets(m: Machine, model: Obj, config: Obj, site: tree.Node) -> Iterator[Target]:
-    if kinds.effect_of(config.type) != "adapter-config":
-        return
-    patterns, exclusions, saved = (
-        _patterns(m, _setting(config, r)) for r in ("targets", "excluded", "saved")
-    )
-    if None in exclusions or (REST in config.attrs and not patterns):
-        return
-
-    def selecting(path: str, module: Obj) -> Const | None:
-        if any(each and _matches(*each, path, module) for each in exclusions):
-            return None
-        return next((each[0] for each in patterns if each and _matches(*each, path, module)), None)
-
-    pending: list[tuple[str, tuple[Obj, ...]]] = [("", (model,))]
-    for prefix, lineage in pending:
-        parent = lineage[-1]
-        for name, child in structure.children(parent):
-            path = prefix + name
-            if any(each and _matches(*each, path, child) for each in saved):
-                continue  # trained whole, and never adapted
-            if pattern := selecting(path, child):
-                bypassed = parent.site if name in _bypassed(parent) else None
-                yield Target(pattern.site or site, str(pattern.value), path, bypassed)
-            elif child not in lineage and len(pending) < MOST_MODULES:
-                pending.append((f"{path}.", (*lineage, child)))
-
-
-def _bypassed(parent: Obj) -> list[str]:
-    fact = facts.for_call(parent.type)
-    has_own_forward = parent.cls and parent.cls.defines("forward")
-    return fact.bypasses if fact and not has_own_forward else []
-
-
-def _patterns(m: Machine, value: Value) -> list[tuple[Const, bool] | None]:
-    """Each name, and whether it is a regular expression; None for one that is not known."""
-    found: list[tuple[Const, bool] | None] = []
-    for option in options(value):
-        if isinstance(option, Const):
-            found += [(option, True)] if option.value else []
-        else:
-            names = (each for item in containers.iterate(m, option).values for each in options(item))
-            found += [(name, False) if isinstance(name, Const) else None for name in names]
-    return found
-
-
-def _matches(pattern: Const, is_regex: bool, path: str, module: Obj) -> bool:
-    if not is_regex:
-        return f".{path}".endswith(f".{pattern.value}")
-    if str(pattern.value).lower() == "all-linear":
-        return module.type.endswith(".Linear")
-    try:
-        return re.fullmatch(str(pattern.value), path) is not None
-    except re.error:
-        return False

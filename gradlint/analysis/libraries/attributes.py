@@ -9,8 +9,10 @@ from gradlint.analysis.domain.joins import join
 from gradlint.analysis.domain.marks import Futile, GradRead, Loaded, Replaced, Stored, Unwrapped, Zeroed
 from gradlint.analysis.domain.values import (
     NONE,
+    Class,
     Const,
     Either,
+    Func,
     Grad,
     Graph,
     Map,
@@ -70,6 +72,8 @@ def write(m: Machine, holder: Value, name: str, value: Value, site: tree.Node) -
                 tensors.released(m, holder, site)
             elif isinstance(site, tree.Attribute):
                 aliases.rebind(m, site.value, holder, tensors.made_leaf(m, holder, site))
+        case Ref() if isinstance(value, (Class, Func)):  # a library's class is patched
+            m.history.traits.add(building.RENAMES)
         case Obj():
             for each in structure.candidates(holder, name):
                 m.state.set(each.attrs, name, join(each.attrs.get(name, value), value))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from difflib import get_close_matches
 
-from gradlint.analysis.domain import paths, structure
-from gradlint.analysis.domain.marks import By, Exposed, Mode, Trainable
+from gradlint.analysis.domain import names, paths, structure
+from gradlint.analysis.domain.marks import By, Exposed, Filtered, Mode, Trainable
 from gradlint.analysis.domain.values import Cond, Const, Obj, Param, Value
 from gradlint.analysis.python.machine import Machine
 from gradlint.syntax import tree
@@ -37,20 +38,53 @@ def selection(m: Machine, parameter: Param) -> paths.Path:
 
 def set_trainable(m: Machine, target: Obj | Param, wanted: Value, site: tree.Node, by: By = By.USER) -> None:
     value = bool(wanted.value) if isinstance(wanted, Const) else None
-    module, whole, path = target, True, m.path
-    named: tuple[str, ...] = ()
-    if isinstance(target, Param):
-        module, whole = target.owner, target.owner.type == structure.PARAMETER
-        if not target.name:
-            tests = [claim for claim, _ in selection(m, target) if not isinstance(claim, paths.Guard)]
-            whole, path = not (tests or target.picked), target.birth & m.path
-            passed = (claim for claim, truth in selection(m, target) if truth)
-            named = tuple(claim.word for claim in passed if isinstance(claim, paths.Contains))
-            if isinstance(wanted, Cond):  # as in `p.requires_grad = "lora" in name`
-                value, whole = False, False
-                m.record(Trainable(site, path, None, whole), module)
-    assert isinstance(module, Obj)
-    m.mark(module, Trainable(site, path, value, whole, by, named=named))
+    if isinstance(target, Param) and target.name:
+        m.mark(target.owner, Trainable(site, m.path, value, target.owner.type == structure.PARAMETER, by))
+        return
+    module = target.owner if isinstance(target, Param) else target
+    path = target.birth & m.path if isinstance(target, Param) else m.path
+    tests = selection(m, target) if isinstance(target, Param) else paths.ANYWHERE
+    is_picked = isinstance(target, Param) and target.picked
+    if not is_picked and _set_by_name(m, module, tests, path, wanted, site):
+        return
+    whole = not is_picked and all(isinstance(claim, paths.Guard) for claim, _ in tests)
+    if isinstance(wanted, Cond) and isinstance(target, Param):  # as in `p.requires_grad = "lora" in name`
+        value, whole = False, False
+        m.record(Trainable(site, path, None, whole), module)
+    m.mark(module, Trainable(site, path, value, whole, by, named=_words(tests)))
+
+
+def _set_by_name(
+    m: Machine, module: Obj, tests: paths.Path, path: paths.Path, wanted: Value, site: tree.Node
+) -> bool:
+    """False unless the tests are of names, and the model's are known."""
+    if own := {claim for claim in path if _is_about(claim, module)}:  # a submodule that is picked by its name
+        tests, path = tests | own, path - own
+    ways: list[tuple[bool | None, paths.Path]] = [
+        (bool(wanted.value) if isinstance(wanted, Const) else None, tests)
+    ]
+    if isinstance(wanted, Cond):
+        ways = [(False, tests | wanted.if_false), (True, tests | wanted.if_true)]
+    chosen = [(value, names.selection(passed), passed) for value, passed in ways]
+    for value, picked, passed in chosen:
+        if not picked:
+            return False
+        model = picked.roster.module
+        m.record(Filtered(site, path, picked, value), model)
+        if not picked.is_empty:
+            cause = picked.matches[0].site if picked.is_default else None
+            whole = picked.is_all and picked.roster.has_all_weights
+            mark = Trainable(site, path, value, whole, cause=cause, named=_words(passed), selection=picked)
+            m.mark(model, mark)
+    return True
+
+
+def _is_about(test: tuple[Hashable, bool], module: Obj) -> bool:
+    return any(each.members.member is module for each in names.matches_in([test]))
+
+
+def _words(tests: paths.Path) -> tuple[str, ...]:
+    return tuple(claim.word for claim, truth in tests if truth and isinstance(claim, paths.Contains))
 
 
 def is_meant_to_freeze(attribute: str) -> bool:

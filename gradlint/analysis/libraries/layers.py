@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.joins import sequence
 from gradlint.analysis.domain.marks import Futile, Listed, Loaded, Mode, Replaced, Wrapped, Written
+from gradlint.analysis.domain.names import NAME, Members, Name
 from gradlint.analysis.domain.values import (
     NONE,
     Cells,
@@ -23,7 +26,9 @@ from gradlint.analysis.libraries import (
     building,
     embeddings,
     freezing,
+    inventory,
     kinds,
+    library_models,
     losses,
     partitions,
     tensor_api,
@@ -53,6 +58,7 @@ def _module(m: Machine, call: LibraryCall) -> None:
     if call.flag("frozen", default=False):
         freezing.set_trainable(m, module, Const(False), call.site)
     embeddings.configure(module, call)
+    library_models.note_making(module, call)
     if not module.cls:  # a subclass's own parameters are whole until its `__init__` ends
         partitions.built(m, module)
     if "holds-layers" in call.fact.traits:
@@ -110,6 +116,7 @@ def load_model(m: Machine, call: LibraryCall) -> Obj:
     if call.flag("optional", default=True) is not True:
         model.attrs[building.TRIMMED] = NONE
     embeddings.configure(model, call)
+    library_models.note_making(model, call)
     with m.under(partitions.while_loading(m, call.site)):
         partitions.built(m, model)
     return model
@@ -117,7 +124,11 @@ def load_model(m: Machine, call: LibraryCall) -> Obj:
 
 @effect("pretrained")
 def _pretrained(m: Machine, call: LibraryCall) -> Value:
-    return Obj(Source.LOADED, type=call.name, site=call.site, is_module=True)
+    model = Obj(Source.LOADED, type=call.name, site=call.site, is_module=True)
+    library_models.note_making(model, call)
+    if call.given("head") not in (None, NONE, Const(0)):
+        model.attrs[building.NEW_HEAD] = NONE
+    return sequence([model, data(), data()]) if "returns-transforms" in call.fact.traits else model
 
 
 @effect("wrap")
@@ -134,6 +145,8 @@ def _register(m: Machine, call: LibraryCall) -> Value:
         containers.method(m, held, "append", Arguments(call.site, [value]))
     if isinstance(key, Const):
         members.write(m, call.receiver, str(key.value), value, call.site)
+    elif any(structure.modules_in(value)):
+        m.history.traits.add(building.RENAMES)
     building.adopt(m, call.receiver, value, call.site)
     return NONE
 
@@ -148,17 +161,22 @@ def _parameters(m: Machine, call: LibraryCall) -> Value:
     module.is_module = True
     m.record(Listed(call.site, m.path), module)
     member = Param(module, "", call.site, object(), m.path, picked=call.flag("recurse", True) is False)
-    return _named(call, member)
+    return _named(m, call, member)
 
 
 @effect("submodules")
 def _submodules(m: Machine, call: LibraryCall) -> Value:
-    return _named(call, structure.some_submodule(call.receiver))
+    return _named(m, call, structure.some_submodule(call.receiver))
 
 
-def _named(call: LibraryCall, member: Value) -> Seq:
-    item = sequence([data(), member]) if call.name.startswith("named") else member
-    return sequence([item], exact=False, lazy=call.site)
+def _named(m: Machine, call: LibraryCall, member: Value) -> Seq:
+    if not call.name.startswith("named_"):
+        return sequence([member], exact=False, lazy=call.site)
+    name = data()
+    if not call.args.values:  # which change the names, or leave some out
+        draw_up = partial(inventory.roster, m, call.receiver, call.name.removeprefix("named_"))
+        name.attrs[NAME] = Name(Members(draw_up, member))
+    return sequence([sequence([name, member])], exact=False, lazy=call.site)
 
 
 @effect("visit")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from importlib import import_module
 
-from gradlint.analysis.domain import structure
+from gradlint.analysis.domain import names, structure
 from gradlint.analysis.domain.marks import Constructed, Entered, Futile, SumReturned, Wrapped
 from gradlint.analysis.domain.structure import carried
 from gradlint.analysis.domain.values import (
@@ -22,6 +22,7 @@ from gradlint.analysis.domain.values import (
     Obj,
     Param,
     Ref,
+    Source,
     Tensor,
     Value,
     unknown,
@@ -44,6 +45,7 @@ from gradlint.analysis.libraries import (
     unknown_calls,
     zero_stage,
 )
+from gradlint.analysis.python import name_tests
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
 from gradlint.syntax import outline, tree
@@ -98,7 +100,12 @@ class LibrarySemantics:
                 return tensor_api.method(m, tensors.of(m, receiver, args.site), name, args)
             case Obj(wraps=Obj() as module):
                 result = m.call(receiver, args) if name == "forward" else m.method(module, name, args)
+                if name == "named_parameters" and receiver.type.endswith("DistributedDataParallel"):
+                    for each in filter(None, map(names.name_in, structure.flattened([result]))):
+                        each.members.prefix = "module."
                 return receiver if result is module else result
+            case Obj() if text := names.name_in(receiver):
+                return name_tests.method(text, name, args)
             case Obj(cls=Class() as cls) if cls.defines(name) and kinds.is_optimizer(receiver):
                 dispatch.method(m, receiver, name, args)  # an override is still a step
         return None
@@ -127,6 +134,8 @@ class LibrarySemantics:
                 return m.read(holder, key, site)
             case Tensor() | Param() | Grad():
                 return tensors.operate(m, "index", [holder], site)
+            case Obj() if text := names.name_in(holder):
+                return name_tests.item(text, key)
         return None
 
     def set_item(self, m: Machine, holder: Value, key: Hashable, value: Value, site: tree.Node) -> Value:
@@ -140,6 +149,9 @@ class LibrarySemantics:
                 building.adopt(m, holder, value, site)
             case Obj() if isinstance(key, str):
                 optimizers.add_by_hand(m, holder, value, site)
+            case Obj(source=Source.LOADED) if isinstance(value, Obj) and value.is_module:
+                m.state.set(holder.attrs, f"[{key}]" if isinstance(key, int) else "[?]", value)
+                building.adopt(m, holder, value, site)
             case Tensor() | Obj() if structure.is_changeable(holder):
                 return tensors.operate(m, "setitem", [holder, value], site)
         return holder
@@ -147,6 +159,8 @@ class LibrarySemantics:
     def compare(self, m: Machine, operator: str, left: Value, right: Value, site: tree.Node) -> Value | None:
         if kinds.asks_deepspeed(left) or kinds.asks_deepspeed(right):
             return kinds.about_deepspeed()
+        if test := name_tests.compare(operator, left, right, site):
+            return test
         gradients.compared(left, right)
         sides = [left, right]
         is_with_constant = Const in map(type, sides) and Tensor not in map(type, sides)

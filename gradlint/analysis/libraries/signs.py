@@ -25,6 +25,7 @@ BY_MEANING = {
         (Does.FORWARD, "training-step compute-loss loss-hook"),
         (Does.FREEZE, "freeze"),
         (Does.FREEZE | Does.ADAPT, "adapter"),
+        (Does.FREEZE | Does.ADAPT | Does.LOAD_ADAPTER, "load-adapter"),
         (Does.CHECKPOINT, "checkpoint"),
         (Does.CUT, "sever metric inference-call sample detach step-function draw sort extreme integer-type"),
         (Does.CUT | Does.GRAD_MODE, "grad-off grad-on"),

@@ -24,6 +24,7 @@ from gradlint.analysis.domain.values import (
     Value,
     options,
 )
+from gradlint.analysis.python import name_tests
 from gradlint.analysis.python.machine import Machine
 from gradlint.syntax import tree
 
@@ -72,6 +73,8 @@ def test(m: Machine, node: tree.Node) -> Test:
         return negated(test(m, node.operand))
     if not isinstance(node, tree.Logical):
         return truth(m, m.evaluate(node))
+    if not node.is_and and (slip := name_tests.always(m, node)):
+        return slip
     # `a or b` is `not (not a and not b)`.
     as_and = (lambda each: each) if node.is_and else negated
     left = as_and(test(m, node.left))

@@ -16,8 +16,10 @@ from gradlint.analysis.domain.values import (
     PLAIN,
     REST,
     Cells,
+    Class,
     Const,
     Either,
+    Func,
     Grad,
     Graph,
     Items,
@@ -34,7 +36,7 @@ from gradlint.analysis.domain.values import (
     data,
     unknown,
 )
-from gradlint.analysis.python import members
+from gradlint.analysis.python import members, registries
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.sources.shell import UNKNOWN
 from gradlint.syntax import tree
@@ -121,7 +123,7 @@ def item(m: Machine, holder: Value, index: Value, site: tree.Subscript) -> Value
                 return sequence(map(picked, values), exact=False)
             return picked(join_all(values))
         case Map():
-            return _entry(holder, key) or unknown()
+            return registries.look_up(m, holder, index) or _entry(holder, key) or unknown()
         case Ref("os.environ"):
             return data().part(key) if isinstance(key, str) else data()
         case Obj() if isinstance(site.index, tree.Opaque) and structure.contents(holder):
@@ -218,7 +220,7 @@ def _map_method(m: Machine, holder: Map, name: str, given: list[Value], args: Ar
             for key, value in list(holder.cells.items()):
                 m.state.set(holder.cells, key, picked(value))
         case "get" | "pop" | "setdefault", [index, *default]:
-            found = _entry(holder, key_of(index))
+            found = registries.look_up(m, holder, index) or _entry(holder, key_of(index))
             if found is None and name == "setdefault":
                 store(m, holder, index, default[0] if default else NONE, args.site)
             if name == "pop" and isinstance(found, Tensor) and found.graph is Graph.NONE:
@@ -238,6 +240,12 @@ def _entry(mapping: Map, key: Hashable) -> Value | None:
         return mapping.cells[key]
     if mapping.is_record and isinstance(key, int):
         return next(iter(mapping.cells.values()), None) if key == 0 else unknown()
+    if (
+        mapping.sought
+        and key is REST
+        and all(isinstance(each, (Class, Func)) for each in mapping.cells.values())
+    ):
+        return None  # a registry has only the entries that were asked for
     candidates = [
         value for each, value in mapping.cells.items() if REST in (key, each) or isinstance(each, Param)
     ]

@@ -44,6 +44,8 @@ from gradlint.analysis.python import (
     imports,
     iterators,
     loops,
+    name_tests,
+    registries,
 )
 from gradlint.analysis.python.machine import Arguments, Frame, Machine
 from gradlint.syntax import tree
@@ -204,7 +206,7 @@ def _sequence(m: Machine, node: tree.Sequence) -> Value:
 
 
 def _mapping(m: Machine, node: tree.Mapping) -> Value:
-    mapping = Map()
+    mapping = Map() if node.items else registries.empty_dict(m)
     for key, item in node.items:
         if key is None:
             mapping.cells.update(containers.entries(m, evaluate(m, item)))
@@ -229,8 +231,14 @@ def _comprehension(
     frame.host, frame.reader = outer.host or outer.scope, reader
     m.steps += 1
     with m.entering(frame):
-        loops.run(m, loop, first)
+        assert loop.iterable
+        first = first or deferred(m, loop.iterable)
+        tests = None if reader else name_tests.each_word(m, loop, first)
+        if tests is None:
+            loops.run(m, loop, first)
     m.state.keep(frame.scope.cells, frame.start)
+    if tests is not None:
+        return sequence(tests)
     values = [value for value, _ in frame.yields]
     if node.is_filtered:
         # A filter may be there to drop what has no graph.

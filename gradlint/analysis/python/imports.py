@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path as File
 
 from gradlint.analysis.domain import paths
@@ -52,7 +53,8 @@ def global_name(
         elif m.sets_up:
             define(m, module, name)
         else:
-            _define_aside(m, module, name)
+            with aside(m):
+                define(m, module, name)
     return cells.get(name) or (_starred(m, module, name, site) if is_starred else None)
 
 
@@ -69,11 +71,17 @@ def define(m: Machine, module: Namespace, name: str) -> None:
 
 
 def run_once(m: Machine, module: Namespace, statements: Sequence[TopLevel]) -> None:
-    """As on import: apart from what holds around the call."""
     due = [each for each in statements if each not in module.has_run]
     module.has_run.update(due)
-    if not due:
-        return
+    if due:
+        with as_on_import(m, module):
+            for each in due:
+                m.run(each.block)
+
+
+@contextmanager
+def as_on_import(m: Machine, module: Namespace) -> Iterator[None]:
+    """What runs inside is apart from what holds around it, and is never undone."""
     before = m.frames, m.steps, m.limit, m.repeats, m.last_return, m.path, m.ambient
     cares_about, m.cares_about = m.cares_about, SETS_UP
     with m.state.permanently():
@@ -81,18 +89,18 @@ def run_once(m: Machine, module: Namespace, statements: Sequence[TopLevel]) -> N
         m.path, m.ambient = paths.ANYWHERE, Ambient()
         try:
             with m.entering(Frame(module.scope, m.state.checkpoint())):
-                for each in due:
-                    m.run(each.block)
+                yield
         finally:
             m.frames, m.steps, m.limit, m.repeats, m.last_return, m.path, m.ambient = before
             m.cares_about = cares_about
 
 
-def _define_aside(m: Machine, module: Namespace, name: str) -> None:
+@contextmanager
+def aside(m: Machine) -> Iterator[None]:
     """A real run has done this long before, so it is no part of the present history."""
     history, m.history = m.history, History()
     try:
-        define(m, module, name)
+        yield
     finally:
         history, m.history = m.history, history
     for mark, target in history.targets(Mark):

@@ -9,6 +9,7 @@ from gradlint.analysis.domain.values import (
     NONE,
     Class,
     Cond,
+    Const,
     Either,
     Func,
     Map,
@@ -38,6 +39,8 @@ def read(m: Machine, holder: Value, name: str, site: tree.Node) -> Value:
             return Ref(f"{holder.name}.{name}")
         case Namespace():
             return generators.forced(m, imports.member(m, holder, name, site))
+        case Class() | Func() if name == "__name__":
+            return Const(holder.node.name, site)
         case Class() | Super():
             return own(m, holder, name, site) or unknown()
         case Map() if holder.is_record and name in holder.cells:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import replace
+from typing import cast
 
 from gradlint.analysis.domain import paths, structure
 from gradlint.analysis.domain.joins import join_all, sequence
@@ -18,6 +19,7 @@ from gradlint.analysis.domain.values import (
     Const,
     Either,
     Grad,
+    Items,
     Manager,
     Map,
     Obj,
@@ -31,7 +33,15 @@ from gradlint.analysis.domain.values import (
     Value,
     data,
 )
-from gradlint.analysis.python import conditions, containers, generators, managers, members
+from gradlint.analysis.python import (
+    conditions,
+    containers,
+    generators,
+    managers,
+    members,
+    name_tests,
+    registries,
+)
 from gradlint.analysis.python.machine import Arguments, Machine
 
 SCALAR_TYPES = frozenset({"builtins.int", "builtins.float", "builtins.str", "builtins.bool"})
@@ -68,6 +78,10 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             return data()
         case "any" | "all", [tests] if any(map(conditions.asks_for_a_graph, flattened([tests]))):
             return conditions.about(paths.TermFilter(object()))
+        case "any" | "all", [Seq(items=Items(tests, exact=True))] if {*map(type, tests)} == {Cond}:
+            return name_tests.joined(cast(tuple[Cond, ...], tests), is_and=name == "all")
+        case "re.search" | "re.match" | "re.fullmatch", _ if test := name_tests.search(name, args):
+            return test
         case "any" | "all" | "callable" | "re.search" | "re.match" | "re.fullmatch", _:
             return conditions.about(object())
         case "dataclasses.field", _:
@@ -110,6 +124,9 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
 
 
 def _reflection(m: Machine, name: str, args: Arguments) -> Value | None:
+    match name, args.positional:
+        case "isinstance", [Obj(cls=None) as unknown, Ref(asked)] if m.libraries.is_module(asked):
+            unknown.attrs[structure.MAY_BE_A_MODULE] = NONE
     match name, args.positional:
         case "isinstance", [Grad() as value, _]:
             return conditions.has_grad(value.parameter)
@@ -161,6 +178,8 @@ def _iteration(m: Machine, name: str, args: Arguments) -> Value | None:
             return replace(containers.concatenate(m, parts), lazy=args.site)
         case "iter" | "sorted" | "reversed", [iterable, *_]:
             return sequence(each(iterable), exact=False)
+        case "dict" | "collections.OrderedDict", [] if not args.values:
+            return registries.empty_dict(m)
         case "dict" | "collections.OrderedDict", sources:
             mapping = Map(containers.entries(m, sources[0]) if sources else Cells())
             mapping.cells.update([*args.keywords.items(), *([(REST, args.spread)] if args.spread else [])])

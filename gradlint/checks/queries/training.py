@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from pathlib import Path as File
 from typing import Any, TypeVar, cast
 
-from gradlint.analysis.domain import paths, structure
+from gradlint.analysis.domain import names, paths, structure
 from gradlint.analysis.domain.code import Code
 from gradlint.analysis.domain.history import History
 from gradlint.analysis.domain.marks import (
@@ -23,6 +23,7 @@ from gradlint.analysis.domain.marks import (
     Loaded,
     Optimizes,
     Stepped,
+    Stored,
     Trainable,
     Written,
     Zeroed,
@@ -171,17 +172,25 @@ class Training:
         }
 
     def may_be_frozen(self, module: Obj) -> bool:
-        return any(not mark.value for mark in self.near(Trainable, module))
+        return any(
+            not mark.value and _sets(mark, module) is not False for mark in self.near(Trainable, module)
+        )
 
     def freeze(self, module: Obj, now: Moment) -> Trainable | None:
         """What has surely frozen all of the module by now."""
-        freezes = [m for m in self.on(Trainable, module) if m.value is False and m.whole and must(m, now)]
+        settings = self.on(Trainable, module)
+        freezes = [m for m in settings if m.value is False and _sets(m, module) and must(m, now)]
         last = max((mark for mark in freezes if mark.time < now.time), key=lambda m: m.time, default=None)
         if last is None:
             return None
         holders = self.above(next(target for mark, target in self.history.targets(Trainable) if mark is last))
         changes: list[Mark] = [
-            *(mark for mark in self.near(Trainable, module) if mark.value is not False or not mark.whole),
+            *(
+                mark
+                for mark in self.near(Trainable, module)
+                if (mark.value is not False or not (mark.whole or mark.selection))
+                and _sets(mark, module) is not False
+            ),
             *self.near(self.exposure, module),
             *(
                 m
@@ -194,15 +203,16 @@ class Training:
         return None if any(last.time < each.time < end and may(each, last) for each in changes) else last
 
     def name(self, module: Obj) -> str:
-        for owner in module.owners:
-            for label, child in structure.children(owner):
-                if child is module and not label.isdigit():
-                    return f"`{label}`"
-        if module.variable and not module.label.isidentifier():
-            return f"`{module.variable[1]}`"
-        if holder := next((each for each in self.above(module)[1:] if each.variable), None):
-            return f"`{module.label}`" if module.label.isidentifier() else f"a layer of {self.name(holder)}"
-        kind = module.cls.node.name if module.cls else module.label or module.type.rpartition(".")[2]
+        """As the user would: by its attribute or its variable, and only failing those by its class."""
+        if own := _own_name(module):
+            return f"`{own}`"
+        holders = self.above(module)
+        kept = (
+            mark.name for mark in self.history.every(Stored) if module in structure.modules_in(mark.value)
+        )
+        if holder := next(filter(None, map(_own_name, holders)), None) or next(kept, None):
+            return f"a layer of `{holder}`"
+        kind = module.cls.node.name if module.cls else module.type.rpartition(".")[2]
         return f"`{kind}`" if kind.isidentifier() else "a module"
 
     def place(self, module: Obj) -> Mark | None:
@@ -241,6 +251,9 @@ class Training:
 
     def _covers(self, parameter: Param, module: Obj) -> Holds:
         if parameter.owner in self.above(module):
+            picked = names.selection(parameter.passed)
+            if picked and not picked.is_default and picked.picks(module) is False:
+                return Holds.NO
             is_all = not (parameter.name or parameter.picked or is_selected(parameter))
             return Holds.ALL if is_all or module.type == structure.PARAMETER else Holds.SOME
         if module in self.above(parameter.owner):
@@ -330,6 +343,22 @@ class Training:
         return any(
             isinstance(each, HandedOver) or not self.steps(optimizer) for each in self.on(Exposed, optimizer)
         )
+
+
+def _own_name(module: Obj) -> str:
+    labels = (
+        label for owner in module.owners for label, child in structure.children(owner) if child is module
+    )
+    if label := next((each for each in (*labels, module.label) if each.isidentifier()), None):
+        return label
+    return module.variable[1] if module.variable else ""
+
+
+def _sets(mark: Trainable, module: Obj) -> bool | None:
+    """Whether it is for all of the module's parameters or for none. None if for some, or if unknown."""
+    if mark.whole:
+        return True
+    return mark.selection.picks(module) if mark.selection and not mark.selection.is_default else None
 
 
 def is_selected(parameter: Param) -> bool:

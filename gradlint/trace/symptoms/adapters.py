@@ -34,6 +34,24 @@ class AdapterWatcher(Watcher):
                     self._read_at.setdefault(entry, call.at)
 
     def conclude(self) -> None:
+        self._read_and_never_called()
+        if self.run.flagged("GL707"):
+            for root in self.run.models.roots():
+                self._unmatched_names(root)
+
+    def _unmatched_names(self, root: Module) -> None:
+        modules = dict(tree.named_modules(root))
+        configs = (
+            each for module in modules.values() for each in vars(module).get("peft_config", {}).values()
+        )
+        for config in configs:
+            given = (getattr(config, each, None) for each in ("target_modules", "modules_to_save"))
+            for name in (name for names in given if isinstance(names, (list, set)) for name in names):
+                if not any(path.endswith(name) for path in modules):
+                    evidence = f"none of the model's {counted(len(modules), 'module')} is called `{name}`"
+                    self.log.note("GL707", Weight.SYMPTOM, evidence, subject=f"`{name}` ")
+
+    def _read_and_never_called(self) -> None:
         """The same fault in the user's own module: it reads a layer's weight, and never calls the layer."""
         idle = [
             e

@@ -1,0 +1,38 @@
+"""Dicts that decorators fill as their files are imported. An entry is made when it is first asked for."""
+
+from __future__ import annotations
+
+from gradlint.analysis.domain import configured
+from gradlint.analysis.domain.values import Class, Const, Func, Map, Value
+from gradlint.analysis.python import imports
+from gradlint.analysis.python.machine import Arguments, Machine
+
+
+def empty_dict(m: Machine) -> Map:
+    """One that a top level makes, by itself or in a constructor, may be a registry."""
+    running = (frame.function.node.name for frame in m.frames if frame.function)
+    return Map(sought=set() if all(name == "__init__" for name in running) else None)
+
+
+def look_up(m: Machine, registry: Map, key: Value) -> Value | None:
+    """What a decorator has put under the key, which may be the default of a setting."""
+    match registry.sought is not None and configured.known(key):
+        case Const(str() as name), _ if registry.sought is not None:
+            if name not in registry.cells and name not in registry.sought:
+                registry.sought.add(name)
+                _register(m, name)
+            found = registry.cells.get(name)
+            return found if isinstance(found, (Class, Func)) else None
+    return None
+
+
+def _register(m: Machine, key: str) -> None:
+    for file, name in m.code.decorated(m.script, key):
+        module = imports.load(m, file)
+        with imports.aside(m):
+            imports.define(m, module, name)
+            if isinstance(defined := module.scope.cells.get(name), (Class, Func)):
+                with imports.as_on_import(m, module):
+                    for source in reversed(defined.node.decorators):
+                        if isinstance(decorator := m.deferred(source), Func):
+                            m.call(decorator, Arguments(source, [defined]))
