@@ -122,6 +122,12 @@ def packages() -> frozenset[str]:
     return frozenset(package for library in (*_own, *built_in()) for package in library.packages)
 
 
+@cached
+def claimed() -> frozenset[Fact]:
+    """Those of the files that name their packages. The calls of any other count only by an import."""
+    return frozenset(fact for library in (*_own, *built_in()) if library.packages for fact in library.facts)
+
+
 def packages_of(fact: Fact) -> list[str]:
     return next(library.packages for library in (*_own, *built_in()) if fact in library.facts)
 
@@ -260,6 +266,7 @@ def unimported(name: str) -> str | None:
 
 @cached
 def _by_last_name() -> dict[str, str]:
-    patterns = (each for fact in every() if fact.effect != "helper" for each in fact.calls)
+    known = (fact for fact in every() if fact in claimed() and fact.effect != "helper")
+    patterns = (each for fact in known for each in fact.calls)
     names = [each.replace("*", "") for each in sorted(patterns, key=lambda each: each[0] == "*")]
     return {each.rpartition(".")[2]: each for each in reversed(names)}

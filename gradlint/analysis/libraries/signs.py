@@ -34,11 +34,12 @@ BY_MEANING = {
         (Does.REDUCE, "reduce"),
         (Does.BUILD | Does.LAYERS, "module"),
         (Does.WEIGHTS, "weights weight save"),
-        (Does.WEIGHTS | Does.PARAMETERS, "parameters"),
+        (Does.WEIGHTS | Does.PARAMETERS, "parameters parameter-groups"),
+        (Does.WEIGHTS | Does.PARAMETERS | Does.OPTIMIZE, "optimizer-factory"),
         (Does.DEEPSPEED, "deepspeed"),
         (Does.DEEPSPEED | Does.DISTRIBUTE, "gather full-gradient"),
         (Does.DISTRIBUTE, "collective parallel"),
-        (Does.EQUIP, "setup wrap asks-zero3 stateless-module"),
+        (Does.EQUIP, "setup wrap asks-zero3 stateless-module engine"),
         (Does.EQUIP | Does.LOSS | Does.REDUCE, "loss-module"),
         (Does.EQUIP | Does.CUT, "metric-class pipeline"),
         (Does.RANK, "rank"),
@@ -46,7 +47,11 @@ BY_MEANING = {
     )
     for meaning in meanings.split()
 }
-BY_TRAIT = {"gathers-tensors": Does.CUT | Does.DISTRIBUTE, "any-value": Does.NOTHING}  # these come first
+BY_TRAIT = {  # these come first
+    "gathers-tensors": Does.CUT | Does.DISTRIBUTE,
+    "any-value": Does.NOTHING,
+    "trains": Does.BACKWARD | Does.STEP,
+}
 BY_WORD = {
     "grad": Does.READ_GRAD,
     f"grad{outline.SET}": Does.ZERO,
@@ -113,7 +118,8 @@ def _by_bare_name() -> dict[str, Does]:
     found: dict[str, Does] = {}
     for fact in facts.every():
         if does := _of_fact(fact) & ~Does.TRAINER:
-            ends = (name.replace("*", "").split(".")[-2:] for name in fact.calls)
+            calls = fact.calls if fact in facts.claimed() else ()
+            ends = (name.replace("*", "").split(".")[-2:] for name in calls)
             called = (last for owner, last in ends if last.islower() and ("_" in last or not owner.islower()))
             called = (name for name in called if not name.startswith("from_"))  # these are called on a class
             attributes = [] if fact.calls and Does.RANK not in does else fact.attributes
