@@ -14,7 +14,7 @@ from gradlint.core.finding import Span
 from gradlint.trace.frames import MODULE_CALL, CallOrigin, Frames, outwards, package_of
 
 DECORATORS = ("decorate_context", "generator_context")  # the frames of `@torch.no_grad()` and its kin
-METRIC_LIBRARIES = frozenset(fact.library for fact in facts.with_effect("metric"))
+METRIC_LIBRARIES = frozenset(fact.library for fact in facts.with_effect("metric") if fact in facts.claimed())
 
 
 class GradSwitch(NamedTuple):
