@@ -13,6 +13,7 @@ from facts.layout import SECOND_ENVIRONMENT, library_of
 from gradlint.core import facts
 
 collect_ignore = [SECOND_ENVIRONMENT.name]  # collected only where the command line names it
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", WANDB_ERROR_REPORTING="false")  # before their imports
 
 if find_spec("deepspeed"):  # the second environment has none
     with patch.dict(os.environ, DS_ACCELERATOR="cpu"):  # it picks its device on import

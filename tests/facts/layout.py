@@ -6,6 +6,7 @@ from gradlint.core import facts
 
 FOLDER = Path(__file__).parent
 SECOND_ENVIRONMENT = FOLDER / "transformers4"
+UNTESTED = ("apex",)  # it is on no index, and needs CUDA
 
 
 def library_of(path):
@@ -15,7 +16,10 @@ def library_of(path):
 
 
 def needs_second_environment(fact):
-    return fact.library in ("adapters", "torchvision") or fact.id in ("reentrant-by-default", "old-encode")
+    return fact.library in ("adapters", "timm", "torchvision") or fact.id in (
+        "reentrant-by-default",
+        "old-encode",
+    )
 
 
 def files_for(fact):

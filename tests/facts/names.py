@@ -12,6 +12,7 @@ COUNTED = 6  # nobody gives a later argument by position, and releases move thos
 BY_VALUE = {"reduction"}  # roles that the linter finds at any position
 # Keywords that no signature shows. A test of the fact's behaviour passes each.
 UNSIGNED = {
+    "ignite-load": {"strict"},
     "peft-add-adapter": {"set_active"},  # that of adapters, in the second environment
     "torch-variable": {"requires_grad"},
     "transformers-load-model": {"add_pooling_layer", "num_labels", "trust_remote_code"},
@@ -32,6 +33,7 @@ UNLIKE = {
 # Flags of like facts that change nothing here.
 UNHEEDED = {
     "lightning-fabric-setup": {"module"},  # the optimizers after it can only be given by position
+    "timm-losses": {"target"},  # not class labels
     "torch-collectives": {"tensor"},  # they gather none
     "torch-functions": {"inplace"},  # any operation is asked for this keyword
     "torch-losses": {"target"},  # not class labels

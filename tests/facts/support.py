@@ -41,17 +41,26 @@ NAMESPACES = {
     "peft": "peft",
     "accelerate": "accelerate accelerate.utils",
     "adapters": "adapters",
+    "bitsandbytes": "bitsandbytes.nn bitsandbytes.nn.modules bitsandbytes.optim bitsandbytes.optim.adamw",
     "deepspeed": "deepspeed deepspeed.utils deepspeed.zero",
     "diffusers": "diffusers diffusers.optimization diffusers.training_utils",
+    "fabric": "lightning lightning.fabric lightning_fabric",
     "helpers": "cv2 numpy PIL.Image scipy.special skimage.filters sklearn.metrics",
+    "ignite": "ignite.distributed ignite.engine ignite.handlers ignite.handlers.param_scheduler",
     "lightning": "lightning lightning.fabric lightning.pytorch lightning.pytorch.callbacks pytorch_lightning",
+    "mlflow": "mlflow mlflow.pytorch",
     "sentence_transformers": "sentence_transformers sentence_transformers.util",
+    "timm": "timm.layers timm.loss timm.models timm.models.convnext"
+    " timm.models.mlp_mixer timm.models.resnet timm.models.swin_transformer timm.models.vision_transformer"
+    " timm.optim timm.optim.optim_factory timm.scheduler timm.utils timm.utils.model",
+    "torchao": "torchao torchao.optim torchao.quantization",
     "torchmetrics": "torchmetrics torchmetrics.classification torchmetrics.functional"
     " torchmetrics.functional.classification torchmetrics.functional.retrieval"
     " torchmetrics.functional.segmentation torchmetrics.retrieval torchmetrics.segmentation",
     "torchvision": "torchvision.datasets torchvision.models torchvision.transforms"
     " torchvision.transforms.functional torchvision.transforms.v2 torchvision.transforms.v2.functional",
     "trl": "trl",
+    "wandb": "wandb",
 }
 IDS = torch.tensor([[3, 4, 5, 6]])
 
@@ -175,6 +184,18 @@ def check_schedule(make):
     schedule = make(torch.optim.SGD(model.parameters(), lr=0.1))
     schedule.step(**needed(schedule.step, {"metrics": 1.0}))
     assert training_state(model) == before, make
+
+
+def check_optimizer(make):
+    """Made of a list of parameters, it steps only those, and clears nothing until it is told to."""
+    held, other = nn.Linear(4, 4), nn.Linear(4, 1)
+    optimizer = make(list(held.parameters()))
+    other(held(torch.ones(4))).backward()
+    before = held.weight.tolist(), training_state(other)
+    optimizer.step()
+    assert held.weight.tolist() != before[0] and held.weight.grad.any(), make
+    optimizer.zero_grad()
+    assert not with_gradient(held) and training_state(other) == before[1], make
 
 
 def communicates(function, *arguments):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from gradlint.analysis.domain.joins import items, join_all, sequence, unwrapped
 from gradlint.analysis.domain.marks import Collective, Replaced, Setup, Unwrapped, Wrapped
 from gradlint.analysis.domain.values import (
@@ -71,10 +73,15 @@ def _accelerator(m: Machine, call: LibraryCall) -> None:
 
 @effect("spawn")
 def _spawn(m: Machine, call: LibraryCall) -> Value:
-    given = containers.concatenate(m, [call.given("arguments") or sequence([])]).items
-    first = [Obj(graph=Graph.NONE, label=kinds.RANK)] if "passes-rank" in call.fact.traits else []
-    known, rest = (given.values, None) if given.exact else ((), Obj())
-    m.call(call.value("function"), Arguments(call.site, [*first, *known], spread=rest))
+    """The function's arguments come in a tuple, or else after it."""
+    first = [rank(m, call)] if "passes-rank" in call.fact.traits else []
+    first += [call.receiver] if "passes-receiver" in call.fact.traits else []
+    if "arguments" in call.fact.roles:
+        given = containers.concatenate(m, [call.given("arguments") or sequence([])]).items
+        args = Arguments(call.site, [*given.values]) if given.exact else Arguments(call.site, spread=Obj())
+    else:
+        args = call.rest()
+    m.call(call.value("function"), replace(args, positional=[*first, *args.positional]))
     return data()
 
 

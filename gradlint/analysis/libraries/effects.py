@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from gradlint.analysis.domain.joins import unwrapped
-from gradlint.analysis.domain.values import NONE, Const, Obj, Value, options, unknown
+from gradlint.analysis.domain.paths import Path
+from gradlint.analysis.domain.values import NONE, Cond, Const, Obj, Value, options, unknown
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core.facts import Fact
 from gradlint.syntax import tree
@@ -45,6 +47,28 @@ class LibraryCall:
         if found is None:
             return None if self.args.spread else default
         return bool(found.value) if isinstance(found, Const) else None
+
+    def rest(self) -> Arguments:
+        """The arguments after those that have a role, which it passes on."""
+        places = [place for role in self.fact.roles.values() for place in role]
+        taken = 1 + max((place for place in places if isinstance(place, int)), default=-1)
+        keywords = {name: value for name, value in self.args.keywords.items() if name not in places}
+        return Arguments(self.site, self.args.positional[taken:], keywords, self.args.spread)
+
+
+def when(m: Machine, test: bool | Cond, action: Callable[[], object]) -> None:
+    """What a library does only under a condition."""
+
+    def arm(assumed: Path, acts: bool) -> Value:
+        m.path |= assumed
+        if acts:
+            action()
+        return NONE
+
+    if isinstance(test, Cond):
+        m.either(partial(arm, test.if_true, True), partial(arm, test.if_false, False))
+    elif test:
+        action()
 
 
 Effect = Callable[[Machine, LibraryCall], Value | None]  # None leaves the call unknown

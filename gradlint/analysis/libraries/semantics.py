@@ -51,7 +51,17 @@ from gradlint.core import facts
 from gradlint.syntax import outline, tree
 
 # Each of these registers the effects of its subject.
-for subject in ("adapters", "checkpointing", "distributed", "layers", "lightning", "sharding", "trainers"):
+for subject in (
+    "adapters",
+    "checkpointing",
+    "distributed",
+    "engines",
+    "layers",
+    "lightning",
+    "sharding",
+    "shortcuts",
+    "trainers",
+):
     import_module(f"{__package__}.{subject}")
 
 
