@@ -14,7 +14,7 @@ from ignite import distributed, handlers
 from ignite.engine import Engine, EventEnum, Events
 from torch import nn
 
-from gradlint.analysis.libraries.engines import EVENTS
+from gradlint.analysis.libraries.engines import ENDINGS, EVENTS
 
 BATCHES = [(torch.ones(4), torch.ones(1))] * 2
 
@@ -69,6 +69,15 @@ def test_run(fact):
         run(engine, [1, 2], max_epochs=2)
         epoch = [EVENTS[1], *[EVENTS[2], "batch", EVENTS[3]] * 2, EVENTS[4]]
         assert seen == [EVENTS[0], *epoch * 2, EVENTS[5]]
+
+
+@pytest.mark.parametrize(
+    ("name", "end"), list(zip(ENDINGS, [Engine.terminate, Engine.interrupt, lambda _: 1 / 0], strict=True))
+)
+def test_run__goes_no_further_after_an_ending(name, end):
+    engine, seen = Engine(lambda engine, batch: end(engine)), []
+    engine.add_event_handler(getattr(Events, name), lambda *_: seen.append(name))
+    assert engine.run([1, 2]).iteration == 1 and seen == [name]
 
 
 def test_add_handler(fact):

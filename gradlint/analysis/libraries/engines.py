@@ -8,7 +8,19 @@ from functools import partial
 
 from gradlint.analysis.domain.joins import sequence
 from gradlint.analysis.domain.structure import flattened
-from gradlint.analysis.domain.values import NONE, Const, Func, Obj, Ref, Source, Value, data, options, unknown
+from gradlint.analysis.domain.values import (
+    NONE,
+    Const,
+    Func,
+    Obj,
+    Partial,
+    Ref,
+    Source,
+    Value,
+    data,
+    options,
+    unknown,
+)
 from gradlint.analysis.libraries.effects import LibraryCall, constructor, effect, when
 from gradlint.analysis.python import conditions, containers, loops
 from gradlint.analysis.python.machine import Arguments, Machine
@@ -23,6 +35,7 @@ EVENTS = (
     "EPOCH_COMPLETED",
     "COMPLETED",
 )
+ENDINGS = ("TERMINATE", "INTERRUPT", "EXCEPTION_RAISED")  # no iteration follows these
 
 
 @dataclass(eq=False, slots=True)
@@ -49,7 +62,9 @@ def _add_handler(m: Machine, call: LibraryCall) -> Value | None:
     if not (handlers := call.receiver.attrs.get(HANDLERS)):
         return None
     m.method(handlers, "append", Arguments(call.site, [Kept(call)]))
-    return data()
+    if "function" in call.fact.roles or call.rest().positional:
+        return data()
+    return Partial(call.receiver.part("add_event_handler"), (call.value("event"),), ())  # as `on(event)(f)`
 
 
 @effect("run-engine")
@@ -117,7 +132,7 @@ def _name(event: Value) -> Hashable:
     if isinstance(event, Const):
         return event
     name = (event.name if isinstance(event, Ref) else getattr(event, "type", "")).rpartition(".")[2]
-    return name if name in EVENTS else "ITERATION_COMPLETED"
+    return name if name in EVENTS else "COMPLETED" if name in ENDINGS else "ITERATION_COMPLETED"
 
 
 def _handle(m: Machine, engine: Obj, call: LibraryCall) -> None:
