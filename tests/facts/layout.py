@@ -6,7 +6,6 @@ from gradlint.core import facts
 
 FOLDER = Path(__file__).parent
 SECOND_ENVIRONMENT = FOLDER / "transformers4"
-UNTESTED = ("apex",)  # it is on no index, and needs CUDA
 
 
 def library_of(path):
@@ -16,10 +15,8 @@ def library_of(path):
 
 
 def needs_second_environment(fact):
-    return fact.library in ("adapters", "timm", "torchvision") or fact.id in (
-        "reentrant-by-default",
-        "old-encode",
-    )
+    is_for_an_old_release = fact.id in ("reentrant-by-default", "old-encode")
+    return is_for_an_old_release or fact.library in ("adapters", "open_clip", "timm", "torchvision")
 
 
 def files_for(fact):

@@ -12,6 +12,7 @@ COUNTED = 6  # nobody gives a later argument by position, and releases move thos
 BY_VALUE = {"reduction"}  # roles that the linter finds at any position
 # Keywords that no signature shows. A test of the fact's behaviour passes each.
 UNSIGNED = {
+    "timm-create-model": {"features_only", "num_classes"},
     "ignite-load": {"strict"},
     "peft-add-adapter": {"set_active"},  # that of adapters, in the second environment
     "torch-variable": {"requires_grad"},

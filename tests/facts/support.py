@@ -50,6 +50,7 @@ NAMESPACES = {
     "lightning": "lightning lightning.fabric lightning.pytorch lightning.pytorch.callbacks pytorch_lightning",
     "mlflow": "mlflow mlflow.pytorch",
     "sentence_transformers": "sentence_transformers sentence_transformers.util",
+    "open_clip": "open_clip",
     "timm": "timm.layers timm.loss timm.models timm.models.convnext"
     " timm.models.mlp_mixer timm.models.resnet timm.models.swin_transformer timm.models.vision_transformer"
     " timm.optim timm.optim.optim_factory timm.scheduler timm.utils timm.utils.model",

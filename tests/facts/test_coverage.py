@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers as hf
 import trl
-from facts.layout import UNTESTED, files_for, needs_second_environment
+from facts.layout import files_for, needs_second_environment
 from facts.names import check_methods, check_patterns, check_roles, label, parameter_names, role_slips
 from facts.support import bert_config, llama, mlp, on_one_rank, settings, tokenizer, whisper, zero_config
 from torch.distributed.fsdp import FullyShardedDataParallel
@@ -28,11 +28,10 @@ TESTED_BY_NAME = (
     "token-head",
     "avoids-inference-mode",
 )  # in their own tests
-TESTED = [fact for fact in facts.every() if fact.library not in UNTESTED]
 
 
 def each_fact_with(*fields):
-    here = [fact for fact in TESTED if not needs_second_environment(fact)]
+    here = [fact for fact in facts.every() if not needs_second_environment(fact)]
     chosen = [fact for fact in here if any(getattr(fact, field) for field in fields)]
     return pytest.mark.parametrize("fact", chosen, ids=label)
 
@@ -63,7 +62,7 @@ def owners(library):
     }.get(library, [])
 
 
-@pytest.mark.parametrize("fact", TESTED, ids=label)
+@pytest.mark.parametrize("fact", facts.every(), ids=label)
 def test_has_a_test(fact):
     defined = {
         getattr(node, "name", "") for path in files_for(fact) for node in ast.parse(path.read_text()).body

@@ -83,14 +83,6 @@ def _backward_and_step(m: Machine, call: LibraryCall) -> Value:
     return NONE
 
 
-@effect("pass-pair")
-def _pass_pair(m: Machine, call: LibraryCall) -> Value | None:
-    """It returns its argument, with the second one if that is given."""
-    if call.is_set("second"):
-        return sequence([call.value("value"), call.value("second")])
-    return None if call.args.spread else call.given("value")
-
-
 # Models
 
 

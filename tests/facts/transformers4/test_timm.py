@@ -220,3 +220,12 @@ def test_initializers(fact):
         weight = nn.Parameter(torch.zeros(4, 4))
         initialize(weight)
         assert weight.all() and weight.is_leaf and weight.requires_grad, name
+
+
+def test_create_model(fact):
+    with torch.device("meta"):
+        model = timm.create_model("resnet10t", **{keyword(fact, "head"): 3})
+        reshaped = timm.create_model("convnext_atto", **{keyword(fact, "reshapes"): True})
+    assert {each.requires_grad for each in model.parameters()} == {True}
+    assert model.fc.out_features == 3
+    assert hasattr(reshaped, "stages_0")
