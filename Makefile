@@ -4,7 +4,7 @@ export PATH := $(BIN):$(PATH)
 # Compiling all that pip installs takes minutes, so only what is imported is compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-linter test-adapters lint picture
+.PHONY: demo test test-linter test-adapters lint models picture
 
 # Both commands find a fault, so each must exit with status 1.
 demo: .venv/ready
@@ -27,6 +27,11 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# rules/models, from the releases in the two environments.
+models: .venv/ready .venv-adapters/ready
+	$(BIN)/python -m scripts.models transformers diffusers
+	.venv-adapters/bin/python -m scripts.models transformers torchvision timm open_clip
 
 # The README's screenshot, from a real run in JupyterLab.
 picture: .venv/ready

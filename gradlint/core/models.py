@@ -1,6 +1,7 @@
 """The module trees of library models, read from rules/models/. docs/models.md gives the format."""
 
 import json
+import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -86,7 +87,13 @@ def known_names(library: str) -> frozenset[str]:
 
 def model_type(checkpoint: str) -> str | None:
     """transformers' `model_type` for a well-known name on the hub, or None unless it is sure."""
-    return None
+    publisher, _, name = checkpoint.lower().rpartition("/")
+    patterns = {} if checkpoint.startswith("/") else _publishers().get(publisher, {})
+    kinds = {kind for kind, pattern in patterns.items() if re.fullmatch(pattern, name, re.IGNORECASE)}
+    if not kinds:
+        examples = (_read(folder / "checkpoints.json") for folder in _releases()["transformers"])
+        kinds = {each["checkpoints"].get(checkpoint.lower()) for each in examples} - {None}
+    return kinds.pop() if len(kinds) == 1 else None
 
 
 def shard_of(family: str, shards: int) -> str:
@@ -107,7 +114,7 @@ def _model_of(index: dict[str, Any], maker: str, name: str | None) -> str | None
         return index["auto"][last].get(name)  # type: ignore[no-any-return]
     if library == "torchvision":  # `resnet50` is another model in `quantization`
         return f"quantized_{last}" if ".quantization." in maker else last
-    return None if index["factories"] else last
+    return last
 
 
 @cache
@@ -169,6 +176,12 @@ def _releases() -> dict[str, list[Path]]:
 
 def _numbers(folder: Path) -> list[int]:
     return [int(number) for number in folder.name.partition("-")[2].split(".")]
+
+
+@cache
+def _publishers() -> dict[str, dict[str, str]]:
+    publishers: dict[str, dict[str, str]] = data.read(TABLE / "checkpoints.toml")["publishers"]
+    return publishers
 
 
 @cache

@@ -1,6 +1,7 @@
 """python -m scripts.models LIBRARY...: writes the folder of each library's installed release."""
 
 import argparse
+import gc
 import logging
 import os
 from importlib import import_module
@@ -29,6 +30,7 @@ def main() -> None:
     parser.add_argument("libraries", nargs="+", choices=LIBRARIES)
     names = parser.parse_args().libraries
     os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs name a checkpoint
+    gc.set_threshold(100_000)  # or it keeps going through all that is imported
     logging.disable(logging.WARNING)
     for library in [library_named(name) for name in names]:
         table.write(library, TABLE / f"{library.name}-{library.release}")

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -12,6 +11,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from scripts.models.library import Library, Recipe
+
+FILLS = ("normal_", "uniform_", "erfinv_", "mul_", "div_", "add_", "clamp_", "fill_", "zero_")
 
 
 class Tree(NamedTuple):
@@ -42,24 +43,20 @@ def examine(library: Library, recipe: Recipe) -> Specimen:
 
 
 def build(recipe: Recipe) -> nn.Module:
-    with _without_initialising():
+    initialisers = [name for name in dir(nn.init) if name.endswith("_") and not name.startswith("_")]
+    with warnings.catch_warnings(), _skipping(nn.init, initialisers):
+        warnings.simplefilter("ignore")
         try:
-            with torch.device("meta"):
+            with torch.device("meta"), _skipping(torch.Tensor, FILLS):
                 return recipe.build()
         except RuntimeError:  # it computes its sizes with tensors, which have no values on the meta device
             with register_module_parameter_registration_hook(_emptied):
                 return recipe.build()
 
 
-@contextmanager
-def _without_initialising() -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        for name in dir(nn.init):
-            if name.endswith("_") and not name.startswith("_"):
-                stack.enter_context(patch.object(nn.init, name, lambda tensor, *_, **__: tensor))
-        yield
+def _skipping(owner: Any, names: Iterable[str]) -> Any:
+    """Initialising takes most of the time, even on the meta device."""
+    return patch.multiple(owner, **dict.fromkeys(names, lambda tensor, *_, **__: tensor))
 
 
 def _emptied(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:

@@ -22,6 +22,7 @@ class Library(ABC):
     shards: int  # enough files that one is read in a millisecond
     is_exact = True
     factories: tuple[str, ...] = ()  # the functions that take a model's name
+    wrappers: tuple[str, ...] = ()  # the classes that hold another library's model
 
     @property
     def release(self) -> str:
@@ -35,7 +36,7 @@ class Library(ABC):
         return module.partition(".")[0] == self.name
 
     def swaps_in(self, module: str, mentioned: set[str]) -> bool:
-        """Whether a class or function that mentions these names builds an architecture of a config's choice."""
+        """Whether code that mentions these names builds an architecture that a config chooses."""
         return False
 
     def base(self, model: Any) -> str | None:

@@ -74,7 +74,7 @@ def family(library: Library, recipes: Iterable[Recipe], unbuilt: list[str]) -> J
             "heads": specimen.heads,
             "tied": specimen.tied,
             "shared": specimen.shared,
-            "open": reading.is_open,
+            "open": reading.is_open or any(name in library.wrappers for _, name in specimen.classes),
         }
         models[recipe.name] = {key: value for key, value in model.items() if value}
     if not models:

@@ -68,7 +68,7 @@ class Timm(Library):
         return super().holds_layers(module) and module.removeprefix("timm.models.") not in loading
 
     def heads(self, model: Any) -> list[str]:
-        found = model.get_classifier()
+        found = model.get_classifier() if hasattr(model, "get_classifier") else ()
         classifiers = found if isinstance(found, tuple | list) else [found]
         return [name for name, each in model.named_modules() if each in classifiers and has_parameters(each)]
 
@@ -82,10 +82,12 @@ class OpenClip(Library):
     name = "open_clip"
     shards = 1
     factories = ("create_model", "create_model_and_transforms", "create_model_from_pretrained")
+    wrappers = ("TimmModel", "HFTextEncoder")
 
     def recipes(self) -> Iterator[Recipe]:
         for name in open_clip.list_models():
-            yield Recipe(name, "clip", None, partial(self._build, name))
+            # `force_custom_text` gives any model this class.
+            yield Recipe(name, "clip", open_clip.CustomTextCLIP, partial(self._build, name))
 
     @staticmethod
     def _build(name: str) -> Any:
@@ -93,6 +95,3 @@ class OpenClip(Library):
 
     def holds_layers(self, module: str) -> bool:
         return super().holds_layers(module) or Timm().holds_layers(module)
-
-    def swaps_in(self, module: str, mentioned: set[str]) -> bool:
-        return module in ("open_clip.timm_model", "open_clip.hf_model")
