@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import NONE, Const, Func, Graph, Obj, Tensor, Value, data, unknown
 from gradlint.analysis.libraries import building, exposure, kinds, partitions, tensors, zero_stage
@@ -36,6 +37,8 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
         case "setattr", [Obj() as holder, _, value]:
             exposure.hand_over(m, [holder, value], site, Does.BUILD)
             building.adopt(m, holder, value, site)
+            if not holder.is_module and any(structure.modules_in(value)):  # it may be any model's part
+                m.history.traits.add(building.RENAMES)
             return NONE
     match helper(qualified), args.positional:
         case "entry-point", [Func() as main, *_]:

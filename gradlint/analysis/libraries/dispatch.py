@@ -46,9 +46,9 @@ from gradlint.core import facts
 def call(m: Machine, name: str, args: Arguments) -> Value:
     owner, _, last = name.rpartition(".")
     _note_assertion(m, last, args)
-    if _may_rename(name, args):
-        m.history.traits.add(building.RENAMES)
     first = args.positional[0] if args.positional else None
+    if name.startswith("torch.nn.utils.") and isinstance(first, Obj) and not first.node:
+        m.history.traits.add(building.RENAMES)  # as pruning and `weight_norm` do
     if isinstance(first, Obj) and first.cls and first.type == owner:  # as in `Trainer.train(self)`
         return method(m, first, last, replace(args, positional=args.positional[1:]))
     if fact := releases.fact_for(m, name):
@@ -120,15 +120,6 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
 def _note_assertion(m: Machine, name: str, args: Arguments) -> None:
     if name.startswith("assert"):  # as torch, NumPy and unittest name theirs
         m.note_assertion(args.site)
-
-
-def _may_rename(name: str, args: Arguments) -> bool:
-    """Whether it may give a model a part under an unknown name, as pruning and `weight_norm` do."""
-    if name == "builtins.setattr":
-        return any(structure.modules_in(sequence(args.positional[2:])))
-    return name.startswith("torch.nn.utils.") and any(
-        isinstance(o, Obj) and not o.node for o in args.positional[:1]
-    )
 
 
 def _is_number(value: Value) -> bool:
