@@ -82,7 +82,7 @@ def architectures(maker: str, name: str | None = None) -> tuple[Architecture, ..
 def known_names(library: str) -> frozenset[str]:
     """The `words` of all of a library's architectures."""
     folders = _releases().get(library, ())
-    return _spelled_out(word for folder in folders for word in _read(folder / "words.json")["words"])
+    return spelled_out(word for folder in folders for word in _read(folder / "words.json")["words"])
 
 
 def model_type(checkpoint: str) -> str | None:
@@ -133,7 +133,7 @@ def _architecture(folder: Path, name: str, is_headless: bool) -> Architecture:
         base=model.get("base"),
         heads=tuple(model.get("heads", ())),
         tied=tuple(model.get("tied", {}).items()),
-        words=_spelled_out(words) | root.attributes(),
+        words=spelled_out(words) | root.attributes(),
         is_open=model.get("open", False),
         is_exact=index["exact"],
         shared=tuple(model.get("shared", {}).items()),
@@ -159,7 +159,7 @@ def _part(lines: dict[str, str], label: str, made: dict[str, Part]) -> Part:
     return made[label]
 
 
-def _spelled_out(words: Iterable[str]) -> frozenset[str]:
+def spelled_out(words: Iterable[str]) -> frozenset[str]:
     return frozenset(
         word.replace("#", str(number)) for word in words for number in range(COUNTED if "#" in word else 1)
     )

@@ -56,10 +56,11 @@ def build(recipe: Recipe) -> nn.Module:
 
 def _skipping(owner: Any, names: Iterable[str]) -> Any:
     """Initialising takes most of the time, even on the meta device."""
-    return patch.multiple(owner, **dict.fromkeys(names, lambda tensor, *_, **__: tensor))
+    idle: dict[str, Any] = dict.fromkeys(names, lambda tensor, *_, **__: tensor)
+    return patch.multiple(owner, **idle)
 
 
-def _emptied(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+def _emptied(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 

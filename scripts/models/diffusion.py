@@ -1,8 +1,8 @@
 """diffusers."""
 
-import inspect
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import diffusers
 
@@ -17,8 +17,8 @@ class Diffusers(Library):
 
     def recipes(self) -> Iterator[Recipe]:
         for name in dir(diffusers.models):
-            cls = getattr(diffusers.models, name) if name[0].isupper() else None
-            if inspect.isclass(cls) and diffusers.ModelMixin in cls.__mro__[1:]:
+            cls: Any = getattr(diffusers.models, name) if name[0].isupper() else None
+            if diffusers.ModelMixin in getattr(cls, "__mro__", ())[1:]:
                 build = partial(cls, **configs.keywords(name, self.name))
                 yield Recipe(name, cls.__module__.rpartition(".")[2], cls, build)
 

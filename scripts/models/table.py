@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gradlint.core import data
-from gradlint.core.models import shard_of
+from gradlint.core.models import shard_of, spelled_out
 from scripts.models import words
 from scripts.models.building import Specimen, Tree, examine
 from scripts.models.library import Library, Recipe
@@ -74,7 +74,7 @@ def family(library: Library, recipes: Iterable[Recipe], unbuilt: list[str]) -> J
             "heads": specimen.heads,
             "tied": specimen.tied,
             "shared": specimen.shared,
-            "open": reading.is_open or any(name in library.wrappers for _, name in specimen.classes),
+            "open": _is_open(library, specimen, reading),
         }
         models[recipe.name] = {key: value for key, value in model.items() if value}
     if not models:
@@ -121,6 +121,14 @@ def _folded(children: list[tuple[str, str]]) -> Iterator[str]:
     for (_, label), run in groupby(enumerate(children), run_of):
         first, *rest = (name for _, (name, _) in run)
         yield f"{first}..{rest[-1]}={label}" if rest else f"{first}={label}"
+
+
+def _is_open(library: Library, specimen: Specimen, reading: words.Reading) -> bool:
+    if reading.is_open or any(name in library.wrappers for _, name in specimen.classes):
+        return True
+    # A name that the source does not spell comes from the config, and another config may give another.
+    names = {name for name in _names(specimen.tree) if not name.isdigit()}
+    return not library.is_exact and not names <= {specimen.base, *spelled_out(reading.words)}
 
 
 def _classes(specimen: Specimen) -> Iterator[Any]:

@@ -30,6 +30,7 @@ ADDED_BY = {
     "spectral_norm": "parametrizations original weight_orig",
     "MultiheadAttention": "in_proj_weight in_proj_bias out_proj bias_k bias_v "
     "q_proj_weight k_proj_weight v_proj_weight",
+    **dict.fromkeys(("LSTMCell", "GRUCell", "RNNCell"), "weight_ih weight_hh bias_ih bias_hh"),
     **dict.fromkeys(
         ("LSTM", "GRU", "RNN"),
         " ".join(
@@ -51,27 +52,37 @@ class Reading:
 
 def read(library: Library, starts: Iterable[Any]) -> Reading:
     whole = Reading({"weight", "bias"})
-    waiting, seen = [each for start in starts for each in _definitions(start)], set()
-    while waiting:
-        each = waiting.pop()
-        if each in seen:
-            continue
-        seen.add(each)
-        if library.holds_layers(each.__module__) or each.__module__ == nn.Transformer.__module__:
-            reading = _read_one(each.__module__, each.__qualname__.partition(".")[0])
+    reached = _reached(library, starts)
+    layers = {
+        base for cls in reached if inspect.isclass(cls) and nn.Module in cls.__mro__ for base in cls.__mro__
+    }
+    for each, reading in reached.items():
+        if each in layers or not inspect.isclass(
+            each
+        ):  # the attributes of a config or a builder are no parts
             whole.words |= reading.words
             whole.mentioned |= reading.mentioned
             whole.is_open |= library.swaps_in(each.__module__, reading.mentioned)
-            waiting += reading.leads
     whole.words.update(word for name in whole.mentioned & ADDED_BY.keys() for word in ADDED_BY[name].split())
     return whole
+
+
+def _reached(library: Library, starts: Iterable[Any]) -> dict[Any, Reading]:
+    reached: dict[Any, Reading] = {}
+    waiting = [each for start in starts for each in _definitions(start)]
+    while waiting:
+        each = waiting.pop()
+        module = each.__module__
+        if each not in reached and (library.holds_layers(module) or module == nn.Transformer.__module__):
+            reached[each] = _read_one(module, each.__qualname__.partition(".")[0])
+            waiting += reached[each].leads
+    return reached
 
 
 def _definitions(value: Any, depth: int = 3) -> Iterator[Any]:
     """The classes and functions that a global stands for."""
     if inspect.isclass(value):
-        if issubclass(value, nn.Module):
-            yield from value.__mro__
+        yield from value.__mro__
     elif inspect.isfunction(value):
         yield inspect.unwrap(value)
     elif depth and isinstance(value, partial):
@@ -158,7 +169,7 @@ def _registered(function: ast.FunctionDef) -> Iterator[str]:
                 for each in target.elts if isinstance(target, ast.Tuple) else [target]:
                     if isinstance(each, ast.Attribute):
                         yield each.attr
-                    elif isinstance(each, ast.Subscript) and isinstance(each.value, ast.Attribute):
+                    elif isinstance(each, ast.Subscript) and _may_register(each.value, function):
                         yield from _strings([each.slice])
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     if any(_last_name(call.func) in KEYED or _is_named_elsewhere(call) for call in calls):
@@ -167,6 +178,11 @@ def _registered(function: ast.FunctionDef) -> Iterator[str]:
             k.arg for c in calls if _last_name(c.func) in {*KEYED, "dict"} for k in c.keywords if k.arg
         )
     yield from _strings(name for call in calls if (name := _given_name(call)))
+
+
+def _may_register(owner: ast.expr, function: ast.FunctionDef) -> bool:
+    """Whether the keys stored in `owner` may name modules: it is one, or a dict to make one from."""
+    return not isinstance(owner, ast.Name) or owner.id == "self" or function.name == "__init__"
 
 
 def _given_name(call: ast.Call) -> ast.expr | None:

@@ -96,6 +96,7 @@ def test_heads(maker, name, base, heads):
         ("transformers.LlavaForConditionalGeneration", None, True),
         ("transformers.DetrForObjectDetection", None, True),
         ("transformers.VisionEncoderDecoderModel", None, True),
+        ("transformers.XmodModel", None, True),  # its config names an adapter for each language
         ("open_clip.create_model", "ViT-B-32", False),
         ("open_clip.create_model", "convnext_base", True),
     ],
