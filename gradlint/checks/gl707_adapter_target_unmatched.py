@@ -39,7 +39,8 @@ def _judged(stray: StrayTarget, injection: Injection) -> Iterator[Fault]:
     if not (near or not taken):
         return
     if stray.is_fatal:
-        message, certainty = "none", SOMETIMES if stray.is_default else ALWAYS
+        message = "string" if stray.pattern in others else "none"
+        certainty = SOMETIMES if stray.is_default else ALWAYS
     else:
         message, certainty = (
             stray.role,

@@ -36,8 +36,8 @@ def meant_by(match: Match) -> tuple[str, int] | None:
 def explain(match: Match) -> str:
     """Such as "no name starts with `classifier.`; the model has `body.` and `head.`"."""
     roster = match.members.roster
-    names = [roster.prefixes[0] + each.name for each in roster.entries if each.rest is None]
-    if near := meant_by(match):
+    names = [roster.prefixes[0] + each.name for each in roster.entries]
+    if match.how != "matches" and (near := meant_by(match)):
         run, mask = near
         whole = roster.prefixes[0] + next(roster.at(mask)).name
         start, end = whole[: whole.index(run) + len(run)], whole[whole.index(run) :]
