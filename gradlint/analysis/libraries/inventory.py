@@ -14,7 +14,7 @@ from gradlint.analysis.libraries.library_models import Tree
 from gradlint.analysis.python.machine import Machine
 from gradlint.core import facts
 from gradlint.core.events import Site
-from gradlint.core.models import Part
+from gradlint.core.models import Architecture, Part
 
 MOST_ENTRIES = 20_000
 ANY_WORD: frozenset[str] = frozenset()
@@ -139,12 +139,14 @@ class Inventory:
             found.new_heads += [
                 module.part(head) for head in heads if head.isidentifier() and head not in module.attrs
             ]
-        tied = {name for tree in trees for name, _ in tree.architecture.tied}
+        doubtful = tuple(name for tree in trees for name in _may_lack(tree.architecture))
         alike: dict[tuple[str, bool], list[Entry]] = {}
         for entry in found.entries[start:]:
             alike.setdefault((entry.name, entry.rest is None), []).append(entry)
         found.entries[start:] = [
-            first._replace(is_sure=first.is_sure and len(others) + 1 >= len(trees) and first.path not in tied)
+            first
+            if len(others) + 1 >= len(trees) and not first.path.startswith(doubtful)
+            else first._replace(is_sure=False)
             for first, *others in alike.values()
         ]
 
@@ -170,6 +172,12 @@ class Inventory:
             self.add(value, _below(at, key), around)
         if any(_has_additions(each) for key, each in views.items() if key not in part.children):
             self.leave_open(at)
+
+
+def _may_lack(architecture: Architecture) -> list[str]:
+    """What a model lists under another name, or has only if it is asked to."""
+    repeated = [name for name, _ in (*architecture.tied, *architecture.shared)]
+    return [*repeated, *architecture.heads] if architecture.is_headless else repeated
 
 
 def _below(at: Entry, key: str, bypassed_by: Site | None = None) -> Entry:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gradlint.analysis.domain import configured, structure
-from gradlint.analysis.domain.values import NONE, Const, Obj
+from gradlint.analysis.domain.values import NONE, Class, Const, Func, Obj, Partial, Ref, Value
+from gradlint.analysis.libraries import kinds
 from gradlint.analysis.libraries.effects import LibraryCall
 from gradlint.analysis.python.machine import Machine
 from gradlint.core import models
@@ -27,8 +28,14 @@ class Tree(NamedTuple):
 def note_making(model: Obj, call: LibraryCall) -> None:
     if checkpoint := call.given("checkpoint"):
         model.attrs[CHECKPOINT] = checkpoint
-    if call.is_set("reshapes"):
+    if call.is_set("reshapes") or any(map(_makes_layers, call.args.keywords.values())):
         model.attrs[UNUSUAL] = NONE
+
+
+def _makes_layers(value: Value) -> bool:
+    return isinstance(value, (Class, Func, Partial)) or (
+        isinstance(value, Ref) and kinds.is_module_type(value.name)
+    )
 
 
 def trees(m: Machine, module: Obj) -> list[Tree]:
