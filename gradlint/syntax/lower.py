@@ -221,8 +221,10 @@ class Lowering:
         return t.Assign([self.one(target.target) for target in node.targets], self.one(node.value))
 
     def AnnAssign(self, node: cst.AnnAssign) -> t.Node:
-        targets = [self.one(node.target)]
-        return t.Assign(targets, self.one(node.value)) if node.value else t.Declare(targets)
+        targets, kind = [self.one(node.target)], self.one(node.annotation.annotation)
+        if node.value:
+            return t.Assign(targets, self.one(node.value), annotation=kind)
+        return t.Declare(targets, annotation=kind)
 
     def AugAssign(self, node: cst.AugAssign) -> t.Node:
         target = self.one(node.target)

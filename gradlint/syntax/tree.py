@@ -138,6 +138,7 @@ class Assign(Node):
 
     targets: list[Node]
     value: Node
+    annotation: Node | None = field(default=None, kw_only=True)  # it never runs
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -145,6 +146,7 @@ class Declare(Node):
     """An annotation with no value. It does nothing, except to give a dataclass a field."""
 
     targets: list[Node]
+    annotation: Node | None = field(default=None, kw_only=True)
 
 
 @dataclass(slots=True, eq=False, repr=False)
