@@ -1,4 +1,4 @@
-"""Which scripts are launched under DeepSpeed, and at which ZeRO stage."""
+"""How each script is launched: with which arguments, and whether under DeepSpeed, at which ZeRO stage."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +26,11 @@ from gradlint.sources.reading import Unreadable
 LAUNCHERS = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate|gradlint|srun|\0")
 CONFIG_OPTION = re.compile(r"__(?:deepspeed|ds_config)")
 CONFIG_WORDS = re.compile("zero_optimization|deepspeed_config|micro_batch_size_per_gpu")
+ACCELERATE_KEY = re.compile(r"^distributed_type\s*:", re.MULTILINE)
+DEFAULT_CONFIG = "default_config.yaml"
+CHOOSES_A_BACKEND = re.compile(r"--(?:config.file|cpu$|tpu$|multi.gpu|use.(?:fsdp|megatron))")
+GUESSED = "launched here, perhaps with the project's configuration as accelerate's default"
+MOST_LAUNCHES = 100  # of one script; the rest count as one that may pass anything
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,18 @@ class Zero:
     via: str = "code"  # or the launch's "accelerate", "--deepspeed", or "argument" of the script's own
     is_chosen: bool = False  # the stage is one of the program's settings, so it may be any
     is_setting: bool = False  # it comes from gradlint's own `zero-stage`
+    is_guess: bool = False  # the launch names no configuration, and this one lies in the project
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One command that starts a script."""
+
+    arguments: tuple[str, ...]  # those after the script's name
+    span: Span
+    file: Path  # that holds the command
+    folder: str  # where it runs, from where that file is started
+    zero: Zero | None
 
 
 Config = tuple[dict[str, Any], Zero]
@@ -44,6 +64,8 @@ class Launches:
     def __init__(self, project: Project) -> None:
         self.project = project
         self.by_script: dict[Path, list[Zero | None]] = {}  # None is a launch without DeepSpeed
+        self.commands: dict[Path, list[Launch]] = {}  # by script
+        self._guesses: dict[Path, Zero] = {}  # by script
         self.by_file: dict[Path, set[Path]] = {}  # launch script or config -> the scripts it bears on
         self.pins = Pins(project)
         self.notes: dict[Path, Finding] = {}  # at most one GL004 for a file
@@ -61,7 +83,18 @@ class Launches:
                 why = (Step(place, f"ZeRO stage {stage} is set here"),) if place else ()
                 via = "accelerate" if stage else "argument"  # 0 turns nothing on that the code does not
                 return [None if stage is None else Zero(stage, why, via=via, is_setting=True)]
-        return self.by_script.get(script, [None])
+        zeros = self.by_script.get(script, [None])
+        return zeros if any(zeros) or script not in self._guesses else [*zeros, self._guesses[script]]
+
+    def commands_of(self, script: Path) -> list[Launch]:
+        """Those that differ. The `zero-stage` setting holds for all of them."""
+        zeros, distinct = self.of_script(script), dict[object, Launch]()
+        for each in self.commands.get(script, ()):
+            launch = each if each.zero in zeros else replace(each, zero=zeros[0])
+            if len(distinct) >= MOST_LAUNCHES:
+                launch = replace(launch, arguments=(shell.ANY_WORDS,), folder="")
+            distinct.setdefault((launch.arguments, launch.folder, kind_of(launch.zero)), launch)
+        return list(distinct.values())
 
     def read_chunks(self, path: Path, chunks: Sequence[Chunk]) -> list[Path]:
         """Take in a file's commands and `%%writefile` cells. Gives the file that each chunk is a part of."""
@@ -88,7 +121,7 @@ class Launches:
 
         One that `is_meant` to be gets a note if it cannot be read. Any other may be data.
         """
-        path = self._find(name, mentioned_in, folder) if name.lower().endswith(CONFIG_SUFFIXES) else None
+        path = self.find(name, mentioned_in, folder) if name.lower().endswith(CONFIG_SUFFIXES) else None
         if path is None:
             return None
         if (key := (path, is_meant)) not in self._configs:
@@ -119,9 +152,28 @@ class Launches:
                 zero = replace(zero, init=flag.lower() == "true")
         return zero
 
+    def _default(self, installed: str | None, file: Path, folder: str) -> Zero | None:
+        """What `accelerate launch` reads if it is given no file. That lies in the user's home folder."""
+        if installed:
+            found = self.config(installed, file, folder)
+            return found and found[1]
+        usual = [each for each in self._accelerate_configs if each.name == DEFAULT_CONFIG]
+        candidates = usual or self._accelerate_configs
+        found = self.config(str(candidates[0]), file) if len(candidates) == 1 else None
+        return found and replace(found[1], is_guess=True)
+
+    @cached_property
+    def _accelerate_configs(self) -> list[Path]:
+        found = []
+        for path in self.project.files:
+            with suppress(Unreadable):
+                if path.suffix in (".yaml", ".yml") and ACCELERATE_KEY.search(self.text(path)[1]):
+                    found.append(path)
+        return found
+
     def _load(self, path: Path, is_meant: bool) -> Config | None:
         try:
-            chunk, text = self._text(path)
+            chunk, text = self.text(path)
             is_config = bool(CONFIG_WORDS.search(text))
             is_meant = is_meant or is_config
             content = configs.parse(text, path.suffix.lower() == ".json") if is_meant else None
@@ -150,18 +202,22 @@ class Launches:
 
     def _read_script(self, path: Path) -> None:
         try:
-            self._read(path, *self._text(path))
+            self._read(path, *self.text(path))
         except Unreadable as cause:
             self._note(path, str(cause))
 
     def _read(self, path: Path, chunk: Chunk, text: str, above: int = 0, folder: str = "") -> None:
         """`text` is the shell's part of the chunk, and has `above` rows above it."""
+        installed = None  # as accelerate's default, by an earlier command
         for command in shell.commands(text, path.name == "Makefile", folder):
-            script = next(self._scripts(command, path), None)
+            installed = _installed_config(command.words) or installed
+            script, position = next(self._scripts(command, path), (None, 0))
             if script is None:
                 continue
             here = self._launch = chunk.span_of(above + command.row)
             zero = self.of_command(command.words, path, command.folder)
+            if zero is None and _takes_the_default(command.words[:position]):
+                zero = self._default(installed, path, command.folder)
             self._launch = None
             is_open = zero and zero.stage is None and not (zero.why or self.project.settings.zero_stage)
             if is_open and not self._is_noted(command, path):
@@ -169,19 +225,27 @@ class Launches:
                 self._note(path, cause, here)
             files = {path}
             if zero:
-                zero = replace(zero, why=(Step(here, "launched under DeepSpeed here"), *zero.why))
+                says = GUESSED if zero.is_guess else "launched under DeepSpeed here"
+                zero = replace(zero, why=(Step(here, says), *zero.why))
                 files.update(Path(step.site.span().filename) for step in zero.why)
+            if zero and zero.is_guess:
+                self._guesses.setdefault(script, zero)
+                zero = None
             self.by_script.setdefault(script, []).append(zero)
+            self.commands.setdefault(script, []).extend(
+                Launch(each, here, path, command.folder, zero) for each in _arguments(command, position)
+            )
             for file in files:
                 self.by_file.setdefault(file, set()).add(script)
 
-    def _scripts(self, command: shell.Command, path: Path) -> Iterator[Path]:
+    def _scripts(self, command: shell.Command, path: Path) -> Iterator[tuple[Path, int]]:
+        """Each with its position among the words."""
         launched = False
-        for before, word in zip(("", *command.words), command.words, strict=False):
+        for position, (before, word) in enumerate(pairwise(("", *command.words))):
             is_module = before in ("-m", "--module")
             name = f"{word.replace('.', '/')}.py" if is_module else word
-            if launched and name.endswith(".py") and (found := self._find(name, path, command.folder)):
-                yield found
+            if launched and name.endswith(".py") and (found := self.find(name, path, command.folder)):
+                yield found, position
             launched = launched or bool(LAUNCHERS.fullmatch(os.path.basename(word.lstrip("@"))))
 
     def _after_cd(self, path: Path, folder: str, arguments: str) -> str:
@@ -191,13 +255,13 @@ class Launches:
             return ""
         return wanted if self.project.disk.is_folder(path.parent / wanted) else folder
 
-    def _find(self, name: str, mentioned_in: Path, folder: str) -> Path | None:
+    def find(self, name: str, mentioned_in: Path, folder: str) -> Path | None:
         """A path that starts with something unknown, such as `$ROOT/`, is sought by the rest."""
         if shell.UNKNOWN in name:
             name, folder = name.rpartition(shell.UNKNOWN)[2].partition("/")[2], ""
         return self.project.find_file(name, mentioned_in, folder)
 
-    def _text(self, path: Path) -> tuple[Chunk, str]:
+    def text(self, path: Path) -> tuple[Chunk, str]:
         """A launch script or configuration, and the chunk that places its rows."""
         if (chunk := self.project.written.chunks.get(path)) and chunk.writes:
             reading.check(path, chunk.writes.content.encode(errors="replace"))
@@ -211,12 +275,36 @@ class Launches:
     def _is_noted(self, command: shell.Command, path: Path) -> bool:
         """Whether the command names a configuration that has a note of its own."""
         names = (word.rpartition("=")[2] for word in command.words if word.endswith(CONFIG_SUFFIXES))
-        return any(self._find(name, path, command.folder) in self.notes for name in names)
+        return any(self.find(name, path, command.folder) in self.notes for name in names)
 
     def _note(self, path: Path, cause: str, span: Span | None = None) -> None:
         related = [Related(self._launch, "launched with it here")] if self._launch else []
         span = span or self.project.written.span_of(path)
         self.notes.setdefault(path, rule("GL004").finding("launch", span, related=related, cause=cause))
+
+
+def kind_of(zero: Zero | None) -> object:
+    """Launches of one kind make no difference to what DeepSpeed does."""
+    return zero and (zero.stage, zero.init, zero.via, zero.is_guess)
+
+
+def _takes_the_default(before_the_script: Sequence[str]) -> bool:
+    is_accelerate = ("accelerate", "launch") in pairwise(map(os.path.basename, before_the_script))
+    return is_accelerate and not any(map(CHOOSES_A_BACKEND.match, before_the_script))
+
+
+def _installed_config(words: Sequence[str]) -> str | None:
+    """The file that a command copies or links to where accelerate looks for its default."""
+    is_copy = len(words) > 2 and words[0] in ("cp", "ln", "mv")
+    return words[-2] if is_copy and words[-1].endswith(f"accelerate/{DEFAULT_CONFIG}") else None
+
+
+def _arguments(command: shell.Command, position: int) -> Iterator[tuple[str, ...]]:
+    """Of the script at this position: as they are written, and with all that may be changed left open."""
+    yield shell.arguments(command.words[position + 1 :])
+    name, firm = os.path.basename(command.words[position]), command.firm_words
+    after = (firm[n + 1 :] for n, word in enumerate(firm) if os.path.basename(word) == name)
+    yield shell.arguments(next(after, (shell.ANY_WORDS,)))
 
 
 def _stage(value: object) -> int | None:

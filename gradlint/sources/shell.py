@@ -7,17 +7,24 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 UNKNOWN = "\0"  # stands for what only a running shell could fill in
+ANY_WORDS = UNKNOWN * 2  # for `"$@"`
 HASH = "\1"  # stands for a `#` inside a word, where shlex would start a comment
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 MAKE_ASSIGNMENT = re.compile(r"^([A-Za-z_]\w*)[ \t]*[:?]*=[ \t]*(.*)")
 ARRAY = re.compile(r"\s*(?:\w+\s+(?:-a\s+)?)?[A-Za-z_]\w*\+?=\((?![^#]*\))")
 VARIABLE = re.compile(r"\$(\w+)|\$\((\w+)\)|\$\{(\w+)(?:\[[@*]\]|:?[-=]([^{}]*))?\}")
 SUBSTITUTION = re.compile(r"\$\([^()]*\)|`[^`]*`")
+OWN_ARGUMENTS = re.compile(r"\$\{?[@*]")
+UNFILLED = re.compile(r"\$\{[^}]*[#%/^,\[][^}]*\}|\$\W?$|\$\(.*")  # such as `${NAME%.*}`
+REDIRECTION = re.compile(r"[&|]?[<>]+[&|(]?|\)|\|&")
 QUOTING = re.compile(r"""\\.|'[^']*'|(?<!\S)#.*|"(?:[^"\\]+|\\.)*(?:"|(?P<open>\\?$))""")
 SEPARATORS = frozenset({";", "&", "&&", "||", "|", ";;"})
 PREFIXES = frozenset({"export", "declare", "local", "readonly", "env", "then", "do", "else", "-a"})
+OPENERS = frozenset({"if", "case", "for", "while", "until", "select"})
+CLOSERS = frozenset({"fi", "esac", "done", "}"})
 MOST_LINE = 50_000  # characters of one command; a longer one is data
 MOST_FILLED = 1_000_000  # characters that variables add to one script, as `A=$A$A` doubles without end
 MOST_NESTING = 10
@@ -29,43 +36,68 @@ class Command:
     row: int
     words: tuple[str, ...]
     folder: str  # where `cd` has led, relative to where the script was started
+    firm_words: tuple[str, ...]  # the same, where what a condition or the caller may change is unknown too
 
 
 class Variables(dict[str, str]):
     filled = 0
+    takes_defaults = True  # `${NAME:-default}`, where the script has not set the name
 
     def expand(self, word: str) -> str:
         return VARIABLE.sub(self._value, word)
 
+    def words(self, words: list[str]) -> tuple[str, ...]:
+        """Splitting quoted words too looks inside `bash -c "..."` and `"${ARGS[@]}"`."""
+        return tuple(part for word in words for part in _split(self.expand(word)))
+
+    def assign(self, name: str, value: str, appends: bool = False) -> None:
+        self[name] = self.expand(f"${name} {value}" if appends and name in self else value)
+
     def _value(self, use: re.Match[str]) -> str:
-        value = self.get(use[1] or use[2] or use[3], UNKNOWN if use[4] is None else self.expand(use[4]))
+        unset = UNKNOWN if use[4] is None or not self.takes_defaults else self.expand(use[4])
+        value = self.get(use[1] or use[2] or use[3], unset)
         self.filled += len(value)
         return value if self.filled <= MOST_FILLED else UNKNOWN
 
 
 def commands(text: str, makefile: bool = False, start: str = "") -> Iterator[Command]:
-    variables = Variables()
-    folder = start
+    variables, firm = Variables(), Variables()
+    firm.takes_defaults = False
+    folder, depth = start, 0
     for row, line in _logical_lines(text):
         if makefile:
             folder = start  # each line of a recipe gets a new shell
             if setting := MAKE_ASSIGNMENT.match(line):
-                variables[setting[1]] = variables.expand(setting[2])
+                variables.assign(setting[1], setting[2])
+                firm.assign(setting[1], UNKNOWN if "?=" in line or setting[1] in firm else setting[2])
                 continue
-        for words in _statements(line):
+        for number, words in enumerate(_statements(line)):
+            head = next((word for word in words if word not in PREFIXES), "")
+            depth = max(0, depth + (head in OPENERS or "{" in words) - (head in CLOSERS))
+            is_conditional = depth or (number and ("&&" in line or "||" in line))
+            in_doubt = [each[1] for each in map(ASSIGNMENT.fullmatch, words) if each and is_conditional]
+            if head in ("for", "read"):
+                for name in words[words.index(head) + 1 :][: 1 if head == "for" else None]:
+                    variables[name] = firm[name] = UNKNOWN
             while words and (words[0] in PREFIXES or ASSIGNMENT.fullmatch(words[0])):
                 if setting := ASSIGNMENT.fullmatch(words.pop(0)):
                     name, appends, value = setting.groups()
                     if words[:1] == ["("]:
                         value, words = " ".join(word for word in words if word not in "()"), []
-                    earlier = f"${name} " if appends and name in variables else ""
-                    variables[name] = variables.expand(earlier + value)
+                    variables.assign(name, value, bool(appends))
+                    firm.assign(name, value, bool(appends))
             if words[:1] == ["cd"] and len(words) == 2:
                 folder = posixpath.join(folder, variables.expand(words[1]))
                 folder = "" if UNKNOWN in folder or len(folder) > MOST_PATH else folder
-            # Splitting quoted words too looks inside `bash -c "..."` and `"${ARGS[@]}"`.
-            elif filled := [part for word in words for part in _split(variables.expand(word))]:
-                yield Command(row, tuple(filled), folder)
+            elif filled := variables.words(words):
+                yield Command(row, filled, folder, firm.words(words))
+            firm.update(dict.fromkeys(in_doubt, UNKNOWN))
+
+
+def arguments(words: tuple[str, ...]) -> tuple[str, ...]:
+    """What a program gets of the words after its name. `ANY_WORDS` stands for the script's own arguments."""
+    given = takewhile(lambda word: not REDIRECTION.fullmatch(word), words)
+    return tuple(ANY_WORDS if OWN_ARGUMENTS.search(word) else UNFILLED.sub(UNKNOWN, word) for word in given)
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -94,6 +126,7 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
 
 def _statements(line: str) -> Iterator[list[str]]:
     line = re.sub(r"\$\((\w+)\)", r"${\1}", re.sub(r"(?<=[^\s;&|(])#", HASH, line))
+    line = re.sub(r"(?<=\s)\d(?=[<>])", "", line)  # the 2 of `2>&1` is no argument
     for _ in range(MOST_NESTING):
         line, count = SUBSTITUTION.subn(UNKNOWN, line)
         if not count:
