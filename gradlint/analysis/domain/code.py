@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path as File
-from typing import Protocol
+from typing import Any, Protocol
 
 from gradlint.analysis.domain.summary import Does
 from gradlint.core.finding import Span
-from gradlint.sources.launch import Config
+from gradlint.sources.launch import Config, Launch
 from gradlint.syntax import tree
 from gradlint.syntax.outline import Imported
 
@@ -52,6 +52,14 @@ class Code(Protocol):
     def config(self, name: str, mentioned_in: File, is_meant: bool) -> Config | None: ...
 
     def model_type(self, checkpoint: str, mentioned_in: File) -> str | None: ...
+
+    def launches(self, script: File) -> list[Launch]: ...
+
+    def config_file(self, name: str, mentioned_in: File, folder: str) -> Any: ...
+
+    def composed(self, file: File, folder: str, name: str, overrides: tuple[str, ...]) -> Any: ...
+
+    def assigned(self, script: File, names: tuple[str, ...]) -> list[str]: ...
 
     def lies_beside_zero3(self, file: File) -> bool: ...
 

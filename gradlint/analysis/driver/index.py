@@ -20,9 +20,11 @@ from gradlint.analysis.driver.summaries import Summaries
 from gradlint.analysis.libraries import signs
 from gradlint.core import facts, models
 from gradlint.core.finding import Span
-from gradlint.sources.launch import Config, Launches
+from gradlint.sources import hydra
+from gradlint.sources.config_files import ConfigFiles
+from gradlint.sources.launch import Config, Launch, Launches
 from gradlint.sources.reading import Unreadable
-from gradlint.syntax.outline import Imported
+from gradlint.syntax.outline import SET, Imported
 
 Question = tuple[Any, ...]  # the name of a method, and its arguments
 Q = TypeVar("Q", bound=Callable[..., object])
@@ -57,7 +59,7 @@ def question(method: Q) -> Q:
 class Index:
     def __init__(self, launches: Launches, read: Callable[[File], SourceFile]) -> None:
         self._launches, self._project = launches, launches.project
-        self._read = read
+        self._read, self._config_files = read, ConfigFiles(launches)
         self._sources: dict[File, SourceFile] = {}
         self._answers: dict[Question, object] = {}
         self.asked: set[Question] = set()
@@ -203,6 +205,39 @@ class Index:
                 case {"model_type": str() as kind}:
                     return kind
         return None
+
+    @question
+    def launches(self, script: File) -> list[Launch]:
+        return self._launches.commands_of(script)
+
+    @question
+    def config_file(self, name: str, mentioned_in: File, folder: str) -> Any:
+        return self._config_files.named(name, mentioned_in, folder)
+
+    @question
+    def composed(self, file: File, folder: str, name: str, overrides: tuple[str, ...]) -> Any:
+        """By Hydra, from a folder beside the file."""
+        return hydra.Composition(self._config_files, self._project.written.place(file).parent / folder).of(
+            name, overrides
+        )
+
+    @question
+    def assigned(self, script: File, names: tuple[str, ...]) -> list[str]:
+        """Those of the attributes that the script's code sets on anything but `self`."""
+        every = [self._assigned_in(file) for file in self.all_imports(script, script)]
+        return [name for name in names if any(name + SET in words for words in every)]
+
+    @question
+    def _assigned_in(self, file: File) -> set[str]:
+        source = self.source(file)
+        code = [("", each.statement.mentions) for each in source.pieces]
+        code += [(name, each.mentions) for name, alike in source.functions.items() for each in alike]
+        stores = ((name, word) for name, mentions in code for word in mentions.words if word.endswith(SET))
+        return {
+            word
+            for name, word in stores
+            if f"{name.rpartition('.')[0]}.{word.removesuffix(SET)}" not in source.attributes
+        }
 
     @question
     def lies_beside_zero3(self, file: File) -> bool:

@@ -60,6 +60,10 @@ class Judge:
         for name, methods in self.index.inherited_loops(self.file).items():
             self._attempt(partial(self._inherited, module, name, methods))
 
+    def judge_top_level(self) -> None:
+        module = Namespace(self.file, is_script=True)
+        self._attempt(partial(self._script, module, self.index.source(self.file), self._unit("")))
+
     def _unit(self, name: str) -> Unit:
         unit = self.index.units(self.file)[name]
         return unit._replace(does=unit.does | self._surroundings) if unit.does & HAS_WEIGHTS else unit

@@ -12,6 +12,7 @@ from typing import Protocol, TypeVar, cast
 
 from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.code import Code
+from gradlint.analysis.domain.configured import Lessons
 from gradlint.analysis.domain.history import History, Visits
 from gradlint.analysis.domain.joins import join_all
 from gradlint.analysis.domain.marks import Asserted
@@ -37,7 +38,7 @@ from gradlint.analysis.domain.values import (
     data,
 )
 from gradlint.core.events import Certainty
-from gradlint.sources.launch import Zero
+from gradlint.sources.launch import Launch, Zero
 from gradlint.syntax import tree
 
 M = TypeVar("M", bound=Mark)
@@ -114,6 +115,8 @@ class Machine(ABC):
         self.code, self.libraries, self.script = code, libraries, script
         self.launch = launch
         self.launch_certainty = Certainty.ALWAYS if is_only_launch else Certainty.SOMETIMES
+        self.commands: Sequence[Launch] = ()  # those that it stands for; with none, every setting is open
+        self.lessons = Lessons()
         self.state = State()
         self.modules: dict[File, Namespace] = {}
         self.functions: dict[tree.FunctionDef, Func] = {}  # all that have been defined
