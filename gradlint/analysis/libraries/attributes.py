@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gradlint.analysis.domain import paths, structure
+from gradlint.analysis.domain import configured, paths, structure
 from gradlint.analysis.domain.joins import join
 from gradlint.analysis.domain.marks import Futile, GradRead, Loaded, Replaced, Stored, Unwrapped, Zeroed
 from gradlint.analysis.domain.values import (
@@ -110,6 +110,8 @@ def _note_futile_freeze(m: Machine, target: Value, name: str, value: Value, site
 def _unseen(m: Machine, holder: Obj, name: str, site: tree.Node) -> Value:
     """An attribute that the source does not set. Its name may be a library's API."""
     effect = facts.of_attribute(name)
+    if name == "__dict__" and configured.section_of(holder):
+        return holder  # its settings are items too
     if effect == "weight" and holder.graph is not Graph.NONE:
         return Param(holder, name, site, identity=(holder, name))
     if holder.node and not holder.is_module and not holder.cls and name in ("grad", "data", "requires_grad"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import NONE, Const, Func, Graph, Obj, Tensor, Value, data, unknown
-from gradlint.analysis.libraries import building, exposure, kinds, partitions, tensors, zero_stage
+from gradlint.analysis.libraries import building, exposure, kinds, partitions, sections, tensors, zero_stage
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
 from gradlint.syntax import tree
@@ -44,7 +44,7 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
         case "entry-point", [Func() as main, *_]:
             return m.call(main, Arguments(site, spread=data()))
         case "read-config", [source, *_]:
-            return zero_stage.read_config(m, source) or data()
+            return zero_stage.read_config(m, source) or sections.from_file(m, source)
         case "numeric", _:
             return tensors.operate(m, "numpy", args.values, site)
     return None

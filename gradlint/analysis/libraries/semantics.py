@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from importlib import import_module
 
-from gradlint.analysis.domain import names, structure
+from gradlint.analysis.domain import configured, names, structure
 from gradlint.analysis.domain.marks import Constructed, Entered, Futile, SumReturned, Wrapped
 from gradlint.analysis.domain.structure import carried
 from gradlint.analysis.domain.values import (
@@ -40,6 +40,7 @@ from gradlint.analysis.libraries import (
     modules,
     optimizers,
     partitions,
+    sections,
     tensor_api,
     tensors,
     unknown_calls,
@@ -62,6 +63,8 @@ for subject in (
     "shortcuts",
     "trainers",
 ):
+    import_module(f"{__package__}.{subject}")
+for subject in ("dataclass_parsers", "hydra", "lightning_cli"):
     import_module(f"{__package__}.{subject}")
 
 
@@ -116,6 +119,8 @@ class LibrarySemantics:
                 return receiver if result is module else result
             case Obj() if text := names.name_in(receiver):
                 return name_tests.method(text, name, args)
+            case Obj() if configured.SECTION in receiver.attrs or configured.SETTING in receiver.attrs:
+                return sections.method(m, receiver, name, args)
             case Obj(cls=Class() as cls) if cls.defines(name) and kinds.is_optimizer(receiver):
                 dispatch.method(m, receiver, name, args)  # an override is still a step
         return None
@@ -140,6 +145,8 @@ class LibrarySemantics:
 
     def item(self, m: Machine, holder: Value, key: Hashable, site: tree.Node) -> Value | None:
         match holder:
+            case Obj() if isinstance(key, str) and configured.SECTION in holder.attrs:
+                return m.read(holder, key, site)
             case Tensor() | Obj() if isinstance(key, str) and facts.of_attribute(key) == "model-output":
                 return m.read(holder, key, site)
             case Tensor() | Param() | Grad():
@@ -152,6 +159,8 @@ class LibrarySemantics:
         match holder:
             case Map() if key == optimizers.PARAMS:
                 optimizers.note_group(m, holder, site)
+            case Obj() if configured.SECTION in holder.attrs:
+                sections.store(m, holder, key, value)
             case Param() | Grad():
                 tensors.of(m, holder, site)
                 in_place.write(m, "setitem", holder, value, site)

@@ -11,6 +11,7 @@ from gradlint.core import facts
 from gradlint.core.facts import Fact
 from gradlint.syntax import outline
 
+BUILDS_ANYTHING = Does.EQUIP | Does.BUILD | Does.FREEZE | Does.FORWARD  # a class that a file names
 # A kind that is not listed does what its effect does.
 BY_MEANING = {
     meaning: does
@@ -42,6 +43,9 @@ BY_MEANING = {
         (Does.EQUIP, "setup wrap asks-zero3 stateless-module engine"),
         (Does.EQUIP | Does.LOSS | Does.REDUCE, "loss-module"),
         (Does.EQUIP | Does.CUT, "metric-class pipeline"),
+        (Does.EQUIP, "configuration"),
+        (BUILDS_ANYTHING | Does.TRAINER, "instantiate"),
+        (BUILDS_ANYTHING | Does.FRAMEWORK, "lightning-cli"),
         (Does.RANK, "rank"),
         (Does.NOTHING, "set-master"),
     )
@@ -135,6 +139,10 @@ def of_name(qualified: str, is_discarded: bool) -> Does:
         return BY_BUILTIN.get(qualified.removeprefix("builtins."), Does.NOTHING)
     if builtins_on_tensors.helper(qualified) == "numeric":
         return Does.CUT
+    if (
+        builtins_on_tensors.helper(qualified) == "read-config" and qualified != "json.load"
+    ):  # most JSON is data
+        return Does.EQUIP
     if not (fact := facts.for_call(qualified)):
         return Does.NOTHING
     if is_discarded and fact.effect == "grad-off":

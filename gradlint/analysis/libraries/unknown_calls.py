@@ -22,7 +22,7 @@ from gradlint.analysis.domain.values import (
     options,
     unknown,
 )
-from gradlint.analysis.libraries import exposure, optimizers, tensors
+from gradlint.analysis.libraries import exposure, optimizers, parsers, sections, tensors
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
 
@@ -38,6 +38,7 @@ def opaque(
 ) -> Value:
     """A call of which nothing is known but its arguments. It keeps their graph."""
     values = args.values
+    parsers.hand_over(values)
     is_forward = args.keywords and not facts.keywords("forward").isdisjoint(args.keywords)
     if is_forward and carried(values):
         return tensors.through_module(m, callee or receiver or Obj(Source.COMPUTED), values, args.site)
@@ -67,6 +68,8 @@ def member(m: Machine, module: Obj, name: str, args: Arguments) -> Value:
 def summarised(m: Machine, function: Func, args: Arguments, does: Does) -> Value:
     """A call into the project, known by its summary alone. It keeps the graph of its arguments."""
     receiver = function.receiver
+    sections.hand_over(function, args)
+    parsers.hand_over(args.values)
     if does:
         m.record(Skipped(args.site, m.path, does))
     if isinstance(receiver, Obj) and receiver.is_module and function.node.name == "forward":

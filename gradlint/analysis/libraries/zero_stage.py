@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path as File
 
+from gradlint.analysis.domain import configured
 from gradlint.analysis.domain.code import nodes_with
 from gradlint.analysis.domain.marks import Setup
 from gradlint.analysis.domain.values import NONE, REST, Cells, Const, Graph, Map, Obj, Value, data, options
@@ -39,7 +40,9 @@ def setting(m: Machine) -> Zero | None:
 
 
 def from_launch(m: Machine, site: tree.Node, *ways: str) -> list[Setup]:
-    return [Setup(site, m.path, m.launch, m.launch_certainty)] if m.launch and m.launch.via in ways else []
+    if not (m.launch and m.launch.via in ways):
+        return []
+    return [Setup(site, m.path, m.launch, Certainty.UNSETTLED if m.launch.is_guess else m.launch_certainty)]
 
 
 def from_config(m: Machine, config: Value, site: tree.Node) -> list[Setup]:
@@ -51,7 +54,8 @@ def from_config(m: Machine, config: Value, site: tree.Node) -> list[Setup]:
         if isinstance(content, Map):
             setups += [Setup(site, m.path, zero, sure) for zero in _stages(content, site)]
         elif isinstance(option, Const):
-            setups += [Setup(site, m.path, Zero(None, ()), sure)] if option.value else []
+            launched = from_launch(m, site, *ANY_LAUNCH) if m.commands and not option.site else []
+            setups += launched or [Setup(site, m.path, Zero(None, ()), sure)] if option.value else []
         else:
             unsure = Setup(site, m.path, Zero(None, ()), Certainty.UNSETTLED)
             setups += from_launch(m, site, *ANY_LAUNCH) or [unsure]
@@ -70,6 +74,7 @@ def _stages(config: Map, site: tree.Node) -> list[Zero]:
 
 
 def _stage(stage: Value, site: tree.Node, why: tuple[Step, ...] = ()) -> Zero:
+    stage = configured.settled(stage)
     if isinstance(stage, Obj) and stage.parent:
         return Zero(None, (Step(site, "a setting chooses the ZeRO stage"),), is_chosen=True)
     if not (isinstance(stage, Const) and isinstance(stage.value, int)):
@@ -101,13 +106,6 @@ def _training_arguments(m: Machine, call: LibraryCall) -> None:
     if call.flag("checkpointing", default="checkpoints" in call.fact.traits):
         unstated = data() if call.args.spread else NONE
         call.receiver.attrs[CHECKPOINTING] = call.given("checkpointing-settings") or unstated
-
-
-@effect("parse-arguments")
-def _parse_arguments(m: Machine, call: LibraryCall) -> Value:
-    parsed = data()
-    turn_on(m, parsed, from_launch(m, call.site, "accelerate", "--deepspeed"))
-    return parsed
 
 
 @constructor("arm-zero-init")

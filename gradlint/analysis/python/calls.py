@@ -89,6 +89,8 @@ def method(m: Machine, receiver: Value, name: str, args: Arguments) -> Value:
         case Const(str() as text) if name in ("startswith", "endswith") and args.values:
             affix = getattr(args.values[0], "value", None)
             return Const(getattr(text, name)(affix)) if isinstance(affix, str) else data()
+        case Const(str() as text):
+            return stdlib.text_method(text, name, args) or data()
         case Const():
             return data()
         case Manager() if name == "__enter__":

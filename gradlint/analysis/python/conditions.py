@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable
 
-from gradlint.analysis.domain import paths
+from gradlint.analysis.domain import configured, paths
 from gradlint.analysis.domain.paths import Both, DeepSpeedTest, Equals, Guard
 from gradlint.analysis.domain.values import (
     NONE,
@@ -29,6 +30,12 @@ from gradlint.analysis.python.machine import Machine
 from gradlint.syntax import tree
 
 Test = bool | Cond
+ORDERS = {
+    "LessThan": operator.lt,
+    "LessThanEqual": operator.le,
+    "GreaterThan": operator.gt,
+    "GreaterThanEqual": operator.ge,
+}
 
 
 def about(claim: Hashable) -> Cond:
@@ -96,13 +103,13 @@ def test(m: Machine, node: tree.Node) -> Test:
 
 
 def truth(m: Machine, value: Value) -> Test:
-    match value:
+    match value := configured.settled(value):
         case Const():
             return bool(value.value)
         case Func() | Class():
             return True
-        case Seq() if value.items.exact and value.items.values:
-            return True
+        case Seq() if value.items.exact and (value.items.values or configured.is_setting(value)):
+            return bool(value.items.values)
         case Either() if all(isinstance(option, Const) for option in value.options):
             truths = {truth(m, option) for option in value.options}
             return truths.pop() if len(truths) == 1 else decided(m, about(value))
@@ -127,6 +134,12 @@ def decided(m: Machine, condition: Cond) -> Test:
 def compare(m: Machine, node: tree.Compare, left: Value, right: Value) -> Value:
     if result := m.libraries.compare(m, node.operator, left, right, node):
         return result
+    has_setting = configured.is_setting(left) or configured.is_setting(right)
+    if has_setting:
+        left, right = configured.settled(left), configured.settled(right)
+        match left, right:
+            case Const(int() | float() as one), Const(int() | float() as other) if node.operator in ORDERS:
+                return Const(ORDERS[node.operator](one, other))
     if node.operator in ("is", "=="):
         if isinstance(left, Const) and not isinstance(right, Const):
             left, right = right, left
@@ -137,6 +150,10 @@ def compare(m: Machine, node: tree.Compare, left: Value, right: Value) -> Value:
             return about(object())  # it may have been set on one path only
         if isinstance(right, Seq) and right.items.exact and left in right.items.values:
             return Const(True)
+        if (has_setting or isinstance(node.right, tree.Sequence)) and _are_constants(right):
+            return Const(False)
+        if configured.section_of(right) and left.value in (configured.entries(right) or ()):
+            return Const(True)
         if isinstance(right, Const) and isinstance(left.value, str) and isinstance(right.value, str):
             return Const(left.value in right.value)
         if isinstance(node.left, tree.Name):
@@ -146,6 +163,10 @@ def compare(m: Machine, node: tree.Compare, left: Value, right: Value) -> Value:
     if node.operator in ("is", "in"):
         return about(object() if isinstance(left, Tensor) else (node.operator, left, right))
     return about((node.operator, left, right))
+
+
+def _are_constants(value: Value) -> bool:
+    return isinstance(value, Seq) and configured.known(value) is not None
 
 
 def _equals(m: Machine, value: Value, constant: Const) -> Test:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gradlint.analysis.domain.values import Class, Func, Manager, Pending, Ref, Scope, Value, options
+from gradlint.analysis.domain.values import Class, Func, Manager, Obj, Pending, Ref, Scope, Value, options
 from gradlint.analysis.python import calls, decorators, following
 from gradlint.analysis.python.machine import Arguments, Frame, Machine
 from gradlint.syntax import tree
@@ -16,6 +16,7 @@ KINDS = {
     "functools.cached_property": "property",
     "contextlib.contextmanager": "contextmanager",
 }
+SUPPLIES = object()  # on a decorator: the argument that it passes to its function
 EMPTY_BASES = (Ref("builtins.object"), Ref("abc.ABC"), Ref("typing.Protocol"))
 
 
@@ -68,6 +69,11 @@ def _decorate(m: Machine, function: Value, source: tree.Node) -> Value:
             return replace(function, kind=KINDS[decorator.name])
         if m.libraries.is_manager(decorator.name):
             decorator = m.call(decorator, Arguments(source))
+    if isinstance(decorator, Obj) and SUPPLIES in decorator.attrs:
+        first = (each.name for each in function.node.parameters[:1])
+        return replace(
+            function, defaults=(*function.defaults, *((n, decorator.attrs[SUPPLIES]) for n in first))
+        )
     if isinstance(decorator, (Manager, Pending)):
         return replace(function, managers=(*function.managers, decorator))
     if isinstance(decorator, Func) and not decorators.is_transparent(m, decorator, source):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gradlint.analysis.domain import paths, structure
+from gradlint.analysis.domain import configured, paths, structure
 from gradlint.analysis.domain.joins import sequence
 from gradlint.analysis.domain.paths import DeepSpeedTest, Path
 from gradlint.analysis.domain.structure import carried
@@ -127,11 +127,9 @@ def _arguments(
         value = evaluate(m, item)
         if keyword:
             arguments.keywords[keyword] = value
-        elif isinstance(value, Map):
-            arguments.keywords.update(
-                {key: each for key, each in value.cells.items() if isinstance(key, str)}
-            )
-            arguments.spread = value.cells.get(REST, arguments.spread)
+        elif (cells := value.cells if isinstance(value, Map) else configured.entries(value)) is not None:
+            arguments.keywords.update({key: each for key, each in cells.items() if isinstance(key, str)})
+            arguments.spread = cells.get(REST, arguments.spread)
         else:
             arguments.spread = value
     return arguments

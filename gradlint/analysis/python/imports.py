@@ -66,6 +66,11 @@ def load(m: Machine, path: File) -> Namespace:
     return m.modules[file]
 
 
+def by_name(m: Machine, package: str) -> Value:
+    """As `importlib` would find it for the script."""
+    return _module(m, package, 0, m.frame.scope.module)
+
+
 def define(m: Machine, module: Namespace, name: str) -> None:
     run_once(m, module, m.code.needed_for(module.file, name, module.is_script))
 

@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 from typing import cast
 
-from gradlint.analysis.domain import paths, structure
+from gradlint.analysis.domain import configured, paths, structure
 from gradlint.analysis.domain.joins import join_all, sequence
 from gradlint.analysis.domain.structure import flattened
 from gradlint.analysis.domain.values import (
@@ -45,6 +45,7 @@ from gradlint.analysis.python import (
 from gradlint.analysis.python.machine import Arguments, Machine
 
 SCALAR_TYPES = frozenset({"builtins.int", "builtins.float", "builtins.str", "builtins.bool"})
+TEXT_METHODS = {"lower": (0,), "upper": (0,), "strip": (0, 1), "split": (0, 1)}  # with counts of arguments
 
 
 def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
@@ -108,6 +109,8 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             return Map(containers.entries(m, value), value.why, value.is_record)
         case "open" | "pathlib.Path" | "os.path.abspath", [Const(str()) as path, *_]:
             return path  # enough to find a configuration file by
+        case "open" | "pathlib.Path" | "os.path.abspath", [Obj() as path, *_] if configured.is_setting(path):
+            return path
         case "os.path.join", [*folders, Const(str()) as path]:
             if all(isinstance(folder, Const) for folder in folders):
                 return Const(
@@ -116,11 +119,22 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             return containers.in_unknown_folder(path)
         case "os.getenv" | "os.environ.get", [Const(str() as variable), *_]:
             return data().part(variable)
-        case "argparse.ArgumentParser" | "os.getenv" | "os.environ.get", _:
+        case "os.getenv" | "os.environ.get", _:
             return data()
         case "types.SimpleNamespace" | "argparse.Namespace", []:
             return Map(Cells(args.keywords.items()), is_record=True)
     return _reflection(m, name, args) or _iteration(m, name, args)
+
+
+def text_method(text: str, name: str, args: Arguments) -> Value | None:
+    """Those by which the text of a setting is commonly tidied or taken apart."""
+    given = [
+        each.value for each in args.positional if isinstance(each, Const) and isinstance(each.value, str)
+    ]
+    if len(given) != len(args.values) or len(given) not in TEXT_METHODS.get(name, ()) or given[:1] == [""]:
+        return None
+    result = getattr(text, name)(*given)
+    return sequence(map(Const, result)) if isinstance(result, list) else Const(result)
 
 
 def _reflection(m: Machine, name: str, args: Arguments) -> Value | None:
@@ -142,6 +156,10 @@ def _reflection(m: Machine, name: str, args: Arguments) -> Value | None:
             return Const(True)
         case "getattr", [holder, Const(str() as attribute), *_]:
             return m.read(holder, attribute, args.site)
+        case "vars", [holder] if configured.section_of(holder):
+            return holder  # its settings are items too
+        case "setattr", [holder, attribute, _] if not isinstance(attribute, Const):
+            configured.note_change(holder)
         case "getattr", [Obj() as holder, *_]:
             return structure.some_part(holder)
         case "setattr", [holder, Const(str() as attribute), value]:
