@@ -16,7 +16,7 @@ from gradlint.sources import documents
 from gradlint.sources.dependants import dependants
 from gradlint.sources.discovery import is_code, is_config, is_shell
 from gradlint.sources.documents import Chunk
-from gradlint.sources.launch import Launches
+from gradlint.sources.launch import Launches, kind_of
 from gradlint.sources.project import Project
 from gradlint.sources.reading import Unreadable, refusal
 
@@ -96,7 +96,7 @@ def _imported(scripts: list[Task], outcomes: list[Outcome], is_program: bool) ->
     own = {task.file: task for task in scripts}
     seen = set()
     for script, outcome in zip(scripts, outcomes, strict=True):
-        kinds = frozenset(zero and (zero.stage, zero.init, zero.via) for zero in script.launches)
+        kinds = frozenset(map(kind_of, script.launches))
         for file in outcome.imports:
             is_due = is_program or (file in own and own[file].launches != script.launches)
             if is_due and (key := (file, kinds, script.file.parent)) not in seen:

@@ -27,10 +27,13 @@ class Claims:
         self._outcome = Outcome()
         self._found: list[tuple[Fault, FunctionName | None]] = []
         self._in_constructors: set[Fault] = set()
-        self.has_units = False
+        self.has_units = self.has_top_level = False
+        self.trains = False  # the top level comes to a backward pass
 
     def review(self, history: History, unit: Unit) -> None:
         self.has_units = True
+        self.has_top_level |= not unit.name
+        self.trains |= not unit.name and history.passes > 0
         name = (str(self._task.file), unit.name) if unit.name else None
         faults = checks.review(history, self._index, self._task.file, self._task.script)
         if unit.name.endswith(".__init__"):

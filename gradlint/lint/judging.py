@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gradlint import checks
+from gradlint.analysis.domain.configured import Lessons
 from gradlint.analysis.driver.index import Index, Question
 from gradlint.analysis.driver.units import Judge
 from gradlint.analysis.libraries.semantics import LibrarySemantics
@@ -18,8 +19,10 @@ from gradlint.core.catalog import rule
 from gradlint.lint import results
 from gradlint.lint.cache import digest
 from gradlint.lint.claims import Claims
+from gradlint.lint.launched import Launched
 from gradlint.lint.reading import Reader
 from gradlint.lint.tasks import Claim, Outcome, Setting, Task, Visit
+from gradlint.sources.launch import kind_of
 
 
 class Judging:
@@ -49,14 +52,18 @@ class Judging:
         index, is_program, is_script = self._index, self._setting.is_program, task.file == task.script
         index.asked = set()
         claims, failures = Claims(task, index, is_program), []
-        kinds = {zero and (zero.stage, zero.init, zero.via): zero for zero in reversed(task.launches)}
+        kinds = {kind_of(zero): zero for zero in reversed(task.launches)}
+        lessons = Lessons()
         for zero in kinds.values():
             if zero or is_script or is_program:  # else the file's own task does the same
                 machine = Interpreter(index, LibrarySemantics(), task.script, zero, len(kinds) == 1)
+                machine.lessons = lessons
                 judge = Judge(index, machine, task.file, checks.concerns, claims.review)
                 judge.judge(as_script=is_script)
                 failures += judge.failures
         outcome = claims.outcome(self._reader.chunks)
+        if is_script and lessons.has_settings and claims.has_top_level and not is_program:
+            outcome = Launched(task, index, lessons, self._reader.chunks).weigh(outcome, claims.trains)
         if is_script and (any(kinds) or is_program):
             outcome.imports = index.all_imports(task.file, task.script)[1:]
         if failures:
