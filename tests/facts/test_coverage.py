@@ -1,5 +1,6 @@
 """Every fact has its test, and every name in it exists. The other files test what the names do."""
 
+import argparse
 import ast
 import logging
 from dataclasses import replace
@@ -57,6 +58,7 @@ def owners(library):
         "deepspeed": [deepspeed.DeepSpeedEngine],
         "diffusers": [diffusers.ModelMixin],
         "fabric": [lightning.Fabric],
+        "argparse": [argparse.ArgumentParser],
         "logging": [logging.Logger],
         "trl": [trl.TrlParser],
     }.get(library, [])

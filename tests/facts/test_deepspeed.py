@@ -1,3 +1,5 @@
+import argparse
+
 import deepspeed
 import pytest
 import torch
@@ -221,3 +223,10 @@ def test_save_16bit_model(fact, stage):
         assert communicates(getattr(engine, name), name) == (stage == 3)
         torch.distributed.barrier()
         assert torch.load(f"{name}/pytorch_model.bin")["0.weight"].shape == (4, 4)
+
+
+def test_own_options(fact):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--depth", default=2)
+    for add in called(fact).values():
+        assert add(parser) is parser and parser.parse_args([]).depth == 2

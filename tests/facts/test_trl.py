@@ -4,6 +4,7 @@ import peft
 import transformers as hf
 import trl
 from datasets import Dataset
+from facts.configured import DATACLASS, check
 from facts.support import IDS, called, llama, loads_partitioned, on_one_rank, settings, tokenizer, zero_config
 
 pytestmark = on_one_rank
@@ -49,3 +50,11 @@ def test_parser(fact):
             ["--deepspeed", "zero.json", "--bf16", "false"]
         )
         assert loads_partitioned()
+
+
+def test_argument_parser(tmp_path, monkeypatch):
+    program = """from trl import TrlParser
+(a,) = TrlParser(Options).parse_args_and_config()
+probe.show(a.model_name, a.rank, a.frozen, a.tied)"""
+    files = {"a.yaml": "model_name: a\nrank: 4\nfrozen: true"}
+    check(tmp_path, monkeypatch, DATACLASS + program, "--rank 8 --config a.yaml", files)
