@@ -9,7 +9,7 @@ from pathlib import Path
 from gradlint import checks
 from gradlint.analysis.domain.history import History
 from gradlint.analysis.domain.marks import BackwardPass, By, Trainable
-from gradlint.analysis.domain.summary import ANYTHING, Does
+from gradlint.analysis.domain.summary import ANYTHING, Does, may_train
 from gradlint.analysis.driver.index import Index, Unit
 from gradlint.analysis.driver.units import key_of
 from gradlint.analysis.libraries import signs
@@ -27,15 +27,16 @@ class Claims:
         self._outcome = Outcome()
         self._found: list[tuple[Fault, FunctionName | None]] = []
         self._in_constructors: set[Fault] = set()
-        self.has_units = self.has_top_level = False
+        self.has_units = False
+        self.depends_on_launches = False  # the top level may train, or has a fault
         self.trains = False  # the top level comes to a backward pass
 
     def review(self, history: History, unit: Unit) -> None:
         self.has_units = True
-        self.has_top_level |= not unit.name
-        self.trains |= not unit.name and history.passes > 0
         name = (str(self._task.file), unit.name) if unit.name else None
         faults = checks.review(history, self._index, self._task.file, self._task.script)
+        if not unit.name:
+            self.depends_on_launches, self.trains = bool(faults) or may_train(unit.does), history.passes > 0
         if unit.name.endswith(".__init__"):
             self._in_constructors.update(faults)
         elif history.instance:  # a method's history starts with the constructor's

@@ -21,7 +21,7 @@ from gradlint.lint.tasks import Claim, Outcome, Task
 from gradlint.sources.documents import Chunk
 from gradlint.sources.launch import Launch, kind_of
 
-MOST_RUNS = 6  # of one script, besides one for each further kind of DeepSpeed launch
+MOST_RUNS = 4  # of one script, besides one for each further kind of DeepSpeed launch
 
 
 @dataclass

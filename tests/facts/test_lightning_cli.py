@@ -11,7 +11,9 @@ class Head(torch.nn.Module):
 class Net(lightning.LightningModule):
     def __init__(self, head: Head, frozen: bool = True):
         super().__init__()
-        self.head, self.frozen, self.body = head, frozen, torch.nn.Linear(1, 1)
+        self.head = head
+        self.frozen = frozen
+        self.body = torch.nn.Linear(1, 1)
     def training_step(self, batch, index):
         probe.show(self.frozen, self.head.size)
         return self.body(batch).sum()

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path as File
 
-from gradlint.analysis.domain import configured
 from gradlint.analysis.domain.code import nodes_with
 from gradlint.analysis.domain.marks import Setup
 from gradlint.analysis.domain.values import NONE, REST, Cells, Const, Graph, Map, Obj, Value, data, options
@@ -74,7 +73,6 @@ def _stages(config: Map, site: tree.Node) -> list[Zero]:
 
 
 def _stage(stage: Value, site: tree.Node, why: tuple[Step, ...] = ()) -> Zero:
-    stage = configured.settled(stage)
     if isinstance(stage, Obj) and stage.parent:
         return Zero(None, (Step(site, "a setting chooses the ZeRO stage"),), is_chosen=True)
     if not (isinstance(stage, Const) and isinstance(stage.value, int)):
