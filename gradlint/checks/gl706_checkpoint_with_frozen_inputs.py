@@ -61,13 +61,14 @@ def _model(t: Training, mark: Checkpointed, model: Obj) -> Iterator[Fault]:
     elif last.value:
         frozen = _frozen_below_blocks(t, model, settings)
         is_starved, last = frozen is not None, frozen or last
-    else:  # adapters that unknown code has patched in
+    else:  # adapters that unknown code has patched in, unless the program unfreezes something itself
         is_starved = (
             last.value is False
             and last.whole
             and last in t.on(Trainable, model)
             and not t.history.round_of(last.time, backward.time if backward else 0)
             and any(_precedes_optimizers(t, each) and may(each, mark, last) for each in t.on(Exposed, model))
+            and not any(each.value and may(each, mark) for each in t.history.after(Trainable, last.time))
         )
     if is_starved:
         way = [
