@@ -109,6 +109,8 @@ def _converts_nothing(parameter: Param, name: str, args: Arguments) -> bool:
 @effect("operation")
 def _operation(m: Machine, call: LibraryCall) -> Value:
     args = call.args
+    if call.name.endswith(".load"):  # a file may hold a whole model
+        return unknown()
     if flag := call.given("in-place"):
         args = replace(args, keywords=args.keywords | {"inplace": flag})
     return function(m, call.name.rpartition(".")[2], args)
