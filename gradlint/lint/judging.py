@@ -63,7 +63,8 @@ class Judging:
                 failures += judge.failures
         outcome = claims.outcome(self._reader.chunks)
         if is_script and lessons.has_settings and claims.depends_on_launches and not is_program:
-            outcome = Launched(task, index, lessons, self._reader.chunks).weigh(outcome, claims.trains)
+            launched = Launched(task, index, lessons, self._reader.chunks, failures)
+            outcome = launched.weigh(outcome, claims.trains)
         if is_script and (any(kinds) or is_program):
             outcome.imports = index.all_imports(task.file, task.script)[1:]
         if failures:

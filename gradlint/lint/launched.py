@@ -30,6 +30,7 @@ class Launched:
     index: Index
     lessons: Lessons
     read: Callable[[Path], list[Chunk]]
+    failures: list[Exception]  # those of its runs are added
 
     def weigh(self, opened: Outcome, may_train: bool) -> Outcome:
         """Launches that all evaluate say nothing of how a script is started when it trains."""
@@ -82,6 +83,7 @@ class Launched:
         claims = Claims(task, self.index, is_program=False)
         judge = Judge(self.index, machine, task.file, checks.concerns, claims.review)
         judge.judge_top_level()
+        self.failures += judge.failures
         return None if judge.failures or machine.lessons.changed != changed else claims
 
 

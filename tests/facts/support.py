@@ -50,7 +50,8 @@ NAMESPACES = {
     "fabric": "lightning lightning.fabric lightning_fabric",
     "helpers": "cv2 numpy PIL.Image scipy.special skimage.filters sklearn.metrics",
     "ignite": "ignite.distributed ignite.engine ignite.handlers ignite.handlers.param_scheduler",
-    "lightning": "lightning lightning.fabric lightning.pytorch lightning.pytorch.callbacks pytorch_lightning",
+    "lightning": "lightning lightning.fabric lightning.pytorch lightning.pytorch.callbacks pytorch_lightning"
+    " lightning.pytorch.cli",
     "mlflow": "mlflow mlflow.pytorch",
     "sentence_transformers": "sentence_transformers sentence_transformers.util",
     "open_clip": "open_clip",

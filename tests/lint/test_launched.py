@@ -1,5 +1,8 @@
 """Scripts under the settings of their launches. cases/configuration.txt has what is found."""
 
+import os
+import re
+from random import Random
 from unittest.mock import patch
 
 import pytest
@@ -12,6 +15,41 @@ from gradlint.lint.launched import MOST_RUNS
 
 CASES = {name.removeprefix("configuration: "): files for name, files in read_cases()}
 TAKEN, UNTAKEN = "a branch that a launch takes is sure", "a branch that no launch takes fails nothing"
+WORD, LITERAL = re.compile(r"[^\s=:]+"), re.compile(r""""[^"\n]*"|\b(?:True|False|\d+)\b""")
+ODD_WORDS = [
+    "-",
+    "--",
+    "''",
+    "[]",
+    "{}",
+    "null",
+    "${",
+    "${.}",
+    "${model}",
+    "$X",
+    "+",
+    "~",
+    "@",
+    "/",
+    "..",
+    "-1",
+]
+ODD_VALUES = [
+    '""',
+    '"-"',
+    '"--"',
+    '"."',
+    '"+"',
+    "None",
+    "-1",
+    "[]",
+    "[[1]]",
+    "{}",
+    "unknown",
+    "int",
+    "b''",
+    "...",
+]
 EDITS = [
     (UNTAKEN, {"run.sh": "python train.py --cut"}),
     (UNTAKEN, {"other.sh": "python train.py --cut"}),
@@ -57,3 +95,26 @@ def test_many_launches_cost_few_runs(flag, runs, tmp_path):
     with patch.object(Judge, "judge_top_level", autospec=True, side_effect=Judge.judge_top_level) as run:
         (finding,) = lint_here(tmp_path)
     assert (run.call_count, finding.severity.value) == (runs, "warning")
+
+
+def test_scrambled_settings_crash_nothing(tmp_path):
+    """Any word may turn up in a launch, a configuration or a declaration."""
+    random = Random(os.environ.get("GRADLINT_SEED", "0"))
+    cases = [files for name, files in read_cases() if name.startswith("configuration:")]
+    words = [
+        word for files in cases for text in files.values() for word in WORD.findall(text)
+    ] + ODD_WORDS * 50
+    for number in range(200):
+        files = {
+            name: (LITERAL if name.endswith(".py") else WORD).sub(
+                lambda found, name=name: (
+                    random.choice(ODD_VALUES if name.endswith(".py") else words)
+                    if random.random() < 0.2
+                    else found[0]
+                ),
+                text,
+            )
+            for name, text in random.choice(cases).items()
+        }
+        write(tmp_path / str(number), files)
+    assert not [each.message for each in lint(tmp_path) if "Error(" in each.message]
