@@ -60,8 +60,7 @@ def _files(launches: Launches, named: list[Path], request: Request) -> list[Path
         return [Path.cwd() / KERNEL]
     if request.command is not None:
         for script in named:
-            if zero := launches.of_command(request.command, Path.cwd() / script.name):
-                launches.by_script[script] = [zero]
+            launches.run_as(script, request.command)
         return named
     scripts = [file for file in named if is_code(file) or not (is_shell(file) or is_config(file))]
     launched = {script for file in named for script in launches.by_file.get(file, ())}

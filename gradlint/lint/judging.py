@@ -62,7 +62,7 @@ class Judging:
                 judge.judge(as_script=is_script)
                 failures += judge.failures
         outcome = claims.outcome(self._reader.chunks)
-        if is_script and lessons.has_settings and claims.depends_on_launches and not is_program:
+        if is_script and lessons.has_settings and claims.depends_on_launches:
             launched = Launched(task, index, lessons, self._reader.chunks, failures)
             outcome = launched.weigh(outcome, claims.trains)
         if is_script and (any(kinds) or is_program):

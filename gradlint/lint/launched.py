@@ -15,7 +15,7 @@ from gradlint.analysis.driver.index import Index
 from gradlint.analysis.driver.units import Judge
 from gradlint.analysis.libraries.semantics import LibrarySemantics
 from gradlint.analysis.python.interpreter import Interpreter
-from gradlint.core.finding import Finding, Related, Severity
+from gradlint.core.finding import Related, Severity
 from gradlint.lint.claims import Claims
 from gradlint.lint.tasks import Claim, Outcome, Task
 from gradlint.sources.documents import Chunk
@@ -98,7 +98,7 @@ def _ranks(claims: list[Claim]) -> dict[object, int]:
 
 
 def _with(claim: Claim, launch: Launch, says: str) -> Claim:
-    finding: Finding = claim.finding
-    if any(each.span == launch.span for each in finding.related):
+    finding = claim.finding
+    if not launch.span.line or any(each.span == launch.span for each in finding.related):
         return claim
     return claim._replace(finding=replace(finding, related=(*finding.related, Related(launch.span, says))))

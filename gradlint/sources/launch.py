@@ -51,7 +51,7 @@ class Launch:
     """One command that starts a script."""
 
     arguments: tuple[str, ...]  # those after the script's name
-    span: Span
+    span: Span  # with no line for the command that gradlint itself runs
     file: Path  # that holds the command
     folder: str  # where it runs, from where that file is started
     zero: Zero | None
@@ -95,6 +95,16 @@ class Launches:
                 launch = replace(launch, arguments=(shell.ANY_WORDS,), folder="")
             distinct.setdefault((launch.arguments, launch.folder, kind_of(launch.zero)), launch)
         return list(distinct.values())
+
+    def run_as(self, script: Path, arguments: Sequence[str]) -> None:
+        """It is about to run with these arguments, which take the place of the project's launches."""
+        here = Path.cwd() / script.name
+        if zero := self.of_command(arguments, here):
+            self.by_script[script] = [zero]
+        nowhere = Span(str(script))
+        self.commands[script] = [
+            Launch(tuple(arguments), nowhere, here, "", each) for each in self.of_script(script)
+        ]
 
     def read_chunks(self, path: Path, chunks: Sequence[Chunk]) -> list[Path]:
         """Take in a file's commands and `%%writefile` cells. Gives the file that each chunk is a part of."""

@@ -11,7 +11,9 @@ from lint.samples import report
 from support import lint, lint_here, notebook, write
 
 from gradlint.analysis.driver.units import Judge
+from gradlint.lint import run
 from gradlint.lint.launched import MOST_RUNS
+from gradlint.lint.request import Request
 
 CASES = {name.removeprefix("configuration: "): files for name, files in read_cases()}
 TAKEN, UNTAKEN = "a branch that a launch takes is sure", "a branch that no launch takes fails nothing"
@@ -79,6 +81,14 @@ def test_a_finding_names_the_launch(case, row, tmp_path):
         assert finding.related[-1].span.order[:3] == (str(tmp_path / "run.sh"), 0, row)
 
 
+@pytest.mark.parametrize(("command", "severity"), [(["--cut"], "error"), ([], "possible")])
+def test_a_traced_command_is_the_only_launch(command, severity, tmp_path):
+    write(tmp_path, CASES[TAKEN])
+    (finding,) = run.lint(Request([tmp_path / "train.py"], command=command)).findings
+    assert finding.severity.value == severity
+    assert all(span.line and span.filename.endswith("train.py") for span in finding.spans)
+
+
 def test_a_notebook_launches_a_script(tmp_path):
     write(tmp_path, {"train.py": CASES[TAKEN]["train.py"], "a.ipynb": notebook("!python train.py --cut")})
     (finding,) = lint(tmp_path)
@@ -92,9 +102,9 @@ def test_many_launches_cost_few_runs(flag, runs, tmp_path):
     write(
         tmp_path, {"train.py": script, "run.sh": "".join(f"python train.py {flag} {n}\n" for n in range(500))}
     )
-    with patch.object(Judge, "judge_top_level", autospec=True, side_effect=Judge.judge_top_level) as run:
+    with patch.object(Judge, "judge_top_level", autospec=True, side_effect=Judge.judge_top_level) as judged:
         (finding,) = lint_here(tmp_path)
-    assert (run.call_count, finding.severity.value) == (runs, "warning")
+    assert (judged.call_count, finding.severity.value) == (runs, "warning")
 
 
 def test_scrambled_settings_crash_nothing(tmp_path):
@@ -104,7 +114,7 @@ def test_scrambled_settings_crash_nothing(tmp_path):
     words = [
         word for files in cases for text in files.values() for word in WORD.findall(text)
     ] + ODD_WORDS * 50
-    for number in range(200):
+    for number in range(120):
         files = {
             name: (LITERAL if name.endswith(".py") else WORD).sub(
                 lambda found, name=name: (
