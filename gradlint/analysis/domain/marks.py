@@ -210,6 +210,15 @@ class SumReturned(Mark):
 
 
 @record
+class SumLeft(Mark):
+    """One term is returned or back-propagated, and the variable that holds its sum is only logged."""
+
+    total: Node
+    term: Node
+    name: str
+
+
+@record
 class Altered(Mark):
     """A tensor's place in the graph is changed in place, which other names for it share."""
 
@@ -290,6 +299,16 @@ class Stepped(Action):
     does = Does.STEP
     optimizer: Obj
     by_scaler: bool = False
+
+
+@record
+class Evaluated(Mark):
+    """An optimizer that needs a closure has called it, and is about to step."""
+
+    optimizer: Obj
+    began: int
+    result: Value | None  # None if it was given no closure
+    repeats: bool  # it may call it again within the step
 
 
 @record
