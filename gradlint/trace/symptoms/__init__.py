@@ -3,6 +3,7 @@
 from gradlint.trace.coverage import CoverageWatcher
 from gradlint.trace.symptoms.adapters import AdapterWatcher
 from gradlint.trace.symptoms.clipping import ClippingWatcher
+from gradlint.trace.symptoms.closures import ClosureWatcher
 from gradlint.trace.symptoms.cuts import CutWatcher
 from gradlint.trace.symptoms.errors import ErrorWatcher
 from gradlint.trace.symptoms.freezes import FreezeWatcher
@@ -15,6 +16,7 @@ from gradlint.trace.symptoms.order import StepOrderWatcher
 from gradlint.trace.symptoms.partitions import PartitionWatcher
 from gradlint.trace.symptoms.ranks import DistributedWatcher
 from gradlint.trace.symptoms.reuse import GraphReuseWatcher
+from gradlint.trace.symptoms.spare_sums import SpareSumWatcher
 from gradlint.trace.symptoms.strays import StrayParameterWatcher
 from gradlint.trace.symptoms.unreached import UnreachedWatcher
 from gradlint.trace.symptoms.updates import UpdateWatcher
@@ -34,6 +36,7 @@ WATCHERS = (
     LostWriteWatcher,
     DistributedWatcher,
     StepOrderWatcher,
+    ClosureWatcher,
     ClippingWatcher,
     StrayParameterWatcher,
     NonFiniteWatcher,
@@ -41,6 +44,7 @@ WATCHERS = (
     UpdateWatcher,
     UnreachedWatcher,
     IdleCodeWatcher,
+    SpareSumWatcher,
     ZeroStartWatcher,
     CoverageWatcher,
 )
