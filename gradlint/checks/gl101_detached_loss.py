@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.checks.faults import Fault
-from gradlint.checks.queries import lost_gradients
+from gradlint.checks.queries import inner_loops, lost_gradients
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
 from gradlint.core.events import CutKind
@@ -13,4 +13,5 @@ from gradlint.core.events import CutKind
 
 @check("GL101", *lost_gradients.NEEDS)
 def detached_loss(t: Training) -> Iterator[Fault]:
-    return lost_gradients.blamed_on(t, CutKind.DETACH)
+    yield from lost_gradients.blamed_on(t, CutKind.DETACH)
+    yield from inner_loops.cut_by_a_copy(t)

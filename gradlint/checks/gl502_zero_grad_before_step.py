@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradlint.analysis.domain.marks import BackwardPass, GradRead, Stepped, Unresolved, Zeroed
+from gradlint.analysis.domain.marks import (
+    BackwardPass,
+    Exposed,
+    GradRead,
+    Skipped,
+    Stepped,
+    Unresolved,
+    Zeroed,
+)
 from gradlint.analysis.domain.summary import Does
 from gradlint.checks.faults import ALWAYS, Fault, fault
 from gradlint.checks.queries import updates
@@ -37,9 +45,10 @@ def _cleared_too_soon(t: Training, backward: BackwardPass, step: Stepped) -> Ite
             t, optimizer, *stretch
         )
         is_set_by_hand |= t.has_doubts and bool(history.between(Unresolved, *stretch))
-        if not (
-            is_set_by_hand
-            or updates.may_be_done_unseen(t, Does.BACKWARD | Does.READ_GRAD, optimizer, zero.time, step.time)
-        ):
+        is_unseen = any(history.between(kind, *stretch) for kind in (Exposed, Skipped, Unresolved))
+        is_unseen = is_unseen and updates.may_be_done_unseen(
+            t, Does.BACKWARD | Does.READ_GRAD, optimizer, *stretch
+        )
+        if not (is_set_by_hand or is_unseen):
             way = (backward.site, backward.says), (step.site, updates.STEPS)
             yield fault("between", zero.site, ALWAYS, *way)

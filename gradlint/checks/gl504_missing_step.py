@@ -8,6 +8,7 @@ from dataclasses import replace
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import (
     BackwardPass,
+    BadHook,
     Clipped,
     Engine,
     GradRead,
@@ -28,6 +29,9 @@ from gradlint.checks.registry import check
 
 @check("GL504", unless=Does.STEP)
 def missing_step(t: Training) -> Iterator[Fault]:
+    for mark in t.history.every(BadHook):
+        if mark.how == "no-step":
+            yield fault("manual", mark.site, SOMETIMES, *((each.site, each.says) for each in t.passes[-1:]))
     if t.history.every(Engine) or t.reads_tensor_gradients or t.uses("hooks-gradients"):
         return
     for optimizer, zero in _cleared_in_vain(t):
@@ -46,6 +50,8 @@ def missing_step(t: Training) -> Iterator[Fault]:
                     or t.is_whole_program
                     or updates.is_left_by_its_class(t, optimizer, Does.STEP)
                 )
+                if not is_sure and updates.is_done_by_its_class(t, optimizer, Does.STEP):
+                    break  # the method may be the step's closure
                 found = fault(
                     "missing", made[0].site if made else zero.site, SOMETIMES if is_sure else UNSETTLED, *way
                 )

@@ -13,4 +13,4 @@ from gradlint.checks.registry import check
 
 @check("GL508", unless=Does.BACKWARD)
 def training_step_without_backward(t: Training) -> Iterator[Fault]:
-    return contracts.broken(t, "no-loss", "no-backward")
+    return contracts.broken(t, "no-loss", "no-backward", "manual")

@@ -30,11 +30,21 @@ def checkpoint_with_frozen_inputs(t: Training) -> Iterator[Fault]:
         for node in t.attached(backward.loss):
             if node.effect == "checkpoint":
                 result, gate = node.inputs
-                is_fed = any(t.may_require_grad(each, backward) for each in t.attached(gate))
+                is_fed = any(
+                    t.may_require_grad(each, backward) or _is_made_to(t, each.source)
+                    for each in t.attached(gate)
+                )
                 if not is_fed and any(map(t.requires_grad, t.attached(result))):
                     yield fault("block", node.site, SOMETIMES, (backward.site, backward.says))
     for mark, model in t.history.targets(Checkpointed):
         yield from _model(t, mark, model)
+
+
+def _is_made_to(t: Training, batch: Obj | None) -> bool:
+    """Whether an input of unknown make is told to require grad."""
+    if batch is None or batch.is_module:
+        return False
+    return "requires_grad" in batch.attrs or any(each.value is not False for each in t.on(Trainable, batch))
 
 
 def _model(t: Training, mark: Checkpointed, model: Obj) -> Iterator[Fault]:

@@ -14,6 +14,7 @@ BY_VALUE = {"reduction"}  # roles that the linter finds at any position
 UNSIGNED = {
     "timm-create-model": {"features_only", "num_classes"},
     "ignite-load": {"strict"},
+    "lightning-fsdp-strategy": {"use_orig_params"},
     "peft-add-adapter": {"set_active"},  # that of adapters, in the second environment
     "torch-variable": {"requires_grad"},
     "transformers-load-model": {"add_pooling_layer", "num_labels", "trust_remote_code"},

@@ -50,15 +50,17 @@ NAMESPACES = {
     "fabric": "lightning lightning.fabric lightning_fabric",
     "helpers": "cv2 numpy PIL.Image scipy.special skimage.filters sklearn.metrics",
     "ignite": "ignite.distributed ignite.engine ignite.handlers ignite.handlers.param_scheduler",
-    "lightning": "lightning lightning.fabric lightning.pytorch lightning.pytorch.callbacks pytorch_lightning"
-    " lightning.pytorch.cli",
     "mlflow": "mlflow mlflow.pytorch",
-    "sentence_transformers": "sentence_transformers sentence_transformers.util",
     "open_clip": "open_clip",
     "timm": "timm.layers timm.loss timm.models timm.models.convnext"
     " timm.models.mlp_mixer timm.models.resnet timm.models.swin_transformer timm.models.vision_transformer"
     " timm.optim timm.optim.optim_factory timm.scheduler timm.utils timm.utils.model",
     "torchao": "torchao torchao.optim torchao.quantization",
+    "lightning": "lightning lightning.fabric lightning.pytorch lightning.pytorch.callbacks pytorch_lightning"
+    " lightning.pytorch.cli lightning.pytorch.strategies pytorch_lightning.strategies",
+    "pytorch_metric_learning": "pytorch_metric_learning.losses",
+    "sentence_transformers": "sentence_transformers sentence_transformers.util"
+    " sentence_transformers.sentence_transformer.losses",
     "torchmetrics": "torchmetrics torchmetrics.classification torchmetrics.functional"
     " torchmetrics.functional.classification torchmetrics.functional.retrieval"
     " torchmetrics.functional.segmentation torchmetrics.retrieval torchmetrics.segmentation",

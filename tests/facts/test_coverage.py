@@ -125,6 +125,7 @@ def test_attributes_exist():
         ],
         "accelerate": [trainer.accelerator, accelerate.DeepSpeedPlugin(), accelerate.DistributedType],
         "fabric": [lightning.Fabric(accelerator="cpu", devices=1)],
+        "lightning": [lightning.Trainer(logger=False)],
         "deepspeed": [partitioned, deepspeed.initialize(model=mlp(), config=zero_config(0))[0]],
     }
     for fact in facts.every():

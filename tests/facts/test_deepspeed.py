@@ -230,3 +230,21 @@ def test_own_options(fact):
     parser.add_argument("--depth", default=2)
     for add in called(fact).values():
         assert add(parser) is parser and parser.parse_args([]).depth == 2
+
+
+@on_one_rank
+def test_checkpoint(fact):
+    """It records a block only if one of the inputs requires grad."""
+    for name, run in called(fact).items():
+        block = torch.nn.Linear(4, 4)
+        assert not run(block, torch.ones(4)).requires_grad, name
+        assert run(block, torch.ones(4, requires_grad=True)).requires_grad, name
+
+
+@on_one_rank
+def test_gather__ignores_detached_tensors():
+    with deepspeed.zero.Init():
+        layer = torch.nn.Linear(4, 4)
+    for tensor in (layer.state_dict()["weight"], layer.weight.data, layer.weight.detach()):
+        with deepspeed.zero.GatheredParameters([tensor]):
+            assert not (hasattr(tensor, "ds_id") or tensor.numel() or layer.weight.numel())

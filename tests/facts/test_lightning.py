@@ -1,6 +1,7 @@
 import importlib
 from types import SimpleNamespace
 
+import deepspeed
 import lightning
 import pytest
 import torch
@@ -12,12 +13,17 @@ from facts.support import (
     keyword,
     live,
     member_names,
+    on_one_rank,
     on_two_ranks,
     reaches,
     trainable,
     training_state,
+    zero_config,
 )
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, StrategyRegistry
 from torch import nn
+
+from gradlint.analysis.libraries import strategies
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 BATCHES = torch.utils.data.DataLoader([torch.ones(4)])
@@ -122,20 +128,20 @@ def test_old_evaluation_loops(fact, package):
 def test_avoids_inference_mode(fact, package):
     """None of these runs on a CPU, so Lightning's own wrapper of its loops is asked about each."""
     base = "lightning.pytorch" if package is lightning else package.__name__
-    strategies, accelerators, loops = (
+    offered, accelerators, loops = (
         importlib.import_module(f"{base}.{name}")
         for name in ("strategies", "accelerators", "loops.utilities")
     )
     registered = {
-        "fsdp": strategies.StrategyRegistry["fsdp"]["strategy"],
-        "fsdp_cpu_offload": strategies.StrategyRegistry["fsdp_cpu_offload"]["strategy"],
+        "fsdp": offered.StrategyRegistry["fsdp"]["strategy"],
+        "fsdp_cpu_offload": offered.StrategyRegistry["fsdp_cpu_offload"]["strategy"],
         "tpu": accelerators.AcceleratorRegistry["tpu"]["accelerator"],
-        "xla": strategies.StrategyRegistry["xla"]["strategy"],
+        "xla": offered.StrategyRegistry["xla"]["strategy"],
     }
     ask = loops._no_grad_context(lambda _: torch.is_inference_mode_enabled())
     for name in (*fact.attributes, "DDPStrategy"):
-        cls = registered.get(name) or getattr(strategies, name, None) or getattr(accelerators, name)
-        cls = accelerators.XLAAccelerator if cls is strategies.XLAStrategy else cls  # it takes no other
+        cls = registered.get(name) or getattr(offered, name, None) or getattr(accelerators, name)
+        cls = accelerators.XLAAccelerator if cls is offered.XLAStrategy else cls  # it takes no other
         loop, chosen = package.Trainer(**QUIET).test_loop, object.__new__(cls)
         loop.trainer = SimpleNamespace(strategy=chosen, accelerator=chosen)
         assert ask(loop) == (name not in fact.attributes), name
@@ -243,7 +249,9 @@ def progress(model):
 
 def progress_in_hooks(fact, package, trainer):
     seen = []
-    model = module(package, **dict.fromkeys(member_names(fact), lambda self, *_: seen.append(progress(self))))
+    model = module(
+        package, **dict.fromkeys(member_names(fact), lambda self, *_, **__: seen.append(progress(self)))
+    )
     nn.init.zeros_(model.layer.bias)
     trainer.fit(model, BATCHES)
     return seen
@@ -278,24 +286,72 @@ def test_callback_after_backward(fact, package, trainer):
     assert progress_in_callbacks(fact, package, trainer) == [(1, 0)] * len(fact.calls)
 
 
-def test_toggle(fact, package, trainer):
-    """One freezes what the other optimizers hold, and the other undoes that."""
-    seen = []
+def test_after_step(fact, package, trainer):
+    assert progress_in_hooks(fact, package, trainer) == [(1, pytest.approx(-0.1))] * len(fact.calls)
 
-    def training_step(self, batch):
-        for name in member_names(fact):
-            getattr(self, name)(self.optimizers()[0])
+
+def test_callback_after_step(fact, package, trainer):
+    assert progress_in_callbacks(fact, package, trainer) == [(1, pytest.approx(-0.1))] * len(fact.calls)
+
+
+def by_hand(package, trainer, step):
+    """Fit with an optimizer for the weight, and another for a bias that starts at 0."""
+    members = {"training_step": lambda self, batch: step(self, *self.optimizers())}
+    members["configure_optimizers"] = lambda self: [
+        torch.optim.SGD([each], 0.1) for each in self.parameters()
+    ]
+    model = module(package, **members, automatic_optimization=False)
+    nn.init.zeros_(model.layer.bias)
+    trainer.fit(model, BATCHES)
+    return model
+
+
+def test_manual_backward__steps_nothing(package, trainer):
+    model = by_hand(package, trainer, lambda self, *_: self.manual_backward(self.layer.bias.sum()))
+    assert progress(model) == (1, 0)
+
+
+def test_toggle(fact, package, trainer):
+    """It freezes what the other optimizers hold, and a second one does not undo the first."""
+    (name,), seen = member_names(fact), []
+
+    def step(self, *optimizers):
+        for optimizer in optimizers:
+            getattr(self, name)(optimizer)
             seen.append(trainable(self.layer))
 
-    members = {"training_step": training_step, "automatic_optimization": False}
-    members["configure_optimizers"] = lambda self: [torch.optim.SGD([each]) for each in self.parameters()]
-    trainer.fit(module(package, **members), BATCHES)
-    assert seen == [{"weight"}, {"weight", "bias"}]
+    by_hand(package, trainer, step)
+    assert seen == [{"weight"}, set()]
+
+
+def test_untoggle(package, trainer):
+    seen = []
+
+    def step(self, first, second):
+        self.toggle_optimizer(first)
+        self.untoggle_optimizer(first)
+        with self.toggled_optimizer(second):
+            seen.append(trainable(self.layer))
+        seen.append(trainable(self.layer))
+
+    by_hand(package, trainer, step)
+    assert seen == [{"bias"}, {"weight", "bias"}]
+
+
+def test_clip(fact, package, trainer):
+    """It clips what one optimizer holds."""
+
+    def step(self, first, second):
+        self.manual_backward(self.layer(torch.ones(4)).sum())
+        for name in member_names(fact):
+            getattr(self, name)(second, 0.5, "value")
+
+    model = by_hand(package, trainer, step)
+    assert progress(model) == (0.5, 0) and (model.layer.weight.grad == 1).all()
 
 
 def test_schedulers(fact, package, trainer):
-    """Neither steps a weight or clears a gradient."""
-    seen = []
+    """Their step changes no weight, and clears no gradient."""
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
@@ -304,17 +360,90 @@ def test_schedulers(fact, package, trainer):
     def training_step(self, batch):
         self.manual_backward(self.layer.bias.sum())
         for name in member_names(fact):
-            if name == "lr_schedulers":
-                self.lr_schedulers().step()
-            else:
-                getattr(self, name)(self.optimizers(), 0.5, "value")
-            seen.append(progress(self))
+            getattr(self, name)().step()
 
     members = {"training_step": training_step, "configure_optimizers": configure_optimizers}
     model = module(package, **members, automatic_optimization=False)
     nn.init.zeros_(model.layer.bias)
     trainer.fit(model, BATCHES)
-    assert seen == [(1, 0), (0.5, 0)]
+    assert progress(model) == (1, 0)
+
+
+@on_two_ranks
+def test_rank(fact):
+    trainer = lightning.Trainer(**QUIET, devices=2, strategy="ddp")
+    trainer.fit(module(lightning), BATCHES)
+    assert [getattr(trainer, name) for name in fact.attributes] == [torch.distributed.get_rank() == 0]
+
+
+def test_deepspeed_strategy(fact):
+    """The stage is 2 unless it is given, and a configuration overrides it."""
+    for name, cls in called(fact).items():
+        given = {keyword(fact, "config"): zero_config(1), keyword(fact, "stage"): 3}
+        made = cls(), cls(**{keyword(fact, "stage"): 3}), cls(**given)
+        assert [each.config["zero_optimization"]["stage"] for each in made] == [
+            strategies.DEFAULT_STAGE,
+            3,
+            1,
+        ]
+        assert "zero_optimization" not in cls(**{keyword(fact, "enabled"): False}).config, name
+
+
+def test_deepspeed_strategy__and_fsdp_by_name():
+    for name, entry in StrategyRegistry.items():
+        named = strategies.DEEPSPEED.fullmatch(name)
+        assert bool(named) == (entry["strategy"] is DeepSpeedStrategy), name
+        assert bool(strategies.FSDP.fullmatch(name)) == (entry["strategy"] is FSDPStrategy), name
+        if named:
+            stage = StrategyRegistry.get(name).config["zero_optimization"]["stage"]
+            assert stage == int(named[1] or strategies.DEFAULT_STAGE), name
+
+
+class DeepSpeedOnCpu(DeepSpeedStrategy):
+    """Lightning asks for a GPU, which DeepSpeed itself does without."""
+
+    def setup_environment(self):
+        pass
+
+    def _setup_model_and_optimizer(self, model, optimizer, lr_scheduler=None):
+        engine, optimizer, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=self.config)
+        return engine, optimizer
+
+
+@on_one_rank
+def test_deepspeed_strategy__at_stage_3():
+    """Weights are whole in `configure_optimizers` and in a step, and empty in other hooks and afterwards."""
+    seen = {}
+
+    def configure_optimizers(self):
+        seen["configure"] = self.layer.weight.numel()
+        return torch.optim.AdamW(self.parameters())
+
+    def training_step(self, batch):
+        seen["step"] = self.layer.weight.numel()
+        return self.layer(batch).sum()
+
+    model = module(
+        lightning,
+        configure_optimizers=configure_optimizers,
+        training_step=training_step,
+        on_train_start=lambda self: seen.update(start=self.layer.weight.numel()),
+        on_after_backward=lambda self: seen.update(gradient=self.layer.weight.grad),
+        on_train_batch_end=lambda self, *_: seen.update(end=self.layer.weight.numel()),
+    )
+    config = {**zero_config(3), "train_micro_batch_size_per_gpu": 1}
+    lightning.Trainer(**QUIET, devices=1, strategy=DeepSpeedOnCpu(config=config)).fit(model, BATCHES)
+    assert seen == {"configure": 4, "start": 0, "step": 4, "gradient": None, "end": 0}
+    assert not model.state_dict()["layer.weight"].numel()
+
+
+def test_fsdp_strategy(fact):
+    """It shards, and keeps the original parameters, unless it is told otherwise."""
+    for name, cls in called(fact).items():
+        usual = cls()
+        other = cls(**{keyword(fact, "strategy"): "NO_SHARD", keyword(fact, "keeps-parameters"): False})
+        assert [each.sharding_strategy.name for each in (usual, other)] == ["FULL_SHARD", "NO_SHARD"], name
+        assert [each.kwargs["use_orig_params"] for each in (usual, other)] == [True, False], name
 
 
 def fabric():

@@ -1,7 +1,10 @@
 import pytest
 import torch
 import transformers as hf
+from datasets import Dataset
 from facts.support import bert_config, called, is_installed, live, reaches, resolve, tokenizer
+from sentence_transformers import SentenceTransformer, SentenceTransformerTrainingArguments
+from sentence_transformers.sentence_transformer.losses import SoftmaxLoss
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -61,3 +64,40 @@ def test_similarities(fact):
     for name, similarity in called(fact).items():
         assert reaches(similarity(a, b), a) and reaches(similarity(a, b), b), name
         assert not similarity(a.detach(), b.detach()).requires_grad, name
+
+
+def softmax_loss(saved):
+    model = SentenceTransformer(saved, device="cpu", local_files_only=True)
+    return model, SoftmaxLoss(model, model.get_embedding_dimension(), 2)
+
+
+def test_softmax_loss(fact, saved):
+    """It holds the model, and a classifier that the model does not."""
+    model, loss = softmax_loss(saved)
+    assert set(called(fact).values()) == {SoftmaxLoss} and loss.model is model
+    for name, kind in fact.children.items():
+        assert type(getattr(loss, name)) is resolve(kind)
+        assert set(loss.parameters()) - set(model.parameters()) == set(getattr(loss, name).parameters())
+
+
+def test_softmax_loss_call(saved):
+    model, loss = softmax_loss(saved)
+    result = loss([model.preprocess(["a"]), model.preprocess(["b"])], torch.tensor([1]))
+    assert not result.dim() and reaches(result, loss.classifier.weight)
+    assert reaches(result, next(model.parameters()))
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_trainer(fact, saved, tmp_path, is_given):
+    """Its own optimizer holds the loss too, and it adds nothing to one that it is given."""
+    pairs = Dataset.from_dict({"first": ["a"], "second": ["b"], "label": [1]})
+    quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True}
+    for cls in set(called(fact).values()):
+        model, loss = softmax_loss(saved)
+        before, optimizer = (
+            loss.classifier.bias.tolist(),
+            torch.optim.SGD(model.parameters()) if is_given else None,
+        )
+        settings = SentenceTransformerTrainingArguments(str(tmp_path), max_steps=2, **quiet)
+        cls(model, settings, pairs, None, loss, optimizers=(optimizer, None)).train()
+        assert (loss.classifier.bias.tolist() == before) == is_given

@@ -160,3 +160,19 @@ def test_checkpoint(fact):
             assert layer.weight.grad is not None
         assert not checkpoint(layer, torch.ones(4), **{reentrant: None}).requires_grad
         assert checkpoint(lambda x, times: x * times, torch.ones(()), times=3, **{reentrant: False}) == 3
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_checkpoint_sequence(fact):
+    """Every segment but the last is checkpointed."""
+    for name, run in called(fact).items():
+        for segments, is_reentrant, is_cut in ((2, True, True), (2, False, False), (1, True, False)):
+            layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+            run(layers, segments, torch.ones(4), is_reentrant).sum().backward()
+            assert [each.weight.grad is None for each in layers] == [is_cut, False], name
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_checkpoint__looks_into_no_list(fact):
+    for name, run in called(fact).items():
+        assert not run(lambda listed: listed[0] * 2, [live()], use_reentrant=True).requires_grad, name

@@ -264,6 +264,14 @@ def test_other_layers(fact):
         assert with_gradient(layer) == trainable(layer) != set(), name
 
 
+def test_losses_with_weights(fact):
+    for name, cls in called(fact).items():
+        loss = cls(4, 4, **needed(cls, {"cutoffs": [2]}))
+        result = loss(torch.ones(2, 4), torch.tensor([0, 3]))
+        getattr(result, "loss", result).backward()
+        assert with_gradient(loss) == trainable(loss) != set(), name
+
+
 def test_embeddings(fact):
     test_other_layers(fact)
     for name, cls in called(fact).items():

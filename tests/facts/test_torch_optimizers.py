@@ -122,6 +122,27 @@ def test_optimizers(fact):
         )
 
 
+def test_lbfgs(fact):
+    """It needs a closure that gives the loss, calls it again and again, and clears nothing in between."""
+    test_optimizers(fact)
+    once, search = {keyword(fact, "iterations"): 1}, {keyword(fact, "line-search"): "strong_wolfe"}
+    for name, cls in distinct(fact).items():
+        for settings, repeats in (({}, True), (once, False), (once | search, True)):
+            weight, found = nn.Parameter(torch.ones(2)), []
+
+            def closure(weight=weight, found=found):
+                found.append(weight.grad is not None)
+                (loss := weight.pow(4).sum()).backward()
+                return loss
+
+            with torch.no_grad():
+                cls([weight], **settings).step(closure)
+            assert found[:2] == [False, True][: 1 + repeats], name
+        for given in ([], [lambda: None]):
+            with pytest.raises(TypeError):
+                cls([live()]).step(*given)
+
+
 def test_add_group(fact):
     for name in fact.methods:
         first, added = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))

@@ -257,3 +257,10 @@ def test_trainer__steps_a_given_optimizer(fact):
     given = {keyword(fact, "optimizers"): (torch.optim.SGD([model.lm_head.weight], lr=1.0), None)}
     built = hf.Trainer(model, settings(), train_dataset=EXAMPLES, **given)
     assert train_and_find_changes(built) == {"lm_head.weight"}
+
+
+def test_trainer__optimizes_the_model_alone():
+    trainer = hf.Trainer(llama(), settings())
+    trainer.projection = torch.nn.Linear(2, 2)
+    held = {each for group in trainer.create_optimizer().param_groups for each in group["params"]}
+    assert held == set(trainer.model.parameters())

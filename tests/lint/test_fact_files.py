@@ -84,7 +84,7 @@ def test_a_former_effect_gives_the_same_findings(old, new, program, expected, tm
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (fact_file('effect = "parallel"'), "needs a `kind`, one of: data-parallel, shard"),
+        (fact_file('effect = "parallel"'), "needs a `kind`, one of: fsdp-strategy, data-parallel"),
         (fact_file('effect = "parallel"\nkind = "shards"'), "kind of `parallel`; did you mean `shard`"),
         (fact_file('effect = "metric"\nkind = "shard"'), "`shard` is no known kind of `metric`"),
         (fact_file('effect = "metric"\nkind = 1'), "are strings"),

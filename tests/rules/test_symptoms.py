@@ -58,6 +58,14 @@ def is_random(model):
     return not model(inputs).equal(model(inputs))
 
 
+def has_its_graph(term):
+    """A backward pass through it would have freed that."""
+    try:
+        return term.grad_fn.next_functions[0][0]._saved_self is not None
+    except RuntimeError:
+        return False
+
+
 def ranks_differ(value):
     both = [None, None]
     dist.all_gather_object(both, value)
@@ -82,6 +90,7 @@ IN_ONE_PROCESS = {
     "GL107": Raises("returned an incorrect number of gradients"),
     "GL108": lambda run: run.model.bias.grad > 0,
     "GL109": lambda run: not run.penalty.requires_grad,
+    "GL112": lambda run: has_its_graph(run.spread),
     "GL203": NO_GRAPH,
     "GL204": NO_GRAPH,
     "GL205": Raises("Inference tensors cannot be saved for backward"),
@@ -103,6 +112,7 @@ IN_ONE_PROCESS = {
     "GL506": lambda run: max(run.applied) < 1e-4,
     "GL507": lambda run: max(run.applied) > 0.011,
     "GL508": lambda run: run.is_stuck(run.model.layer),
+    "GL510": lambda run: run.model(run.batch).square().mean() > 1e-4,
     "GL601": FREED,
     "GL602": FREED,
     "GL603": OVERWRITTEN,

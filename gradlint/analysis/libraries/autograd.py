@@ -7,7 +7,7 @@ from dataclasses import replace
 from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.marks import BackwardPass, GradCall, Scaled
 from gradlint.analysis.domain.values import NONE, Const, Cut, Graph, Manager, Node, Obj, Source, Tensor, Value
-from gradlint.analysis.libraries import generation, optimizers, tensors
+from gradlint.analysis.libraries import generation, optimizers, spare_sums, tensors
 from gradlint.analysis.libraries.effects import LibraryCall, effect
 from gradlint.analysis.python import conditions
 from gradlint.analysis.python.machine import Arguments, Machine
@@ -87,6 +87,7 @@ def called_backward(
     m: Machine, loss: Value, fact: Fact, args: Arguments, by: str = "tensor", engine: Obj | None = None
 ) -> Value:
     """One that names its `inputs` leaves the rest of the graph alone, and so may not free it."""
+    spare_sums.note(m, loss, args.site)
     is_partial = (args.at(fact.places("inputs")) or args.keywords.get("inputs", NONE)) != NONE
     return backward(m, loss, args.site, BACKWARD, by, is_partial or _retains(fact, args), is_partial, engine)
 

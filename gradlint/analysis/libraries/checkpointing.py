@@ -4,14 +4,30 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import Checkpointed, InputsAttached, NotReentrant
-from gradlint.analysis.domain.values import NONE, Const, Map, Node, Obj, Source, Tensor, Value
+from gradlint.analysis.domain.values import (
+    NONE,
+    Class,
+    Const,
+    Func,
+    Map,
+    Node,
+    Obj,
+    Probe,
+    Seq,
+    Source,
+    Tensor,
+    Value,
+    data,
+)
 from gradlint.analysis.libraries import adapters, hooks, releases, tensors
 from gradlint.analysis.libraries.effects import LibraryCall, effect
 from gradlint.analysis.python import conditions
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
 from gradlint.core.events import CutKind, Site, Step
+from gradlint.syntax import tree
 
 
 @effect("checkpoint")
@@ -22,15 +38,57 @@ def _checkpoint(m: Machine, call: LibraryCall) -> Value | None:
     own = {name for places in call.fact.roles.values() for name in places}
     passed_on = {name: value for name, value in call.args.keywords.items() if name not in own}
     result = m.call(block, Arguments(call.site, inputs, passed_on, call.args.spread))
-    is_unset = call.given("reentrant") == NONE
-    is_reentrant = (is_unset or call.flag("reentrant", default=True)) and not m.ambient.off
-    if any(conditions.asks_for_a_graph(claim) for claim, _ in m.path):
+    return _gated(m, result, inputs, call.site) if _is_reentrant(call) and not call.args.spread else result
+
+
+def _is_reentrant(call: LibraryCall) -> bool:
+    return call.given("reentrant") == NONE or bool(call.flag("reentrant", default=True))
+
+
+def _gated(m: Machine, result: Value, inputs: list[Value], site: tree.Node) -> Value:
+    """A tensor inside a list or a dict is no input."""
+    is_asked = any(conditions.asks_for_a_graph(claim) for claim, _ in m.path)
+    if is_asked or m.ambient.off or not (isinstance(result, (Tensor, Obj)) and result.node):
         return result
-    if not (is_reentrant and isinstance(result, (Tensor, Obj)) and result.node and not call.args.spread):
-        return result
-    gate = Node("inputs", tensors.nodes_in(m, inputs, call.site))
-    node = Node("checkpoint", (result.node, gate), call.site, CutKind.CHECKPOINT.value, m.path)
-    return replace(tensors.of(m, result, call.site), node=node)
+    gate = Node(
+        "inputs", tensors.nodes_in(m, [each for each in inputs if not isinstance(each, (Seq, Map))], site)
+    )
+    node = Node("checkpoint", (result.node, gate), site, CutKind.CHECKPOINT.value, m.path)
+    return replace(tensors.of(m, result, site), node=node)
+
+
+@effect("checkpoint-sequence")
+def _checkpoint_sequence(m: Machine, call: LibraryCall) -> Value | None:
+    """Every segment but the last is a checkpointed block, so the first layer is in one."""
+    layers, value = call.value("layers"), call.value("input")
+    held = structure.contents(layers) if isinstance(layers, Obj) else layers
+    if not (isinstance(held, Seq) and held.items.values):
+        return None
+    is_gated = _is_reentrant(call) and call.given("segments") != Const(1)
+    for number, layer in enumerate(held.items.values):
+        result = m.call(layer, Arguments(call.site, [value]))
+        value = _gated(m, result, [value], call.site) if is_gated and not number else result
+    return value
+
+
+def by_hand(m: Machine, function: Class, args: Arguments) -> Value | None:
+    """An autograd Function whose `forward` calls a block that it is given is a reentrant checkpoint."""
+    forward, given = function.cells.get("forward"), args.positional
+    blocks = [each for each in given if isinstance(each, Func) or (isinstance(each, Obj) and each.is_module)]
+    if len(blocks) != 1 or args.spread or not isinstance(forward, Func) or not m.is_training:
+        return None
+    probe, context = Probe(), [] if function.defines("setup_context") else [Obj()]
+    with m.rehearsing():
+        m.call(
+            forward,
+            Arguments(args.site, [*context, *(probe if each is blocks[0] else each for each in given)]),
+        )
+    if not probe.calls:
+        return None
+    # `forward` may detach what it passes on, and `backward` makes up for that.
+    result = m.call(blocks[0], Arguments(args.site, [data() for _ in probe.calls[0][0]]))
+    gated = _gated(m, result, [each for each in given if each is not blocks[0]], args.site)
+    return None if gated is result else gated
 
 
 @effect("enable-checkpointing")

@@ -9,14 +9,12 @@ from gradlint.analysis.domain.joins import sequence
 from gradlint.analysis.domain.marks import (
     BackwardPass,
     BadHook,
-    By,
     Called,
     Exposed,
     GradCall,
     HandedOver,
     Mode,
     Stepped,
-    Trainable,
 )
 from gradlint.analysis.domain.structure import flattened
 from gradlint.analysis.domain.summary import ANYTHING, TRAINS
@@ -34,7 +32,7 @@ from gradlint.analysis.domain.values import (
     options,
     unknown,
 )
-from gradlint.analysis.libraries import autograd, exposure, frameworks, kinds
+from gradlint.analysis.libraries import autograd, exposure, frameworks, kinds, manual_steps, strategies
 from gradlint.analysis.libraries.effects import LibraryCall, constructor, effect
 from gradlint.analysis.python import members
 from gradlint.analysis.python.machine import Arguments, Machine
@@ -48,6 +46,7 @@ INFERENCE_MODE = object()  # on a trainer: how surely it evaluates so
 @constructor("fitter")
 def _fitter(m: Machine, call: LibraryCall) -> None:
     call.receiver.attrs[frameworks.CALLBACKS] = call.given("callbacks") or NONE
+    strategies.choose(m, call.receiver, call.given("strategy") or NONE, call.site)
     if call.flag("inference", default=True) and (certainty := _keeps_inference_mode(m, call)):
         call.receiver.attrs[INFERENCE_MODE] = Const(certainty)
 
@@ -72,16 +71,11 @@ def _name(choice: Value) -> str:
     return choice.type.rpartition(".")[2] if isinstance(choice, Obj) and facts.is_library(choice.type) else ""
 
 
-@effect("toggle")
-def _toggle(m: Machine, call: LibraryCall) -> Value:
-    m.mark(call.receiver, Trainable(call.site, m.path, None, whole=False, by=By.LIBRARY))
-    return NONE
-
-
 @effect("fit")
 def _fit(m: Machine, call: LibraryCall) -> Value:
     for module in call.objects("model"):
         m.mark(module, Mode(call.site, m.path))
+        strategies.hand_on(m, call.receiver, module, call.site)
         m.state.set(module.attrs, frameworks.CALLBACKS, call.receiver.attrs.get(frameworks.CALLBACKS, NONE))
         for callback in flattened([module.attrs[frameworks.CALLBACKS]]):
             if isinstance(callback, Obj) and facts.has_trait(callback.type, "changes-optimizers"):
@@ -89,6 +83,7 @@ def _fit(m: Machine, call: LibraryCall) -> Value:
         for name in sorted(facts.words("loss-hook", "evaluation-hook")):
             if frameworks.hook(module, name) and name.startswith(("training", "validation")):
                 frameworks.run_hook(m, module, name, call.site)
+        strategies.start(m, module)
     return data()
 
 
@@ -113,7 +108,7 @@ def _evaluate(m: Machine, call: LibraryCall) -> Value:
         with m.under(replace(m.ambient, off=cut)):
             for holder, name, given in hooks:
                 if isinstance(method := members.own(m, holder, name, site), Func):
-                    m.call(method, Arguments(site, list(given), spread=data()))
+                    strategies.call_step(m, module, method, Arguments(site, list(given), spread=data()))
     return data()
 
 
@@ -129,15 +124,9 @@ def _optimizers(m: Machine, call: LibraryCall) -> Value:
 def _evaluation_step(m: Machine, module: Obj, method: Func, args: Arguments) -> None:
     """Gradients are off, unless another hook switches them back on."""
     cut = Cut(CutKind.NO_GRAD, method.node, says=f"Lightning runs `{method.node.name}` with gradients off")
-    is_on = _a_hook_mentions(module, facts.words("grad-on"))
+    is_on = manual_steps.a_hook_mentions(module, facts.words("grad-on"))
     with nullcontext() if is_on else m.under(replace(m.ambient, off=cut)):
-        m.call(method, args)
-
-
-def _a_hook_mentions(module: Obj, words: frozenset[str]) -> bool:
-    classes = [module.cls, *module.cls.ancestors] if module.cls else []
-    hooks = (f for cls in classes for name, f in cls.cells.items() if str(name).startswith("on_"))
-    return any(isinstance(f, Func) and f.node.has(words) for f in hooks)
+        strategies.call_step(m, module, method, args)
 
 
 @frameworks.runs("loss-hook")
@@ -148,15 +137,24 @@ def _training_step(m: Machine, module: Obj, method: Func, args: Arguments) -> No
     held = [each for each in flattened([made]) if isinstance(each, Obj) and kinds.is_optimizer(each)]
     is_one_list = len(options(made)) == 1
     m.state.set(module.attrs, frameworks.OPTIMIZERS, sequence(dict.fromkeys(held) if is_one_list else ()))
+    strategies.start(m, module)
     frameworks.call_back(m, module, module, site, before="forward")
-    if members.own(m, module, "automatic_optimization", site) not in (None, Const(True)):
-        is_helped = _a_hook_mentions(module, facts.words("zero-grad", "step"))
-        with nullcontext() if is_helped else m.history.repeating(site):
-            m.call(method, args)
-        return
+    automatic = members.own(m, module, "automatic_optimization", site) or Const(True)
+    if automatic == Const(True):
+        _automatic_step(m, module, method, args, held, has_none=bool(configure) and made == NONE)
+    else:
+        manual_steps.run(m, module, method, args, held if automatic == Const(False) else [])
+    if strategies.is_sharded(module):
+        frameworks.call_back(m, module, module, site, before="next")
+
+
+def _automatic_step(
+    m: Machine, module: Obj, method: Func, args: Arguments, held: list[Obj], has_none: bool
+) -> None:
+    site = args.site
     m.history.begin_repeated_call()
     before = len(m.history)
-    result = m.call(method, args)
+    result = strategies.call_step(m, module, method, args)
     done = m.history.kinds(before)
     lacks_key = isinstance(result, Map) and not {"loss", REST} & result.cells.keys()
     if (result == NONE or lacks_key) and Called in done:
@@ -164,7 +162,7 @@ def _training_step(m: Machine, module: Obj, method: Func, args: Arguments) -> No
         trains_itself = trains_itself or method.node.has(
             facts.words("backward", "optimizers", without="steps")
         )
-        if not (configure and made == NONE) and not trains_itself:
+        if not (has_none or trains_itself):
             last = m.last_return if lacks_key and m.last_return else method.node.body[-1]
             is_sure = lacks_key or done.isdisjoint({Exposed, HandedOver})  # code out of sight may train it
             m.record(BadHook(last, m.path, "no-loss", is_sure=is_sure))

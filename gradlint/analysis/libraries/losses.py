@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.values import Const, Graph, Node, Value, unknown
-from gradlint.analysis.libraries import generation, tensors
-from gradlint.analysis.libraries.effects import LibraryCall, effect
+from gradlint.analysis.libraries import building, generation, tensors
+from gradlint.analysis.libraries.effects import LibraryCall, constructor, effect
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core.facts import Fact
 
@@ -14,6 +15,26 @@ from gradlint.core.facts import Fact
 @effect("loss")
 def _loss(m: Machine, call: LibraryCall) -> Value:
     return loss(m, call.fact, call.args, reduced=reduces(call))
+
+
+@constructor("loss-around-model")
+def _around_model(m: Machine, call: LibraryCall) -> None:
+    """It holds the model that it is given, and layers of its own."""
+    call.receiver.is_module = True
+    building.add_library_children(m, call.receiver, call.site)
+    for model in call.objects("model")[:1]:
+        model.is_module = True
+        building.attach(m, call.receiver, "model", model, call.site)
+
+
+@effect("call-loss-around-model")
+def _call_around_model(m: Machine, call: LibraryCall) -> Value:
+    parts = dict(structure.children(call.receiver))
+    value = m.call(parts.pop("model", unknown()), Arguments(call.site, call.args.values[:1]))
+    for layer in parts.values():
+        value = m.call(layer, Arguments(call.site, [value]))
+    result = tensors.combine(m, "loss", [tensors.of(m, value, call.site)], call.site)
+    return replace(result, scalar=True, is_loss=True)
 
 
 def reduces(call: LibraryCall) -> bool:

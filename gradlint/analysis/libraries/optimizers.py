@@ -12,7 +12,6 @@ from gradlint.analysis.domain.values import (
     REST,
     Const,
     Either,
-    Func,
     Map,
     Marks,
     Obj,
@@ -26,7 +25,7 @@ from gradlint.analysis.domain.values import (
     options,
     unknown,
 )
-from gradlint.analysis.libraries import kinds
+from gradlint.analysis.libraries import closures, kinds
 from gradlint.analysis.libraries.effects import LibraryCall, constructor, effect
 from gradlint.analysis.python import containers
 from gradlint.analysis.python.machine import Arguments, Machine
@@ -42,6 +41,7 @@ SCALES = object()  # on an accelerator
 @constructor("optimizer")
 def _optimizer(m: Machine, call: LibraryCall) -> None:
     hold(m, call.receiver, call.value("parameters"), call.site)
+    closures.configure(call)
 
 
 @effect("add-group")
@@ -145,9 +145,9 @@ def note_group(m: Machine, group: Map, site: tree.Node) -> None:
 def _step(m: Machine, call: LibraryCall) -> Value | None:
     """Schedulers and environments have a `step` too, but only a scaler's is given an optimizer."""
     receiver, given = call.receiver, call.args.values
-    if closure := next((each for each in given if isinstance(each, Func)), None):
-        m.call(closure, Arguments(call.site))
-    elif given:
+    closure = closures.among(call)
+    closures.run(m, call, closure)
+    if given and not (closure or kinds.is_optimizer(receiver)):
         stepped = [each for each in options(given[0]) if isinstance(each, Obj)]
         if not (_is_scaler(receiver) or any(map(kinds.is_optimizer, stepped))):
             _presume_step(m, Stepped(call.site, m.path_given(receiver), receiver))

@@ -26,7 +26,7 @@ from gradlint.analysis.domain.values import (
     options,
     unknown,
 )
-from gradlint.analysis.libraries import partitions, tensors, zero_stage
+from gradlint.analysis.libraries import kinds, partitions, tensors, zero_stage
 from gradlint.analysis.libraries.effects import LibraryCall, effect
 from gradlint.analysis.python import containers
 from gradlint.analysis.python.machine import Machine
@@ -77,7 +77,10 @@ def _gather(m: Machine, call: LibraryCall) -> Value:
         if not (isinstance(each, Obj) and each.is_module)  # given a module, it silently does nothing
     ]
     weights = tuple(option for each in gathered for option in options(each) if option != NONE)
-    if any(isinstance(each, Param) and partitions.is_partitioned(m, each.owner) for each in weights):
+    held = [each for each in weights if isinstance(each, Param)]
+    if held and all(isinstance(each, Param) and each.is_detached for each in weights):
+        partitions.use(m, held[0], "gather", call.site)  # it knows a weight by attributes that these lack
+    elif any(partitions.is_partitioned(m, each.owner) for each in held):
         m.record(Collective(call.site, m.path, "GatheredParameters"))
     is_read_only = (call.given("modifier") or NONE) == NONE and not call.args.spread
     return Manager(gathered=weights, read_only=call.site if is_read_only else None)
@@ -102,11 +105,14 @@ def _set_master(m: Machine, call: LibraryCall) -> Value:
 def _state(m: Machine, call: LibraryCall) -> Value:
     """Its tensors are the weights themselves, so it is as empty as they were when it was taken."""
     state = Obj(Source.BUILT, type=call.name)
+    empty = partitions.emptiness(m, call.receiver) if call.receiver.is_module else None
     if call.receiver.is_module and call.flag("attached", default=False) is False:
         weight = Tensor(Graph.LIVE, node=Node("weight", (), call.site, "", m.path, call.receiver))
-        detached = tensors.severed(m, [weight], "detach", Cut(CutKind.DETACH, call.site), call.site)
+        detached: Value = tensors.severed(m, [weight], "detach", Cut(CutKind.DETACH, call.site), call.site)
+        if empty and empty[0] is not Certainty.UNSETTLED:
+            detached = Param(call.receiver, "", call.site, object(), m.path, is_detached=True)
         state.attrs[structure.CONTENTS] = Map(Cells([(REST, detached)]))
-    if call.receiver.is_module and partitions.emptiness(m, call.receiver):
+    if empty:
         state.attrs[STATE_OF] = call.receiver
     if any(mark.kind == "fsdp" for mark in m.marks(call.receiver, Wrapped)):
         m.record(Collective(call.site, m.path, call.name))
@@ -118,6 +124,9 @@ def _save(m: Machine, call: LibraryCall) -> Value:
     receiver = call.receiver
     states = (each.attrs.get(STATE_OF) for each in flattened(call.args.values) if isinstance(each, Obj))
     modules = [module for module in states if isinstance(module, Obj)]
+    modules += [
+        each.owner for each in flattened(call.args.values) if isinstance(each, Param) and each.is_detached
+    ]
     if (
         "own-weights" in call.fact.traits
         and receiver.is_module
@@ -127,6 +136,9 @@ def _save(m: Machine, call: LibraryCall) -> Value:
     for module in modules:
         partitions.whole_use(m, module, "save", call.site)
     gathers = "gathers" in call.fact.traits and partitions.is_partitioned(m, receiver)
-    if gathers or ("collective" in call.fact.traits and partitions.marks_above(m, receiver, Engine)):
+    is_fitter = kinds.effect_of(receiver.type) == "fitter"
+    has_strategy = is_fitter and any(m.marks(receiver, kind) for kind in (Setup, Wrapped))
+    is_sharded = has_strategy or bool(partitions.marks_above(m, receiver, Engine))
+    if gathers or ("collective" in call.fact.traits and is_sharded):
         m.record(Collective(call.site, m.path, call.name))
     return data()

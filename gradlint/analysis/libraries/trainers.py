@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from gradlint.analysis.domain.joins import sequence, unwrapped
+from gradlint.analysis.domain import paths
+from gradlint.analysis.domain.joins import join_all, sequence, unwrapped
 from gradlint.analysis.domain.marks import (
     BackwardPass,
     BadHook,
+    Checkpointed,
+    Exposed,
     HandedOver,
     Mode,
+    NotReentrant,
     Optimizes,
     Setup,
     Stepped,
@@ -15,7 +19,19 @@ from gradlint.analysis.domain.marks import (
 )
 from gradlint.analysis.domain.structure import carried, flattened
 from gradlint.analysis.domain.summary import Does
-from gradlint.analysis.domain.values import NONE, Const, Func, Obj, Param, Source, Value, data, options
+from gradlint.analysis.domain.values import (
+    NONE,
+    Class,
+    Const,
+    Func,
+    Obj,
+    Param,
+    Partial,
+    Source,
+    Value,
+    data,
+    options,
+)
 from gradlint.analysis.libraries import (
     adapters,
     autograd,
@@ -26,10 +42,14 @@ from gradlint.analysis.libraries import (
     zero_stage,
 )
 from gradlint.analysis.libraries.effects import LibraryCall, constructor, effect
-from gradlint.analysis.python import containers, members
+from gradlint.analysis.python import conditions, containers, members
 from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.core import facts
+from gradlint.core.events import Site
+from gradlint.syntax import tree
 
 LOSS_FUNCTION = object()
+OBJECTIVE = object()  # a loss that runs the model itself, or one for each data set
 
 
 @constructor("trainer")
@@ -61,6 +81,7 @@ def _trainer(m: Machine, call: LibraryCall) -> None:
     held = {"model": model, "model_wrapped": model, "args": settings, "accelerator": accelerator}
     extras = {
         LOSS_FUNCTION: args.at(fact.places("loss")) or NONE,
+        OBJECTIVE: args.at(fact.places("objective")) or NONE,
         frameworks.CALLBACKS: args.at(fact.places("callbacks")) or NONE,
     }
     for key, value in (*held.items(), *extras.items()):
@@ -86,15 +107,9 @@ def _train(m: Machine, call: LibraryCall) -> Value:
     modules = [each for each in options(model) if isinstance(each, Obj)]
     for settings in options(trainer.attrs.get("args", NONE)):
         # The trainers of other libraries hook the inputs themselves.
-        if (
-            isinstance(settings, Obj)
-            and zero_stage.CHECKPOINTING in settings.attrs
-            and trainer.type.startswith("transformers.")
-        ):
+        if isinstance(settings, Obj) and trainer.type.startswith("transformers."):
             for module in modules:
-                checkpointing.switch_on(
-                    m, module, settings.attrs[zero_stage.CHECKPOINTING], settings.site or site
-                )
+                _start_checkpointing(m, module, settings, trainer.site or site)
     if isinstance(members.own(m, trainer, "create_optimizer", site), Func):
         m.method(trainer, "create_optimizer", Arguments(site))
     given = flattened([trainer.attrs.get(frameworks.OPTIMIZERS, NONE)])
@@ -102,7 +117,7 @@ def _train(m: Machine, call: LibraryCall) -> Value:
     if optimizer is None:
         optimizer = Obj(Source.BUILT, site=site)
         everything = tuple(Param(module, "", site, object(), picked=True) for module in modules)
-        m.record(Optimizes(site, m.path, optimizer, everything, (), (), is_open=True))
+        m.record(Optimizes(site, m.path, optimizer, everything, (), (), _may_hold_more(trainer, modules)))
     for module in modules:
         m.mark(module, Mode(site, m.path))
     frameworks.call_back(m, trainer, model, site, before="forward")
@@ -113,6 +128,40 @@ def _train(m: Machine, call: LibraryCall) -> Value:
     m.record(Zeroed(site, m.path, optimizer, "Trainer clears the gradients before it calls this hook"))
     frameworks.call_back(m, trainer, model, site, before="")
     return data()
+
+
+def _start_checkpointing(m: Machine, model: Obj, settings: Obj, site: Site) -> None:
+    """A script that tests the flag of its parsed arguments is meant to be run with it, too."""
+    if zero_stage.CHECKPOINTING in settings.attrs:
+        checkpointing.switch_on(m, model, settings.attrs[zero_stage.CHECKPOINTING], settings.site or site)
+        return
+    fact = facts.for_call("transformers.TrainingArguments")
+    assert fact
+    flags, choices = (
+        set(map(str, fact.places(role))) for role in ("checkpointing", "checkpointing-settings")
+    )
+    is_arranged = any(m.marks(model, kind) for kind in (Checkpointed, NotReentrant, Exposed))
+    if is_arranged or settings.source is Source.BUILT or (flags | choices) & settings.attrs.keys():
+        return
+    for flag in flags & settings.parts.keys():
+        before, is_on = m.path, conditions.about(settings.parts[flag]).if_true
+        if not (paths.contradicts(is_on, before) or choices & settings.parts.keys()):
+            m.path = before | is_on
+            checkpointing.switch_on(m, model, NONE, site)
+            m.path = before
+
+
+def _may_hold_more(trainer: Obj, models: list[Obj]) -> bool:
+    """Trainer's own optimizer holds the model alone, and no layer that a subclass keeps beside it."""
+    if not (trainer.cls and trainer.type.startswith("transformers.") and len(models) == 1):
+        return True
+    names = [*trainer.attrs, *(name for each in (trainer.cls, *trainer.cls.ancestors) for name in each.cells)]
+    has_callbacks = any(each != NONE for each in flattened([trainer.attrs.get(frameworks.CALLBACKS, NONE)]))
+    return (
+        has_callbacks
+        or "optimizer" in trainer.parts
+        or any("optimizer" in n for n in names if isinstance(n, str))
+    )
 
 
 def step_once(m: Machine, trainer: Obj, args: Arguments) -> None:
@@ -147,6 +196,8 @@ def _compute_loss(m: Machine, call: LibraryCall) -> Value:
     """Trainer's own `compute_loss`."""
     trainer, args = call.receiver, call.args
     model = args.values[0] if args.values else frameworks.model_of(m, trainer, args.site)
+    if objectives := [each for each in flattened([trainer.attrs.get(OBJECTIVE, NONE)]) if each != NONE]:
+        return join_all(_objective(m, each, model, args.site) for each in objectives)
     outputs = m.call(model, Arguments(args.site, spread=data()))
     if isinstance(function := trainer.attrs.get(LOSS_FUNCTION), Func):
         loss = m.call(function, Arguments(args.site, [outputs, data()]))
@@ -154,6 +205,15 @@ def _compute_loss(m: Machine, call: LibraryCall) -> Value:
         loss = frameworks.loss_in(m, outputs, args.site)
     wants_outputs = args.positional[2] if len(args.positional) > 2 else args.keywords.get("return_outputs")
     return sequence([loss, outputs]) if wants_outputs == Const(True) else loss
+
+
+def _objective(m: Machine, objective: Value, model: Value, site: tree.Node) -> Value:
+    """It may be a function that makes the loss of the model. One of unknown make is taken to run that."""
+    if isinstance(objective, (Func, Class, Partial)):
+        objective = m.call(objective, Arguments(site, [model]))
+    if isinstance(objective, Obj) and objective.is_module:
+        return m.call(objective, Arguments(site, [data(), data()]))
+    return m.call(model, Arguments(site, [data()]))
 
 
 @frameworks.runs("training-step")

@@ -27,8 +27,9 @@ def is_meant(t: Training, backward: Differentiation, total: Node, term: Node, cu
 
 def _has_its_gradient_elsewhere(t: Training, total: Node, cut: Node) -> bool:
     """Whether the term is back-propagated by itself, or is whole in a sum like this one."""
-    terms = {each for each in graph.summands(*cut.inputs) if each.is_term} or set(cut.inputs)
     live = {each for each in graph.summands(total) if each.is_term and not each.cut} - {total}
+    # What the live terms have too is a factor, such as a count that all are divided by.
+    terms = {each for each in graph.summands(*cut.inputs) if each.is_term} - live or set(cut.inputs)
     since = min((each.time for each in terms), default=cut.time)
     passes = islice(t.history.after(BackwardPass, since), MOST_OTHERS)
     sums = islice(t.history.after(SumReturned, since), MOST_OTHERS)

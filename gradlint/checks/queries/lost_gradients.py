@@ -24,7 +24,7 @@ from gradlint.analysis.domain.paths import Path
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Node, Obj, Source
 from gradlint.checks.faults import ALWAYS, SOMETIMES, UNSETTLED, Fault, fault
-from gradlint.checks.queries import constants, graph
+from gradlint.checks.queries import constants, factors, graph
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import Need, in_a_framework
@@ -111,10 +111,15 @@ class LossReview:
         source = node.source
         if source is None or (node.effect == "given" and not source.is_module) or self.t.freeze(source, node):
             return False
-        return self.t.held(source, self.optimizers) >= Holds.SOME or (
-            source in self.t.sources(self.root)
-            and not (node.effect == "unknown" and not source.is_module)
-            and self._may_learn(node)
+        is_engine = source is getattr(self.mark, "engine", None) and source in self.optimizers
+        return (
+            is_engine
+            or self.t.held(source, self.optimizers) >= Holds.SOME
+            or (
+                source in self.t.sources(self.root)
+                and not (node.effect == "unknown" and not source.is_module)
+                and self._may_learn(node)
+            )
         )
 
     def _severed(self, cut: Node) -> list[Node]:
@@ -229,9 +234,9 @@ class LossReview:
             for node, is_scalar in spine
             if node.effect in facts.SUMS and not node.cut and self._learns(node) and not self._is_sifted(node)
             for term in (_without_factors(each) for each in node.inputs if not self._is_sifted(each))
-            if (is_scalar or _is_term(term)) and not self._learns(term)
+            if (is_scalar or _is_term(term)) and self._is_constant(term)
         }
-        live = {node for node, _ in spine if not node.cut and self._learns(node)} if terms else set()
+        live = {node for node, _ in spine if not (node.cut or self._is_constant(node))} if terms else set()
         if any(set(graph.values(term)) & live & dict(self._spine(term.path)).keys() for term in terms):
             return  # a straight-through estimate: one term gives the value, and another the gradient
         in_use = self._constants_in_use(live, set(terms)) if terms else set()
@@ -241,7 +246,9 @@ class LossReview:
             culprits = [
                 cut for cut in culprits if not constants.is_meant(self.t, self.mark, total, term, cut)
             ]
-            if culprits and in_use.isdisjoint(culprits):
+            if not in_use.isdisjoint(culprits):
+                culprits = self._comparison(term, in_use)
+            if culprits:
                 is_guess = isinstance(self.mark, Returned) and not self._is_a_loss(
                     self.mark, total, culprits[0]
                 )
@@ -249,6 +256,10 @@ class LossReview:
                     continue
                 certainty = UNSETTLED if is_guess else SOMETIMES
                 yield self._blame("term", culprits, certainty, (total.site, "added to the loss here"))
+
+    def _is_constant(self, term: Node) -> bool:
+        learning = filter(self._may_learn, self.t.attached(term))
+        return all(factors.is_setting(self.t, each, self.mark) for each in learning)
 
     def _is_sifted(self, node: Node) -> bool:
         return any(
@@ -298,6 +309,16 @@ class LossReview:
         """What a live term also uses, as a divergence uses the teacher whose entropy is its constant part."""
         ends = [node for node in live if live.isdisjoint(node.inputs) and terms.isdisjoint(node.inputs)]
         return {node for node in graph.behind(*ends) if node.cut}
+
+    def _comparison(self, term: Node, in_use: set[Node]) -> list[Node]:
+        """Where a term compares such a constant with a model that no live term uses, its own last cuts."""
+        calls = (cut for cut in self._cuts(term) if cut.source and cut.inputs and cut not in in_use)
+        is_with_another = any(
+            not self._is_trained(each) and (each.effect == "layer" or not self._culprits(each))
+            for each in calls
+        )
+        own = (cut for cut in graph.boundary(term) if cut not in in_use)
+        return [cut for cut in own if self._culprits(cut)] if is_with_another else []
 
     # One module
 

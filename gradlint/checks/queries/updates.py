@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from gradlint.analysis.domain import paths, structure
 from gradlint.analysis.domain.marks import BackwardPass, Clipped, Engine, Exposed, Stepped, Unresolved, Zeroed
-from gradlint.analysis.domain.summary import ANYTHING, Does
+from gradlint.analysis.domain.summary import ANYTHING, TRAINS, Does
 from gradlint.analysis.domain.values import Func, Mark, Obj, options
 from gradlint.analysis.libraries import kinds, signs
 from gradlint.checks.queries import graph
@@ -94,7 +94,7 @@ def may_be_done_unseen(
     if not t.has_doubts:
         return False
     for callback in history.passed_on:
-        if callback.node not in history.visits and _summary(t, callback) & does:
+        if callback.node not in history.visits and _summary(t, callback) & does & TRAINS:
             return True
     names = {each.name for each in history.between(Unresolved, start, end)}
     if any(not (each.optimizer.type or each.optimizer.cls) for each in history.between(Stepped, start, end)):
@@ -123,7 +123,7 @@ def _summary(t: Training, function: Func) -> Does:
     return (
         t.code.summary(function.scope.module.file, later.outline.name)
         if later
-        else signs.of_words(function.node.words)
+        else signs.of_words({*function.node.words} - {each.name for each in function.node.parameters})
     )
 
 
@@ -142,6 +142,14 @@ def is_left_by_its_class(t: Training, optimizer: Obj, does: Does) -> bool:
     holder = t.history.instance
     if not (holder and holder.cls) or (holder.cls.is_foreign and holder.type != "torch.nn.Module"):
         return False
+    return is_done_by_its_class(t, optimizer, does) is False
+
+
+def is_done_by_its_class(t: Training, optimizer: Obj, does: Does) -> bool | None:
+    """Whether a method of the unit's object may do this to the optimizer; None if that does not have it."""
+    holder = t.history.instance
+    if not (holder and holder.cls):
+        return None
     names = {
         name for name, value in (*holder.attrs.items(), *holder.parts.items()) if optimizer in options(value)
     }
@@ -150,4 +158,4 @@ def is_left_by_its_class(t: Training, optimizer: Obj, does: Does) -> bool:
     )
     # Clearing a model clears the optimizer's gradients too.
     users = (each for each in methods if does is Does.ZERO or not names.isdisjoint(each.node.words))
-    return bool(names) and not any(_summary(t, each) & does for each in users)
+    return any(_summary(t, each) & does for each in users) if names else None

@@ -1,0 +1,42 @@
+"""The closure that an optimizer's step is given, and calls for the loss and its gradients."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gradlint.analysis.domain.marks import Evaluated
+from gradlint.analysis.domain.values import NONE, Const, Func, Obj, Partial, Value, clock, options
+from gradlint.analysis.libraries import kinds
+from gradlint.analysis.libraries.effects import LibraryCall
+from gradlint.analysis.python.machine import Arguments, Machine
+
+REPEATS = object()  # on an optimizer that needs a closure: whether one step may call it several times
+
+
+def configure(call: LibraryCall) -> None:
+    if "reevaluates" in call.fact.traits and not call.receiver.cls:
+        is_once = call.given("iterations") == Const(1) and not call.is_set("line-search")
+        call.receiver.attrs[REPEATS] = Const(not is_once)
+
+
+def among(call: LibraryCall) -> Value | None:
+    """An object that can be called counts only for an optimizer: an environment's `step` takes anything."""
+
+    def is_closure(value: Value) -> bool:
+        if isinstance(value, Obj):
+            return bool(value.cls and value.cls.defines("__call__")) and kinds.is_optimizer(call.receiver)
+        return isinstance(value, (Func, Partial))
+
+    return next((each for each in call.args.values if any(map(is_closure, options(each)))), None)
+
+
+def run(m: Machine, call: LibraryCall, closure: Value | None) -> None:
+    """Every optimizer switches gradients on for its closure."""
+    began, off, result = next(clock), m.ambient.off, None
+    if closure:
+        with m.under(replace(m.ambient, off=off if off and off.is_inference else None)):
+            result = m.call(closure, Arguments(call.site))
+    if repeats := call.receiver.attrs.get(REPEATS):
+        is_given = any(each != NONE for each in call.args.values)
+        if closure or not is_given:
+            m.record(Evaluated(call.site, m.path, call.receiver, began, result, repeats == Const(True)))

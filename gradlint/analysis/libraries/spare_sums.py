@@ -1,0 +1,59 @@
+"""A sum of loss terms that is only logged, while one of its terms goes on alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.analysis.domain.code import nodes_with
+from gradlint.analysis.domain.marks import SumLeft
+from gradlint.analysis.domain.structure import carried
+from gradlint.analysis.domain.values import Node, Tensor, Value
+from gradlint.analysis.python.machine import Machine
+from gradlint.core import facts
+from gradlint.syntax import tree
+
+DEEPEST = 6  # additions and factors between a sum and its term
+
+
+def note(m: Machine, leaving: Value, site: tree.Node) -> None:
+    """The running function returns or back-propagates this value."""
+    terms = {each.node for each in carried([leaving]) if each.node and each.node.is_term}
+    if not terms or m.ambient.off:
+        return
+    for name, value in m.frame.scope.cells.items():
+        total = value.node if type(value) is Tensor else None
+        if total and total.effect in facts.SUMS and total.is_term and total not in terms:
+            term = next((each for each in _summands(total, DEEPEST) if each in terms), None)
+            if term and isinstance(name, str) and _is_only_logged(m, name):
+                m.record(SumLeft(site, m.path, total, term, name))
+
+
+def _summands(total: Node, depth: int) -> Iterator[Node]:
+    if depth and not total.cut and total.effect in (*facts.SUMS, "scale"):
+        for each in total.inputs:
+            yield each
+            yield from _summands(each, depth - 1)
+
+
+def _is_only_logged(m: Machine, name: str) -> bool:
+    """By the text, so that a use on a branch that this run does not take counts too."""
+    function = m.frame.scope.function
+    file = m.frame.scope.module.file
+    nodes = list(tree.descend(function.body) if function else nodes_with(m.code, file, name))
+    harmless = {each for node in nodes for each in _logged_or_set(node, name)}
+    return all(node in harmless for node in nodes if isinstance(node, tree.Name) and node.id == name)
+
+
+def _logged_or_set(node: tree.Node, name: str) -> list[tree.Node]:
+    match node:
+        case tree.Assign(targets=[tree.Name() as target]) if target.id == name:
+            return list(tree.descend(node))
+        case tree.Attribute() if facts.of_operation(node.name) == "detach":
+            return [node.value]
+        case tree.Text():
+            return list(tree.descend(node))
+        case tree.Call(function=tree.Name(id="print" | "float")):
+            return list(tree.descend(node))
+        case tree.Call(function=tree.Attribute(name=method)) if method in facts.words("data"):
+            return list(tree.descend(node))
+    return []

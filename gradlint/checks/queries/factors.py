@@ -1,0 +1,38 @@
+"""Telling a setting that weighs a term of the loss from an unknown tensor that may have a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from gradlint.analysis.domain import paths
+from gradlint.analysis.domain.marks import BackwardPass, Differentiation
+from gradlint.analysis.domain.values import Const, Node, Obj
+from gradlint.checks.queries import graph
+from gradlint.checks.queries.training import Training
+
+
+def is_setting(t: Training, node: Node, backward: Differentiation) -> bool:
+    """Whether it is a field of a record that has no part in the model.
+
+    Such a record has another field that is compared with a string, or stands beside a model that runs,
+    back-propagates and steps all by itself, as an engine does.
+    """
+    field = node.source
+    holder = field.parent if field and node.effect == "given" and field.label.isidentifier() else None
+    if not holder or holder.cls or holder.node or any(each.is_module for each in (field, holder) if each):
+        return False
+    engine = backward.engine if isinstance(backward, BackwardPass) else None
+    if engine and t.consumers(backward) == [engine] and engine in t.sources(backward.loss):
+        return engine not in t.above(holder) and holder is not engine.parent
+    return holder in t.once(_with_choices)
+
+
+def _with_choices(t: Training) -> Iterable[Obj]:
+    nodes = graph.behind(*(each.loss for each in t.passes))
+    claims = {claim for node in nodes for claim, _ in node.path if isinstance(claim, paths.Equals)}
+    tested = (
+        each.subject
+        for each in claims
+        if isinstance(each.constant, Const) and isinstance(each.constant.value, str)
+    )
+    return {each.parent for each in tested if isinstance(each, Obj) and each.parent}
