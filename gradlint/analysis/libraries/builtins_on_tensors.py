@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.summary import Does
-from gradlint.analysis.domain.values import NONE, Const, Func, Graph, Obj, Tensor, Value, data, unknown
+from gradlint.analysis.domain.values import NONE, Const, Func, Graph, Obj, Param, Tensor, Value, data, unknown
 from gradlint.analysis.libraries import building, exposure, kinds, partitions, sections, tensors, zero_stage
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
@@ -31,6 +31,10 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             return value if kinds.is_rank(value) else tensors.operate(m, "item", [value], site)
         case "copy.deepcopy" | "copy.copy", [value]:
             return _copy(m, value, site)
+        case "hasattr", [Param(is_detached=True), Const(str() as attribute)] if (
+            facts.of_attribute(attribute) == "partition-metadata"
+        ):
+            return Const(False)
         case "hasattr", [_, Const(str() as attribute)]:
             asks = facts.of_attribute(attribute) in ("asks-deepspeed", "partition-metadata")
             return kinds.about_deepspeed() if asks else data()

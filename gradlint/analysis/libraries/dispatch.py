@@ -26,6 +26,7 @@ from gradlint.analysis.domain.values import (
 )
 from gradlint.analysis.libraries import (
     building,
+    checkpointing,
     exposure,
     frameworks,
     kinds,
@@ -136,6 +137,9 @@ def _is_tensor_method(receiver: Obj, name: str) -> bool:
 
 def class_method(m: Machine, cls: Class, name: str, args: Arguments) -> Value:
     """A class method that one of the source's classes inherits from a library."""
+    is_applied = name == "apply" and kinds.effect_of(cls.type) == "function"
+    if is_applied and (result := checkpointing.by_hand(m, cls, args)):
+        return result
     fact = facts.for_call(f"{cls.type}.{name}")
     if not fact or fact.meaning != "load-model":
         return unknown_calls.opaque(m, args)

@@ -41,6 +41,7 @@ from gradlint.analysis.libraries import (
     optimizers,
     partitions,
     sections,
+    spare_sums,
     tensor_api,
     tensors,
     unknown_calls,
@@ -201,6 +202,7 @@ class LibrarySemantics:
             m.record(Futile(call, m.path, "detach"))
 
     def returned(self, m: Machine, value: Value, site: tree.Node, function: tree.FunctionDef) -> Value:
+        spare_sums.note(m, value, site)
         if outline.RETURNS_A_SUM in function.words and not m.ambient.off:
             for each in carried([value]):
                 if each.node and each.scalar and each.graph is not Graph.NONE:
