@@ -9,7 +9,7 @@ from gradlint.analysis.domain.marks import Called, Constructed
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
-from gradlint.checks.queries import readers
+from gradlint.checks.queries import idle_layers, readers
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check, in_a_framework
 from gradlint.core import facts
@@ -19,6 +19,7 @@ from gradlint.core import facts
 def layer_never_called(t: Training) -> Iterator[Fault]:
     if not (t.is_whole_program and t.passes):
         return
+    yield from idle_layers.under_ddp(t)
     for _, module in t.history.targets(Constructed):
         if not facts.has_trait(module.type, "no-backward-hook") or not t.near(Called, module):
             continue
