@@ -74,8 +74,9 @@ def reformatted(text, random):
 def extracted(text, random, call):
     """Move about half of the statements' expressions out: the new tree, and a `def` for each."""
     tree = ast.parse(text)
-    known, definitions = variables(tree), []
     fields = [each for cls in nodes(tree, ast.ClassDef) for each in cls.body]
+    nested = {each.name for each in nodes(tree, ast.FunctionDef) if each not in fields}
+    known, definitions = variables(tree) | nested, []
     for statement in nodes(tree, *SIMPLE):
         value = statement.value
         if not isinstance(value, ast.Call | ast.BinOp) or nodes(value, *SCOPED) or statement in fields:
