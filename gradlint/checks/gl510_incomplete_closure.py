@@ -23,7 +23,7 @@ from gradlint.checks.registry import Need, check
 ONCE = "this runs only once"
 
 
-@check("GL510", Need(Does.STEP, Does.OPTIMIZE))
+@check("GL510", Need(anywhere=Does.STEP | Does.OPTIMIZE))
 def incomplete_closure(t: Training) -> Iterator[Fault]:
     marks = t.history.every(Evaluated)
     for mark in marks:

@@ -87,7 +87,7 @@ def called_backward(
     m: Machine, loss: Value, fact: Fact, args: Arguments, by: str = "tensor", engine: Obj | None = None
 ) -> Value:
     """One that names its `inputs` leaves the rest of the graph alone, and so may not free it."""
-    spare_sums.note(m, loss, args.site)
+    spare_sums.note(m, loss, args.site, m.frames)
     is_partial = (args.at(fact.places("inputs")) or args.keywords.get("inputs", NONE)) != NONE
     return backward(m, loss, args.site, BACKWARD, by, is_partial or _retains(fact, args), is_partial, engine)
 

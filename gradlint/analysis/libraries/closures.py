@@ -9,6 +9,7 @@ from gradlint.analysis.domain.values import NONE, Const, Func, Obj, Partial, Val
 from gradlint.analysis.libraries import kinds
 from gradlint.analysis.libraries.effects import LibraryCall
 from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.syntax import tree
 
 REPEATS = object()  # on an optimizer that needs a closure: whether one step may call it several times
 
@@ -38,5 +39,15 @@ def run(m: Machine, call: LibraryCall, closure: Value | None) -> None:
             result = m.call(closure, Arguments(call.site))
     if repeats := call.receiver.attrs.get(REPEATS):
         is_given = any(each != NONE for each in call.args.values)
-        if closure or not is_given:
+        if not (_is_a_stub(closure) if closure else is_given):
             m.record(Evaluated(call.site, m.path, call.receiver, began, result, repeats == Const(True)))
+
+
+def _is_a_stub(closure: Value) -> bool:
+    """A method that neither computes nor returns anything is there to be overridden."""
+    if not (isinstance(closure, Func) and closure.owner):
+        return False
+    body = closure.node.body
+    return not any(isinstance(each, tree.Return) for each in tree.descend(body)) and (
+        not body or isinstance(body[-1], (tree.Jump, tree.Literal))
+    )

@@ -202,7 +202,7 @@ class LibrarySemantics:
             m.record(Futile(call, m.path, "detach"))
 
     def returned(self, m: Machine, value: Value, site: tree.Node, function: tree.FunctionDef) -> Value:
-        spare_sums.note(m, value, site)
+        spare_sums.note(m, value, site, [m.frame])
         if outline.RETURNS_A_SUM in function.words and not m.ambient.off:
             for each in carried([value]):
                 if each.node and each.scalar and each.graph is not Graph.NONE:

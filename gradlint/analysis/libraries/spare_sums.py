@@ -4,28 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradlint.analysis.domain.code import nodes_with
 from gradlint.analysis.domain.marks import SumLeft
 from gradlint.analysis.domain.structure import carried
-from gradlint.analysis.domain.values import Node, Tensor, Value
-from gradlint.analysis.python.machine import Machine
+from gradlint.analysis.domain.values import Node, Scope, Tensor, Value
+from gradlint.analysis.python.machine import Frame, Machine
 from gradlint.core import facts
 from gradlint.syntax import tree
 
 DEEPEST = 6  # additions and factors between a sum and its term
 
 
-def note(m: Machine, leaving: Value, site: tree.Node) -> None:
-    """The running function returns or back-propagates this value."""
+def note(m: Machine, leaving: Value, site: tree.Node, frames: list[Frame]) -> None:
+    """The value is returned or back-propagated, and these frames may hold a sum of it."""
     terms = {each.node for each in carried([leaving]) if each.node and each.node.is_term}
     if not terms or m.ambient.off:
         return
-    for name, value in m.frame.scope.cells.items():
-        total = value.node if type(value) is Tensor else None
-        if total and total.effect in facts.SUMS and total.is_term and total not in terms:
-            term = next((each for each in _summands(total, DEEPEST) if each in terms), None)
-            if term and isinstance(name, str) and _is_only_logged(m, name):
-                m.record(SumLeft(site, m.path, total, term, name))
+    for scope in (frame.scope for frame in frames):
+        for name, value in scope.cells.items():
+            total = value.node if type(value) is Tensor else None
+            if total and total.effect in facts.SUMS and total.is_term and total not in terms:
+                term = next((each for each in _summands(total, DEEPEST) if each in terms), None)
+                if term and isinstance(name, str) and _is_only_logged(m, scope, name):
+                    m.record(SumLeft(site, m.path, total, term, name))
 
 
 def _summands(total: Node, depth: int) -> Iterator[Node]:
@@ -35,13 +35,32 @@ def _summands(total: Node, depth: int) -> Iterator[Node]:
             yield from _summands(each, depth - 1)
 
 
-def _is_only_logged(m: Machine, name: str) -> bool:
+def _is_only_logged(m: Machine, scope: Scope, name: str) -> bool:
     """By the text, so that a use on a branch that this run does not take counts too."""
-    function = m.frame.scope.function
-    file = m.frame.scope.module.file
-    nodes = list(tree.descend(function.body) if function else nodes_with(m.code, file, name))
-    harmless = {each for node in nodes for each in _logged_or_set(node, name)}
+    body = (
+        scope.function.body
+        if scope.function
+        else [statement for each in m.code.code_with(scope.module.file, name) for statement in each.block]
+    )
+    nodes = list(tree.descend(body))
+    harmless = {
+        *tree.descend(list(_sure_calls(body))),
+        *(each for node in nodes for each in _logged_or_set(node, name)),
+    }
     return all(node in harmless for node in nodes if isinstance(node, tree.Name) and node.id == name)
+
+
+def _sure_calls(block: tree.Block) -> Iterator[tree.Call]:
+    """Statements that no test can skip. The history shows whether one of them back-propagates the sum."""
+    for statement in block:
+        if isinstance(statement, tree.Call):
+            yield statement
+        elif isinstance(statement, (tree.Loop, tree.With)):
+            yield from _sure_calls(statement.body)
+        elif isinstance(statement, tree.If) and any(
+            isinstance(each, (tree.Return, tree.Jump)) for each in tree.descend(statement)
+        ):
+            return
 
 
 def _logged_or_set(node: tree.Node, name: str) -> list[tree.Node]:

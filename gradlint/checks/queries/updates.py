@@ -12,6 +12,7 @@ from gradlint.analysis.libraries import kinds, signs
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.moments import may
 from gradlint.checks.queries.training import Training
+from gradlint.syntax import tree
 
 STEPS = "the optimizer steps here"
 
@@ -157,5 +158,14 @@ def is_done_by_its_class(t: Training, optimizer: Obj, does: Does) -> bool | None
         f for each in (holder.cls, *holder.cls.ancestors) for f in each.cells.values() if isinstance(f, Func)
     )
     # Clearing a model clears the optimizer's gradients too.
-    users = (each for each in methods if does is Does.ZERO or not names.isdisjoint(each.node.words))
-    return any(_summary(t, each) & does for each in users) if names else None
+    doers = (each.node for each in methods if names and _summary(t, each) & does)
+    is_done = any(
+        does is Does.ZERO or not names.isdisjoint(each.words) or _passes_itself_on(each) for each in doers
+    )
+    return is_done if names else None
+
+
+def _passes_itself_on(method: tree.FunctionDef) -> bool:
+    calls = (node for node in tree.descend(method.body) if isinstance(node, tree.Call))
+    own = [each.name for each in method.parameters[:1]]
+    return any(isinstance(each, tree.Name) and each.id in own for call in calls for each in call.positional)
