@@ -47,7 +47,7 @@ def _is_a_stub(closure: Value) -> bool:
     """A method that neither computes nor returns anything is there to be overridden."""
     if not (isinstance(closure, Func) and closure.owner):
         return False
-    body = closure.node.body
-    return not any(isinstance(each, tree.Return) for each in tree.descend(body)) and (
-        not body or isinstance(body[-1], (tree.Jump, tree.Literal))
+    kinds_in_it = {type(each) for each in tree.descend(closure.node.body)}
+    return tree.Return not in kinds_in_it and (
+        tree.Call not in kinds_in_it or isinstance(closure.node.body[-1], tree.Jump)
     )
