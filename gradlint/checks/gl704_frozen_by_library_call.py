@@ -9,7 +9,7 @@ from gradlint.analysis.domain.marks import AdapterChosen, BackwardPass, By, Inje
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj, Source
 from gradlint.checks.faults import SOMETIMES, Fault, fault
-from gradlint.checks.queries import holdings, injections
+from gradlint.checks.queries import holdings, injections, toggles
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check, in_a_framework
@@ -24,6 +24,7 @@ from gradlint.checks.registry import Need, check, in_a_framework
 )
 def frozen_by_library_call(t: Training) -> Iterator[Fault]:
     yield from holdings.frozen_by(t, By.LIBRARY)
+    yield from toggles.frozen_at_every_call(t)
     for injected, model in injections.trained(t):
         yield from _frozen_by_injection(t, injected, model)
         yield from _frozen_again(t, injected, model)
