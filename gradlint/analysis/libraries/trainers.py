@@ -131,7 +131,7 @@ def _train(m: Machine, call: LibraryCall) -> Value:
 
 
 def _start_checkpointing(m: Machine, model: Obj, settings: Obj, site: Site) -> None:
-    """A script that tests the flag of its parsed arguments is meant to be run with it, too."""
+    """With no launch in sight, a script that tests the flag is taken to be run with it too."""
     if zero_stage.CHECKPOINTING in settings.attrs:
         checkpointing.switch_on(m, model, settings.attrs[zero_stage.CHECKPOINTING], settings.site or site)
         return
@@ -140,7 +140,9 @@ def _start_checkpointing(m: Machine, model: Obj, settings: Obj, site: Site) -> N
     flags, choices = (
         set(map(str, fact.places(role))) for role in ("checkpointing", "checkpointing-settings")
     )
-    is_arranged = any(m.marks(model, kind) for kind in (Checkpointed, NotReentrant, Exposed))
+    is_arranged = bool(m.commands) or any(
+        m.marks(model, kind) for kind in (Checkpointed, NotReentrant, Exposed)
+    )
     if is_arranged or settings.source is Source.BUILT or (flags | choices) & settings.attrs.keys():
         return
     for flag in flags & settings.parts.keys():
