@@ -15,7 +15,7 @@ from gradlint.analysis.driver.index import Index
 from gradlint.analysis.driver.units import Judge
 from gradlint.analysis.libraries.semantics import LibrarySemantics
 from gradlint.analysis.python.interpreter import Interpreter
-from gradlint.core.finding import Related, Severity
+from gradlint.core.finding import MOST_RELATED, Related, Severity
 from gradlint.lint.claims import Claims
 from gradlint.lint.tasks import Claim, Outcome, Task
 from gradlint.sources.documents import Chunk
@@ -101,4 +101,5 @@ def _with(claim: Claim, launch: Launch, says: str) -> Claim:
     finding = claim.finding
     if not launch.span.line or any(each.span == launch.span for each in finding.related):
         return claim
-    return claim._replace(finding=replace(finding, related=(*finding.related, Related(launch.span, says))))
+    related = *finding.related[: MOST_RELATED - 1], Related(launch.span, says)
+    return claim._replace(finding=replace(finding, related=related))
