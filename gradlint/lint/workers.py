@@ -13,12 +13,14 @@ import threading
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+from gradlint.core import facts
 from gradlint.core.survey import Progress
-from gradlint.lint.processes import python_running
+from gradlint.lint import processes
 from gradlint.lint.stack import on_a_deep_stack
 from gradlint.lint.tasks import Claim, Outcome, Setting, Task
 from gradlint.sources.reading import Unreadable, refusal
@@ -35,10 +37,7 @@ class Worker:
         self._start()
 
     def _start(self) -> None:
-        pipe = subprocess.PIPE
-        self._process = subprocess.Popen(
-            python_running(__name__), stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
-        )
+        self._process = processes.start(__name__)
         self._setting: Setting | None = None  # the one that it has been sent
         atexit.register(_end, self._process)
 
@@ -112,8 +111,20 @@ class Pool:
         return [outcomes[number] for number in range(len(tasks))]
 
     def _hire(self, wanted: int) -> None:
-        while len(self._workers) < min(wanted, self._most):
-            self._workers.append(Worker())
+        missing = min(wanted, self._most) - len(self._workers)
+        if missing > 1 and processes.can_fork():
+            _load_for_all()
+        self._workers += [Worker() for _ in range(missing)]
+
+
+def _load_for_all() -> None:
+    """What each worker would load for itself."""
+    gc.disable()
+    import_module("gradlint.lint.judging")
+    import_module("gradlint.syntax.parsing")
+    facts.built_in()
+    gc.freeze()  # so that no collection makes a worker copy the pages that it shares
+    gc.enable()
 
 
 @cache
@@ -122,7 +133,7 @@ def workers(most: int | None) -> Pool:
     return Pool(most or min(cores, MOST_WORKERS))
 
 
-def _end(process: subprocess.Popen[bytes], patience: float = 0) -> int:
+def _end(process: processes.Process, patience: float = 0) -> int:
     """Waiting for it also makes its time count in `time gradlint`."""
     with suppress(subprocess.TimeoutExpired):
         process.wait(patience)

@@ -18,7 +18,9 @@ class Project:
         self.settings, self.root = settings, settings.root
         self.disk = Disk(overlay or {})
         self.written = WrittenFiles(self.disk)
-        self._modules: dict[tuple[object, ...], Path | None] = {}
+        self._modules: dict[object, Path | None] = {}
+        self._import_folders: dict[object, list[Path]] = {}
+        self._places: dict[object, tuple[Path | None, Path | None]] = {}
 
     @cached_property
     def files(self) -> list[Path]:
@@ -53,31 +55,37 @@ class Project:
 
     def find_module(self, name: str, level: int, importer: Path, script: Path | None = None) -> Path | None:
         """The file, or the folder of a namespace package, that an import names."""
-        place = importer if self.written.chunks else os.path.dirname(importer)  # siblings see the same
-        key = name, level, place, script if self.written.chunks else script and os.path.dirname(script)
+        key = name, level, importer, script
         if key not in self._modules:
-            self._modules[key] = self._find_module(name, level, importer, script)
+            starts = self._starts(level, importer, script)
+            seen_from = importer if importer in self.written.chunks else script or importer
+            found = [
+                self._module_in(start, name, seen_from if self.written.chunks else None) for start in starts
+            ]
+            files, folders = (file for file, _ in found), (folder for _, folder in found)
+            self._modules[key] = next(filter(None, (*files, *folders)), None)
         return self._modules[key]
 
-    def _find_module(self, name: str, level: int, importer: Path, script: Path | None) -> Path | None:
-        if level:
-            starts = list(self.written.place(importer).parents[level - 1 : level])
-        else:
-            beside_script = [self.written.place(script).parent] if script else []
-            starts = [*beside_script, *self.folders_above(importer), self.root / "src"]
-        if name and not self.written.chunks:  # most names are a library's, and fail on their first part
-            first = name.partition(".")[0]
-            starts = [each for each in starts if self._has_module(os.path.join(each, first))]
-        places = [start.joinpath(*name.split(".")) for start in starts]
-        files = (file for place in places for file in (place / "__init__.py", Path(f"{place}.py")))
-        seen_from = importer if importer in self.written.chunks else script or importer
-        folders = (
-            place for place in places if self.disk.is_folder(place) or self.written.holds(place, seen_from)
-        )
-        return self._first_file(files, seen_from) or next(folders, None)
+    def _starts(self, level: int, importer: Path, script: Path | None) -> list[Path]:
+        key = level, importer, script
+        if key not in self._import_folders:
+            if level:
+                found = list(self.written.place(importer).parents[level - 1 : level])
+            else:
+                beside_script = [self.written.place(script).parent] if script else []
+                found = [*beside_script, *self.folders_above(importer), self.root / "src"]
+            self._import_folders[key] = found
+        return self._import_folders[key]
 
-    def _has_module(self, stem: str) -> bool:
-        return self.disk.is_folder(stem) or self.disk.is_file(f"{stem}.py") or bool(self.disk.overlay)
+    def _module_in(self, start: Path, name: str, seen_from: Path | None) -> tuple[Path | None, Path | None]:
+        """Its file and its folder. Who asks matters only where notebooks write files."""
+        key = str(start), name, seen_from
+        if key not in self._places:
+            place, asker = start.joinpath(*name.split(".")), seen_from or start
+            file = self._first_file((place / "__init__.py", Path(f"{place}.py")), asker)
+            is_folder = self.disk.is_folder(place) or self.written.holds(place, asker)
+            self._places[key] = file, place if is_folder else None
+        return self._places[key]
 
     def find_file(self, name: str, mentioned_in: Path, folder: str = "") -> Path | None:
         """The file that a relative path means, from any folder that the program may be started in."""

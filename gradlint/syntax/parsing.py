@@ -11,7 +11,7 @@ from gradlint.syntax.lower import Lowering
 from gradlint.syntax.outline import Refusal
 
 DO_NOTHING: Any = {}.update  # it takes any keywords, and is quicker than a function of Python's
-# A fifth of a parse would go into validating the parser's own nodes. Only the linter's workers import this.
+# A fifth of a parse would go into validating the parser's own nodes. No user's program runs beside this.
 cst.CSTNode.__post_init__ = DO_NOTHING  # type: ignore[method-assign]
 # Over half of a tree's nodes are these. Only positions need their fields.
 LAYOUT: tuple[type, ...] = (

@@ -162,7 +162,7 @@ class Index:
     @question
     def decorated(self, script: File, key: str) -> list[tuple[File, str]]:
         """The decorated definitions, in all that the script imports, that have or mention this name."""
-        sources = map(self.source, self.all_imports(script, script))
+        sources = map(self.source, self.all_imports(script, None))
         return [(source.path, name) for source in sources for name in source.decorated.get(key.lower(), ())]
 
     @question

@@ -9,9 +9,10 @@ from gradlint.analysis.python.machine import Arguments, Machine
 
 
 def empty_dict(m: Machine) -> Map:
-    """One that a top level makes, by itself or in a constructor, may be a registry."""
-    running = (frame.function.node.name for frame in m.frames if frame.function)
-    return Map(sought=set() if all(name == "__init__" for name in running) else None)
+    """One that a top level makes, by itself or in the constructor of a plain class, may be a registry."""
+    running = (frame.function for frame in m.frames if frame.function)
+    is_early = all(f.node.name == "__init__" and f.owner and not f.owner.is_foreign for f in running)
+    return Map(sought=set() if is_early else None)
 
 
 def look_up(m: Machine, registry: Map, key: Value) -> Value | None:
