@@ -53,11 +53,12 @@ def review(history: History, code: Code, file: Path, script: Path) -> list[Fault
 
 
 def _review(history: History, code: Code, file: Path, script: Path) -> list[Fault]:
-    trusting, doubting = (Training(history, code, file, script, has_doubts) for has_doubts in (False, True))
+    trusting, doubting = Training(history, code, file, script, has_doubts=False), None
     faults = []
     for name, check in CHECKS.items():
         if found := list(check.find(trusting)):
-            sure = {each.site for each in (check.find(doubting))}
+            doubting = doubting or Training(history, code, file, script, has_doubts=True)
+            sure = {each.site for each in check.find(doubting)}
             if name.startswith(IN_DOUBT[history.ran_early]):
                 found = [each if each.mark else replace(each, certainty=UNSETTLED) for each in found]
             found = [each for each in found if each.site in sure or each.certainty is not UNSETTLED]

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.marks import BackwardPass, Stepped, Zeroed
 from gradlint.analysis.domain.summary import ANYTHING, Does
-from gradlint.analysis.domain.values import Mark, Obj
-from gradlint.checks.faults import SOMETIMES, Fault, fault
+from gradlint.analysis.domain.values import Graph, Mark, Obj
+from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Training
@@ -54,8 +55,17 @@ def _never_cleared(t: Training, backward: BackwardPass, step: Stepped) -> Iterat
         if may(each, step) and not updates.may_be_done_unseen(
             t, Does.ZERO, optimizer, loop.start, loop.end, counts
         ):
-            yield fault("missing", step.site, SOMETIMES, (each.site, each.says))
+            is_cleared_before = any(_may_clear(t, z, optimizer) for z in history.before(Zeroed, loop.start))
+            is_sure = not (is_cleared_before and _may_be_the_last_round(step, each))
+            yield fault("missing", step.site, SOMETIMES if is_sure else UNSETTLED, (each.site, each.says))
             return
+
+
+def _may_be_the_last_round(step: Stepped, backward: BackwardPass) -> bool:
+    """Whether the step depends on computed numbers, such as a count, and on no remainder or flag."""
+    subjects = [each for claim, _ in step.path - backward.path for each in paths.subjects(claim)]
+    unknowns = [each for each in subjects if isinstance(each, Obj)]
+    return bool(unknowns) and all(each.graph is Graph.NONE and not each.label for each in unknowns)
 
 
 def _is_never_cleared_by_its_class(t: Training, optimizer: Obj) -> bool:

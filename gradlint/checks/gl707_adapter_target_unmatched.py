@@ -44,7 +44,7 @@ def _judged(stray: StrayTarget, injection: Injection) -> Iterator[Fault]:
     else:
         message, certainty = (
             stray.role,
-            UNSETTLED if stray.is_default or not (near or stray.role == "saved") else SOMETIMES,
+            UNSETTLED if stray.is_default or not near else SOMETIMES,
         )
     shown = spelling.enumerated([max(near, key=nearness)] if near and taken else others)
     way = injection.site, "the adapters are injected here"

@@ -143,20 +143,22 @@ def for_call(qualified: str) -> Fact | None:
     """The first fact, in file order, about a function, class or `Class.method`."""
     close = (
         fact
-        for start, end, fact in _patterns(qualified[-1:])
+        for start, end, fact in _patterns(qualified[:2], qualified[-1:])
         if qualified.startswith(start) and qualified.endswith(end)
     )
     return next((fact for fact in close if fact.covers(qualified)), None)
 
 
 @cached
-def _patterns(letter: str) -> list[tuple[str, str, Fact]]:
-    """The plain ends of those that may end in this letter."""
-    return [each for each in _ends() if each[1][-1:] in (letter, "")]
+def _patterns(first: str, last: str) -> list[tuple[str, str, Fact]]:
+    """The plain ends of those that may start and end with these letters."""
+    return [each for each in _ends(first) if each[1][-1:] in (last, "")]
 
 
 @cached
-def _ends() -> list[tuple[str, str, Fact]]:
+def _ends(first: str) -> list[tuple[str, str, Fact]]:
+    if first:
+        return [each for each in _ends("") if first.startswith(each[0][: len(first)])]
     return [(*_plain_ends(pattern), fact) for fact in _newest() for pattern in fact.calls]
 
 
@@ -174,9 +176,13 @@ def _helpers() -> list[Fact]:
     return [fact for fact in every() if fact.effect == "helper"]
 
 
-@cached
 def for_method(name: str) -> Fact | None:
-    return next((fact for fact in _newest() if name in fact.methods), None)
+    return _by_method().get(name)
+
+
+@cached
+def _by_method() -> dict[str, Fact]:
+    return {name: fact for fact in reversed(_newest()) for name in fact.methods}
 
 
 @cached
@@ -199,9 +205,13 @@ def by_release(qualified: str, method: str) -> list[Fact]:
     return [*(fact for fact in limited if every().index(fact) < every().index(usual)), usual]
 
 
-@cached
 def for_operation(name: str) -> Fact | None:
-    return next((fact for fact in every() if name in fact.operations), None)
+    return _by_operation().get(name)
+
+
+@cached
+def _by_operation() -> dict[str, Fact]:
+    return {name: fact for fact in reversed(every()) for name in fact.operations}
 
 
 @cached

@@ -141,6 +141,8 @@ def _is_unregistered(value: ast.expr | None) -> bool:
     match value:
         case ast.Call(ast.Name("list" | "tuple" | "dict" | "OrderedDict") | ast.Attribute(ast.Call())):
             return True
+        case ast.Call() | ast.Name() | ast.Attribute() | ast.Constant():
+            return False
         case ast.IfExp(body=then, orelse=otherwise) | ast.BinOp(left=then, right=otherwise):
             return _is_unregistered(then) or _is_unregistered(otherwise)
         case ast.List(parts) | ast.Tuple(parts) if parts:
@@ -198,6 +200,12 @@ class _Scan:
             elif kind is ast.Constant:
                 if type(text := node.value) is str and len(text) <= LONGEST_WORD and " " not in text:
                     self.words.append(QUOTE + text)
+            elif kind is ast.Call:  # the commonest with parts, so it takes the short way
+                pending += (node.func, *node.args)
+                for keyword in node.keywords:
+                    pending.append(keyword.value)
+                    if keyword.arg:
+                        self.words.append(keyword.arg)
             elif kind in PARTS:
                 read, fields = PARTS[kind]
                 if read is None or not read(self, node, pending):

@@ -34,6 +34,7 @@ UNLIKE = {
 }
 # Flags of like facts that change nothing here.
 UNHEEDED = {
+    "peft-load-another-adapter": {"model_id"},  # only a first adapter is held against a new one
     "lightning-fabric-setup": {"module"},  # the optimizers after it can only be given by position
     "timm-losses": {"target"},  # not class labels
     "torch-collectives": {"tensor"},  # they gather none

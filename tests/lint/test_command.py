@@ -139,6 +139,18 @@ def test_checked_code_is_never_run(tmp_path, monkeypatch):
     assert not (tmp_path / "ran").exists()
 
 
+def test_the_command_imports_nothing_from_the_folder_that_it_is_run_in(tmp_path):
+    trap = "open('ran', 'w')"
+    write(
+        tmp_path, {"a.py": FAULT, "run.sh": "accelerate launch --config_file a.yaml a.py", "a.yaml": "a: 1"}
+    )
+    write(tmp_path, {f"{name}.py": trap for name in ("click", "libcst", "yaml", "difflib")})
+    write(tmp_path, {f"m{number}.py": "x = 1" for number in range(40)})  # enough for several workers
+    done = subprocess.run([sys.executable, "-m", "gradlint"], cwd=tmp_path, capture_output=True, text=True)
+    assert "GL401" in done.stdout, done.stderr
+    assert not (tmp_path / "ran").exists()
+
+
 def test_importing_is_light():
     probe = "import sys; from gradlint import *; print(*sorted({'torch', 'libcst'} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "\n"

@@ -6,10 +6,11 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path as File
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from gradlint.analysis.domain.marks import BackwardPass, Exposed, Skipped, Unresolved
 from gradlint.analysis.domain.summary import Does
@@ -127,11 +128,10 @@ class History:
         return self._sorted(kind)[1]
 
     def _sorted(self, kind: type[M]) -> tuple[list[M], list[tuple[M, Obj]]]:
-        if not self._marks:
-            return [], []
         if kind not in self._by_kind:
-            kinds = {each for each in self._kinds if issubclass(each, kind)}
-            pairs = [pair for pair in self._marks if type(pair[0]) in kinds] if kinds else []
+            if not (kinds := self._kinds & _family(cast(Any, kind))):
+                return [], []
+            pairs = [pair for pair in self._marks if type(pair[0]) in kinds]
             pairs.sort(key=lambda pair: pair[0].time)
             self._by_kind[kind] = [mark for mark, _ in pairs], [pair for pair in pairs if pair[1]]
         return self._by_kind[kind]
@@ -187,3 +187,8 @@ class History:
                 if each.loop and start < each.loop.start and each.loop.end <= end
             ]
             yield part
+
+
+@cache
+def _family(kind: Any) -> frozenset[type]:
+    return frozenset({kind}).union(*map(_family, kind.__subclasses__()))

@@ -45,13 +45,13 @@ def question(method: Q) -> Q:
     @wraps(method)
     def ask(self: Index, *arguments: object) -> object:
         self.asked.add(key := (method.__name__, *arguments))
-        if key not in self._answers:
+        if (answer := self._answers.get(key, key)) is key:
             asked, self.asked = self.asked, set()  # what the answer rests on is no question of the caller's
             try:
-                self._answers[key] = method(self, *arguments)
+                answer = self._answers[key] = method(self, *arguments)
             finally:
                 self.asked = asked
-        return self._answers[key]
+        return answer
 
     return cast(Q, ask)
 

@@ -40,7 +40,8 @@ class Judge:
 
     def judge(self, as_script: bool) -> None:
         m, source = self.m, self.index.source(self.file)
-        due = [name for name in source.functions if self.concerns(self._unit(name))]
+        units = self.index.units(self.file)
+        due = [name for name in source.functions if self.concerns(self._in_its_surroundings(units[name]))]
         is_hidden = any(not source.needed_for(name.partition(".")[0]) for name in due)  # behind the guard
         top_level = self._unit("")
         if as_script and (is_hidden or self.concerns(top_level)):
@@ -65,7 +66,9 @@ class Judge:
         self._attempt(partial(self._script, module, self.index.source(self.file), self._unit("")))
 
     def _unit(self, name: str) -> Unit:
-        unit = self.index.units(self.file)[name]
+        return self._in_its_surroundings(self.index.units(self.file)[name])
+
+    def _in_its_surroundings(self, unit: Unit) -> Unit:
         return unit._replace(does=unit.does | self._surroundings) if unit.does & HAS_WEIGHTS else unit
 
     def _unit_of(self, function: Func) -> Unit:

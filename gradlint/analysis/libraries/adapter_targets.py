@@ -18,6 +18,7 @@ from gradlint.syntax import tree
 
 Pattern = tuple[Const, bool]  # a name, and whether it is a regular expression
 EVERY_LINEAR = "all-linear"
+EXPECTS_AN_ERROR = frozenset({"raises", "assertRaises", "assertRaisesRegex"})  # of pytest and unittest
 
 
 def setting(config: Obj, role: str) -> Value:
@@ -65,6 +66,8 @@ def selected(m: Machine, model: Obj, config: Obj, site: tree.Node) -> Iterator[T
 
 def unmatched(m: Machine, model: Obj, config: Obj, site: tree.Node) -> Iterator[StrayTarget]:
     """The targets, and the modules to save, that the model surely does not have."""
+    if m.function and m.mentions(EXPECTS_AN_ERROR):
+        return
     roster: Roster | None = None
     for role in ("targets", "saved"):
         given = configured.known(setting(config, role))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import WrapperCalled
-from gradlint.analysis.domain.values import Obj, Seq, Value, data, options
+from gradlint.analysis.domain.values import Obj, Seq, Tensor, Value, data, options
 from gradlint.analysis.libraries import (
     building,
     hooks,
@@ -67,6 +67,8 @@ def call_layers(m: Machine, module: Obj, args: Arguments) -> Value:
                 structure.above(module)
             ):  # one that holds itself would never end
                 value = m.call(layer, Arguments(args.site, [value]))
+    if not held.items.exact and len(held.items.values) > 1 and isinstance(value, Tensor):
+        return tensors.operate(m, "clone", [value], args.site)  # any of the layers may be the last
     return value
 
 

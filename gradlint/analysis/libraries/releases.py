@@ -16,5 +16,7 @@ def pins(m: Machine, fact: Fact) -> tuple[Span, ...] | None:
 
 def fact_for(m: Machine, qualified: str, method: str = "") -> Fact | None:
     """The fact about a call, in the release that the project runs."""
-    candidates = facts.by_release(qualified, method)
-    return next((fact for fact in candidates if not fact.versions or pins(m, fact) is not None), None)
+    for fact in facts.by_release(qualified, method):
+        if not fact.versions or pins(m, fact) is not None:
+            return fact
+    return None

@@ -111,7 +111,7 @@ def method(m: Machine, receiver: Value, name: str, args: Arguments) -> Value:
 
 
 def _note_callbacks(m: Machine, args: Arguments) -> None:
-    for value in args.values:
+    for value in (*args.positional, *args.keywords.values()):
         if type(value) is Func:
             m.history.passed_on.add(value)
 

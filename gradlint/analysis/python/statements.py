@@ -62,7 +62,7 @@ def _expression(m: Machine, node: tree.Node) -> bool:
 
 def _if(m: Machine, node: tree.If) -> bool:
     test = conditions.test(m, node.test)
-    if any(getattr(last, "kind", "") == "raise" for last in (*node.then[-1:], *node.otherwise[-1:])):
+    if m.history.has_left_zeros and (_only_raises(node.then[-1:]) or _only_raises(node.otherwise[-1:])):
         m.note_assertion(node)
     if isinstance(test, bool):
         return run(m, node.then if test else node.otherwise)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import Adopted, By, Optimizes, Replaced, Trainable
 from gradlint.analysis.domain.values import Mark, Obj, Param, Source
-from gradlint.checks.faults import ALWAYS, SOMETIMES, Fault, fault
+from gradlint.checks.faults import ALWAYS, SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import training
 from gradlint.checks.queries.moments import may
 from gradlint.checks.queries.training import Training
@@ -63,13 +63,21 @@ def _outdated(t: Training, setting: Optimizes) -> Iterator[Fault]:
             steps = [each for each in t.steps(setting.optimizer) if each.time > mark.time and may(each, mark)]
             later = [each.optimizer for each in t.history.between(Optimizes, mark.time, float("inf"))]
             if steps and may(mark, setting) and not t.held(module, later) and t.trained_after(mark, module):
+                certainty = (mark.certainty if isinstance(mark, Replaced) else None) or SOMETIMES
+                is_for_another_kind = any(map(_asks_for_a_class, mark.path - setting.path))
                 yield fault(
                     message,
                     mark.site,
-                    (mark.certainty if isinstance(mark, Replaced) else None) or SOMETIMES,
+                    UNSETTLED if is_for_another_kind else certainty,
                     (setting.site, MADE),
                     (steps[0].site, "and steps here"),
                 )
+
+
+def _asks_for_a_class(test: tuple[object, bool]) -> bool:
+    """A shared helper has branches for kinds of object that this program may never make."""
+    claim, truth = test
+    return truth and type(claim) is tuple and claim[0] == "isinstance"
 
 
 def _changes(t: Training, setting: Optimizes, held: Param) -> Iterator[tuple[Mark, Obj, str]]:
