@@ -19,7 +19,7 @@ from gradlint.checks.registry import Need, check, in_a_framework
     "GL702",
     Need(anywhere=Does.ADAPT | Does.OPTIMIZE),
     in_a_framework(Does.ADAPT),
-    Need(Does.LOAD_ADAPTER | Does.ADAPT),
+    Need(anywhere=Does.LOAD_ADAPTER | Does.ADAPT),
 )
 def adapter_loaded_frozen(t: Training) -> Iterator[Fault]:
     yield from (replace(each, unless=ANYTHING) for each in holdings.frozen_by(t, By.ADAPTER_LOAD))

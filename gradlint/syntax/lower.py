@@ -363,6 +363,8 @@ class Lowering:
             )
             lowered.later = later
             del lowered.body
+            if later.outline.head:
+                del lowered.parameters
         outer_words |= self.words
         self.words, self.yields = outer_words, outer_yields
         return lowered

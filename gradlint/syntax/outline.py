@@ -42,6 +42,7 @@ class Function(NamedTuple):
     """One that is not inside another."""
 
     name: str  # "f", or "C.m"
+    head: int  # the row of its `def` if its parameters can wait too, since no default needs to run; else 0
     start: Position  # of its body
     end: Position
     size: int  # in statements
@@ -380,8 +381,11 @@ class _Scan:
             (node.end_lineno or 0, node.end_col_offset or 0),
         )
         name = f"{self.owner}.{node.name}".lstrip(".")
+        defaults = (each for each in (*arguments.defaults, *arguments.kw_defaults) if each)
+        can_wait = all(type(each) is ast.Constant for each in defaults) and node.lineno < start[0]
+        head = node.lineno if can_wait and not getattr(node, "type_params", ()) else 0
         self.into.functions.append(
-            Function(name, start, end, inner.size, inner.is_generator, inner.mentions())
+            Function(name, head, start, end, inner.size, inner.is_generator, inner.mentions())
         )
         return True
 

@@ -1,4 +1,4 @@
-"""A chunk, parsed piece by piece: top-level statements without their functions' bodies, or one body."""
+"""A chunk, parsed piece by piece: top-level statements without their functions' insides, or one inside."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def outline_by_libcst(chunk: Chunk) -> Outline:
 
 
 def top_level(chunk: Chunk, statements: list[Statement]) -> tree.Block:
-    """Each function's body is left out, and is parsed when it is first read."""
+    """Each function's body, and as a rule its parameters, are left out and parsed when first read."""
     functions = sorted(
         (each for statement in statements for each in statement.functions), key=lambda f: f.start
     )
@@ -35,13 +35,33 @@ def top_level(chunk: Chunk, statements: list[Statement]) -> tree.Block:
     }
     ends = {}
     for function in functions:
-        first, last = function.start[0], function.end[0]
-        rows[first] = f"{_before(chunk, function.start)}pass"
+        first, last = function.head or function.start[0], function.end[0]
+        head = _bare_head(chunk, function) if function.head else _before(chunk, function.start)
+        rows[first] = f"{head}pass"
         ends[first] = last, len(_before(chunk, function.end))
         for row in range(first + 1, last + 1):
             del rows[row]
-    bodies = [tree.Body(each, partial(_body, chunk, each)) for each in functions]
+    bodies = [tree.Body(each, partial(_rest, chunk, each)) for each in functions]
     return _lowered(Places(chunk, "\n".join(rows.values()), [*rows], ends), bodies)
+
+
+def _bare_head(chunk: Chunk, function: Function) -> str:
+    row = chunk.python_rows[function.head - 1]
+    return f"{row.removesuffix(row.lstrip())}def {function.name.rpartition('.')[2]}(): "
+
+
+def _rest(chunk: Chunk, function: Function) -> tuple[list[tree.Parameter] | None, tree.Block]:
+    """Its parameters, if they were left out too, and its body."""
+    if not function.head:
+        return None, _body(chunk, function)
+    numbers = [*range(function.head, function.end[0] + 1)]
+    rows = chunk.python_rows[function.head - 1 : function.end[0]]
+    if rows[0].lstrip("\f")[0] in " \t":
+        rows, numbers = [HOLDER, *rows], [function.head, *numbers]
+    (found,) = _lowered(Places(chunk, "\n".join(rows), numbers, function=function.name), [])
+    (whole,) = found.then if isinstance(found, tree.If) else [found]
+    assert isinstance(whole, tree.FunctionDef)
+    return whole.parameters, whole.body
 
 
 def _body(chunk: Chunk, function: Function) -> tree.Block:

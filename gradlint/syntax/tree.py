@@ -217,7 +217,7 @@ class Body(NamedTuple):
     """That of a function which is not inside another."""
 
     outline: Function
-    parse: Callable[[], Block]
+    parse: Callable[[], tuple[list[Parameter] | None, Block]]
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -228,18 +228,20 @@ class FunctionDef(Node):
     decorators: list[Node]
     words: tuple[str, ...]  # the names, attributes and short strings in it
     is_generator: bool
-    later: Body | None = field(default=None, init=False, repr=False)  # `body` is parsed when it is first read
+    later: Body | None = field(default=None, init=False, repr=False)  # its inside is parsed when first read
 
     def has(self, words: frozenset[str]) -> bool:
         return not words.isdisjoint(self.words)
 
     if not TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> Block:
-            if name != "body":
+        def __getattr__(self, name: str) -> object:
+            if name not in ("parameters", "body"):
                 raise AttributeError(name)
-            self.body = self.later.parse()
-            return self.body
+            parameters, self.body = self.later.parse()
+            if parameters is not None:
+                self.parameters = parameters
+            return getattr(self, name)
 
 
 @dataclass(slots=True, eq=False, repr=False)

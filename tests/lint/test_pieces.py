@@ -25,6 +25,11 @@ def inside(): pass
 \tclass D:
 \t\t@staticmethod
 \t\tasync def deep(): yield 1
+def broken \\
+        (a,  # (
+   b: int = 1,
+) -> "(":
+    return a
 def outer():
     @wraps(
         outer)

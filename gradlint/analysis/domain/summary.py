@@ -35,7 +35,7 @@ class Does(IntFlag):
     COLLECT = auto()  # it uses an attribute that may hold a list or a dict
     RETURN_CONTAINER = auto()  # or something else that a module would not register
     WEIGHTS = auto()  # it takes a module's
-    WRITE_WEIGHT = auto()  # it has code that may overwrite one, and does not switch grad mode
+    WRITE_WEIGHT = auto()  # it has code that may overwrite one, where autograd would see it
     PARAMETERS = auto()  # it goes over them
     EQUIP = auto()  # it makes another object that the facts describe, such as a scaler
     DEEPSPEED = auto()

@@ -66,7 +66,7 @@ def selected(m: Machine, model: Obj, config: Obj, site: tree.Node) -> Iterator[T
 
 def unmatched(m: Machine, model: Obj, config: Obj, site: tree.Node) -> Iterator[StrayTarget]:
     """The targets, and the modules to save, that the model surely does not have."""
-    if m.function and m.mentions(EXPECTS_AN_ERROR):
+    if any(frame.function and frame.function.node.has(EXPECTS_AN_ERROR) for frame in m.frames):
         return
     roster: Roster | None = None
     for role in ("targets", "saved"):

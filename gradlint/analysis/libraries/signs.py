@@ -74,6 +74,7 @@ BY_WORD = {
     outline.RETURNS_A_CONTAINER: Does.RETURN_CONTAINER,
     outline.COLLECTS: Does.COLLECT,
 }
+UNRECORDED = frozenset({"data", "init"})  # autograd does not see a write through `.data` or `nn.init`
 BY_BUILTIN = {"float": Does.CUT, "int": Does.CUT}
 
 
@@ -83,7 +84,8 @@ def of_words(words: Collection[str]) -> Does:
     if Does.READ_GRAD in does and "zero_" in words:
         does |= Does.ZERO
     if Does.OVERWRITE in does and Does.WEIGHTS in does and Does.GRAD_MODE not in does:
-        does |= Does.WRITE_WEIGHT
+        takes_a_weight = not facts.words("weight", "parameters").isdisjoint(words)  # to save them is not to
+        does |= Does.WRITE_WEIGHT if takes_a_weight and UNRECORDED.isdisjoint(words) else Does.NOTHING
     return does
 
 

@@ -29,9 +29,10 @@ def _function(m: Machine, node: tree.FunctionDef) -> Value:
     scope.capture()
     # A method does not see the names of its class's body.
     home = scope.parent if owner and scope.parent else scope
+    parameters = [] if node.later and node.later.outline.head else node.parameters  # those can wait
     defaults = tuple(
         (each.name, m.evaluate(each.default))
-        for each in node.parameters
+        for each in parameters
         if each.default and not isinstance(each.default, tree.Literal)
     )
     plain = Func(node, home, owner, defaults=defaults)
