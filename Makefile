@@ -19,7 +19,7 @@ test-linter: .venv-linter/ready
 	.venv-linter/bin/python -m pytest -n 2 tests/lint \
 		--ignore tests/lint/test_by_difference.py --ignore tests/lint/test_properties.py
 
-# The facts about adapters, torchvision and transformers 4, which need an environment of their own.
+# The facts about adapters, torchvision, timm, OpenCLIP and transformers 4, which need an environment of their own.
 test-adapters: .venv-adapters/ready
 	.venv-adapters/bin/python -m pytest tests/facts/transformers4
 
