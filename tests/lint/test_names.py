@@ -1,4 +1,4 @@
-"""A finding speaks of the model by the user's own names."""
+"""What findings about a model's names say, and when a wrong name is meant."""
 
 import pytest
 from lint.programs import PRELUDE
@@ -46,3 +46,15 @@ def test_message(program, words, tmp_path):
     write(tmp_path, {"train.py": PRELUDE + program})
     (finding,) = lint(tmp_path)
     assert words in finding.message
+
+
+@pytest.mark.parametrize(("manager", "codes"), [("raises", []), ("warns", ["GL707"])])
+def test_a_test_may_expect_peft_to_refuse_a_target(manager, codes, tmp_path):
+    program = f"""
+import pytest
+def test_refusal():
+    with pytest.{manager}(ValueError):
+        get_peft_model(nn.Sequential(nn.Linear(4, 4)), LoraConfig(target_modules=["absent"]))
+"""
+    write(tmp_path, {"test_it.py": PRELUDE + program})
+    assert [finding.code for finding in lint(tmp_path)] == codes
