@@ -140,10 +140,14 @@ class Judge:
         return holder
 
     def _needs_a_run(self, function: tree.FunctionDef) -> bool:
-        """One that a caller has followed needs none, unless it trains or was not followed to its end."""
+        """One that a caller has followed needs none, unless it trains or was not followed to its end.
+
+        A `forward` that builds layers does too: its caller may only have tried it out.
+        """
         if function not in self.followed:
             return True
-        return bool(function.later and self.index.own_summary(self.file, key_of(function)) & TRAINS)
+        own = self.index.own_summary(self.file, key_of(function)) if function.later else Does.NOTHING
+        return bool(own & TRAINS) or (function.name == "forward" and Does.BUILD in own)
 
     def _review(self, unit: Unit) -> None:
         history = self.m.history
