@@ -160,6 +160,11 @@ class Index:
         return [piece for piece in self.source(file).pieces if word in piece.words]
 
     @question
+    def classes_with(self, file: File, method: str) -> list[Piece]:
+        pieces = self.source(file).pieces
+        return [p for p in pieces if any(each.name.endswith(f".{method}") for each in p.statement.functions)]
+
+    @question
     def decorated(self, script: File, key: str) -> list[tuple[File, str]]:
         """The decorated definitions, in all that the script imports, that have or mention this name."""
         sources = map(self.source, self.all_imports(script, None))
