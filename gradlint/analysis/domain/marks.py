@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from gradlint.analysis.domain.names import Entry, Selection
+from gradlint.analysis.domain.paths import ANYWHERE, Path
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Cut, Generated, Map, Mark, Node, Obj, Param, Value, record
 from gradlint.core.events import Certainty, Site, Step
@@ -79,6 +80,7 @@ class Trainable(Mark):
     cause: Site | None = None  # the saved configuration that asks for it
     named: tuple[str, ...] = ()  # it is only for parameters with these words in their names
     selection: Selection | None = None  # which those are, where the model's names are known
+    when: Path = ANYWHERE  # where it is set to a setting's value: what makes that true
 
 
 @record
@@ -357,7 +359,12 @@ class Injected(Mark):
 class LoadedFrozen(Mark):
     """An adapter is loaded, and the call does not say whether it is to train."""
 
-    folder: Value
+    folder: tuple[Value, ...]  # and what its name is put together from
+
+
+@record
+class AdapterConfigured(Mark):
+    """The configuration of a new adapter is made, and does not say that it is for inference."""
 
 
 @record
@@ -378,6 +385,18 @@ class Checkpointed(Mark):
 
     feeds_text: bool  # it also makes the token embeddings' output require grad
     why: tuple[Step, ...]
+
+
+@record
+class CheckpointedByDefault(Mark):
+    """Checkpointing is switched on, of the kind that the release chooses. No pin says that it is old."""
+
+    feeds_text: bool  # in an old one
+
+
+@record
+class Dated(Mark):
+    """A call that only the releases which are reentrant by default accept."""
 
 
 @record

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from difflib import get_close_matches
 
-from gradlint.analysis.domain import names, paths, structure
+from gradlint.analysis.domain import configured, names, paths, structure
 from gradlint.analysis.domain.marks import By, Exposed, Filtered, Mode, Trainable
 from gradlint.analysis.domain.values import Cond, Const, Obj, Param, Value
 from gradlint.analysis.python.machine import Machine
@@ -48,10 +48,18 @@ def set_trainable(m: Machine, target: Obj | Param, wanted: Value, site: tree.Nod
     if not is_picked and _set_by_name(m, module, tests, path, wanted, site):
         return
     whole = not is_picked and all(isinstance(claim, paths.Guard) for claim, _ in tests)
+    when = _switch(wanted) if whole else paths.ANYWHERE
     if isinstance(wanted, Cond) and isinstance(target, Param):  # as in `p.requires_grad = "lora" in name`
         value, whole = False, False
         m.record(Trainable(site, path, None, whole), module)
-    m.mark(module, Trainable(site, path, value, whole, by, named=_words(tests)))
+    m.mark(module, Trainable(site, path, value, whole, by, named=_words(tests), when=when))
+
+
+def _switch(wanted: Value) -> paths.Path:
+    """What makes it true, if it is one of the program's settings or the opposite."""
+    when = wanted.if_true if isinstance(wanted, Cond) else frozenset({(wanted, True)})
+    settings = (isinstance(each, Obj) and (each.parent or configured.is_setting(each)) for each, _ in when)
+    return when if all(settings) else paths.ANYWHERE
 
 
 def _set_by_name(
