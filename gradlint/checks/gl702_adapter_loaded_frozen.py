@@ -6,12 +6,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gradlint.analysis.domain import paths
-from gradlint.analysis.domain.marks import By, Injected, LoadedFrozen, Trainable
+from gradlint.analysis.domain.marks import (
+    AdapterConfigured,
+    By,
+    Exposed,
+    HandedOver,
+    Injected,
+    LoadedFrozen,
+    Stepped,
+    Trainable,
+)
 from gradlint.analysis.domain.summary import ANYTHING, Does
+from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
-from gradlint.checks.queries import holdings
-from gradlint.checks.queries.moments import may
-from gradlint.checks.queries.training import Training
+from gradlint.checks.queries import holdings, updates
+from gradlint.checks.queries.moments import may, must, on_the_way_of
+from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import Need, check, in_a_framework
 
 
@@ -23,22 +33,63 @@ from gradlint.checks.registry import Need, check, in_a_framework
 )
 def adapter_loaded_frozen(t: Training) -> Iterator[Fault]:
     yield from (replace(each, unless=ANYTHING) for each in holdings.frozen_by(t, By.ADAPTER_LOAD))
-    if t.passes or not t.history.is_script:
-        yield from _unlike_its_sibling(t)
-
-
-def _unlike_its_sibling(t: Training) -> Iterator[Fault]:
-    """Only whether a saved adapter is given decides between loading it and making one that trains."""
     for load, model in t.history.targets(LoadedFrozen):
-        later = (each for each in t.near(Trainable, model) if each.time > load.time and may(each, load))
-        if any(later) or any(each.time > load.time and may(each, load) for each in t.near(t.exposure, model)):
-            continue
-        for made in t.on(Injected, model):
-            deciding = [claim for claim, truth in load.path if (claim, not truth) in made.path]
-            is_trainable = any(each.site is made.site and not each.whole for each in t.on(Trainable, model))
-            if is_trainable and deciding and all(_asks_for(claim, load) for claim in deciding):
-                yield fault("sibling", load.site, SOMETIMES, (made.site, "a new adapter is trainable here"))
+        yield from _trained_all_the_same(t, load, model)
+        if (t.passes or not t.history.is_script) and _stays_frozen(t, load, model):
+            yield from _unlike_its_sibling(t, load, model)
+            yield from _beside_a_configuration(t, load, model)
+
+
+def _trained_all_the_same(t: Training, load: LoadedFrozen, model: Obj) -> Iterator[Fault]:
+    """It is loaded on one branch, and every run that takes that goes on to train the model."""
+    for step in t.history.after(Stepped, load.time):
+        if must(step, load) and not must(load, step) and t.holds(step.optimizer, model) >= Holds.SOME:
+            freeze = t.freeze(model, on_the_way_of(load, step))
+            if freeze and freeze.site is load.site and not _trains_more(t, step, model):
+                yield replace(
+                    fault("branch", load.site, SOMETIMES, (step.site, updates.STEPS)), unless=ANYTHING
+                )
+                return
+
+
+def _trains_more(t: Training, step: Stepped, model: Obj) -> bool:
+    """A frozen adapter may be part of a backbone, below a head that trains."""
+    held = (each.owner for setting in t.settings(step.optimizer) for each in setting.parameters)
+    return any(each in t.above(model)[1:] for each in held)
+
+
+def _stays_frozen(t: Training, load: LoadedFrozen, model: Obj) -> bool:
+    """Unknown code that gets the model on every branch is not there to make up for this one."""
+    changes = [
+        *t.near(Trainable, model),
+        *(each for each in t.near(HandedOver, model) if Does.FREEZE in each.may_do),
+        *(each for each in t.near(t.exposure, model) if load.path <= each.path),
+    ]
+    return not any(each.time > load.time and may(each, load) for each in changes)
+
+
+def _unlike_its_sibling(t: Training, load: LoadedFrozen, model: Obj) -> Iterator[Fault]:
+    """Only whether a saved adapter is given decides between loading it and making one that trains."""
+    for made in t.on(Injected, model):
+        deciding = [claim for claim, truth in load.path if (claim, not truth) in made.path]
+        is_trainable = any(each.site is made.site and not each.whole for each in t.on(Trainable, model))
+        if is_trainable and deciding and all(_asks_for(claim, load) for claim in deciding):
+            yield fault("sibling", load.site, SOMETIMES, (made.site, "a new adapter is trainable here"))
+
+
+def _beside_a_configuration(t: Training, load: LoadedFrozen, model: Obj) -> Iterator[Fault]:
+    """A builder takes a saved adapter or the settings of a new one, and leaves the rest to a framework."""
+    injections = t.history.every(Injected)
+    if t.passes or injections or not any(_asks_for(claim, load) for claim, _ in load.path):
+        return
+    for made in t.history.after(AdapterConfigured, load.time):
+        is_optional = may(made, load) and not must(made, load)
+        if is_optional and any(each.time > made.time for each in t.on(Exposed, model)):
+            yield fault("sibling", load.site, SOMETIMES, (made.site, "a new adapter is configured here"))
 
 
 def _asks_for(claim: object, load: LoadedFrozen) -> bool:
-    return (claim.subject if isinstance(claim, paths.Equals) else claim) is load.folder
+    if isinstance(claim, paths.Both):
+        return all(_asks_for(each, load) for side in claim for each, _ in getattr(side, "if_true", ()))
+    subject = claim.subject if isinstance(claim, paths.Equals) else claim
+    return any(subject is each for each in load.folder)

@@ -10,6 +10,7 @@ from gradlint.analysis.domain.joins import unwrapped
 from gradlint.analysis.domain.marks import (
     AdapterAdded,
     AdapterChosen,
+    AdapterConfigured,
     By,
     Injected,
     Injection,
@@ -19,7 +20,7 @@ from gradlint.analysis.domain.marks import (
     Trainable,
     Wrapped,
 )
-from gradlint.analysis.domain.values import NONE, REST, Const, Obj, Ref, Source, Value, data, options
+from gradlint.analysis.domain.values import NONE, REST, Const, Either, Obj, Ref, Source, Value, data, options
 from gradlint.analysis.libraries import adapter_targets, building, freezing, kinds, layers, library_models
 from gradlint.analysis.libraries.adapter_targets import patterns, setting
 from gradlint.analysis.libraries.effects import LibraryCall, constructor, effect
@@ -43,6 +44,8 @@ def _config(m: Machine, call: LibraryCall) -> None:
             call.receiver.attrs[adapter_targets.attribute(call.fact, role)] = given
     if call.args.spread:
         call.receiver.attrs[REST] = call.args.spread
+    if setting(call.receiver, "frozen") in (NONE, Const(False)):
+        m.record(AdapterConfigured(call.site, m.path))
 
 
 @effect("load-adapter-config")
@@ -127,8 +130,22 @@ def _load_adapter(m: Machine, call: LibraryCall) -> Value | None:
         if isinstance(module, Obj):
             _adapt(m, module, call.site, is_frozen)
             if is_frozen and call.given("trainable") is None and (folder := call.given("folder")):
-                m.record(LoadedFrozen(call.site, m.path, folder), module)
+                m.record(LoadedFrozen(call.site, m.path, (folder, *_joined(m, call))), module)
     return model
+
+
+def _joined(m: Machine, call: LibraryCall) -> Iterator[Value]:
+    """The variables and settings in arguments such as `join(folder, "adapter")`."""
+    if isinstance(site := call.site, tree.Call):
+        named = (value for name, value in site.keywords if name in call.fact.places("folder"))
+        given = [*site.positional[1:2], *named]
+        yield from (m.evaluate(each) for each in tree.descend(given) if _is_dotted_variable(m, each))
+
+
+def _is_dotted_variable(m: Machine, node: tree.Node) -> bool:
+    while isinstance(node, tree.Attribute):
+        node = node.value
+    return isinstance(node, tree.Name) and isinstance(m.frame.scope.look_up(node.id), (Obj, Either))
 
 
 @effect("add-adapter")
