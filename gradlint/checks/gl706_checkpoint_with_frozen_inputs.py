@@ -8,6 +8,8 @@ from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import (
     By,
     Checkpointed,
+    CheckpointedByDefault,
+    Dated,
     Exposed,
     InputsAttached,
     NotReentrant,
@@ -22,6 +24,7 @@ from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check, in_a_framework
 from gradlint.core import facts
+from gradlint.core.events import Step
 
 
 @check("GL706", in_a_framework(Does.FREEZE), unless=ANYTHING)
@@ -37,7 +40,11 @@ def checkpoint_with_frozen_inputs(t: Training) -> Iterator[Fault]:
                 if not is_fed and any(map(t.requires_grad, t.attached(result))):
                     yield fault("block", node.site, SOMETIMES, (backward.site, backward.says))
     for mark, model in t.history.targets(Checkpointed):
-        yield from _model(t, mark, model)
+        yield from _model(t, mark, model, *mark.why)
+    for default, model in t.history.targets(CheckpointedByDefault):
+        if dated := next((each for each in t.history.every(Dated) if may(each, default)), None):
+            why = Step(dated.site, "this call needs a release that is reentrant by default")
+            yield from _model(t, default, model, why)
 
 
 def _is_made_to(t: Training, batch: Obj | None) -> bool:
@@ -47,7 +54,9 @@ def _is_made_to(t: Training, batch: Obj | None) -> bool:
     return "requires_grad" in batch.attrs or any(each.value is not False for each in t.on(Trainable, batch))
 
 
-def _model(t: Training, mark: Checkpointed, model: Obj) -> Iterator[Fault]:
+def _model(
+    t: Training, mark: Checkpointed | CheckpointedByDefault, model: Obj, *why: Step
+) -> Iterator[Fault]:
     fact = facts.for_call(model.type) if facts.has_trait(model.type, "non-text-input") else None
     hooks = [target for _, target in t.history.targets(InputsAttached) if t.overlap(target, model)]
     if fact:  # a hook on the token embeddings does nothing for the encoder
@@ -57,10 +66,11 @@ def _model(t: Training, mark: Checkpointed, model: Obj) -> Iterator[Fault]:
         )
     else:
         is_fed = mark.feeds_text or bool(hooks)
-    backward = t.trained_after(mark, model)
+    backward, defaults = t.trained_after(mark, model), t.on(CheckpointedByDefault, model)
     earlier = (each for each in t.near(Trainable, model) if backward and each.time < backward.time)
     settings = sorted((each for each in earlier if may(each, mark)), key=lambda each: each.time)
     changes = (each for each in t.on(NotReentrant, model) if backward and must(each, mark, backward))
+    changes = (each for each in changes if all(each.site is not other.site for other in defaults))
     is_undone = backward and any(mark.time < each.time < backward.time for each in changes)
     if is_fed or is_undone or not settings:
         return
@@ -83,7 +93,7 @@ def _model(t: Training, mark: Checkpointed, model: Obj) -> Iterator[Fault]:
     if is_starved:
         way = [
             (last.site, "its first layer is frozen here"),
-            *((each.site, each.message) for each in mark.why),
+            *((each.site, each.message) for each in why),
         ]
         yield fault("model", mark.site, SOMETIMES, *way)
 

@@ -94,6 +94,9 @@ def test_operations_exist(fact):
 
 @each_fact_with("keywords")
 def test_keywords_exist(fact):
+    if fact.versions:  # they tell an old release, so the newest must refuse them
+        assert set(fact.keywords).isdisjoint(parameter_names(hf.Trainer.__init__))
+        return
     known = {*parameter_names(hf.GenerationMixin.generate), *vars(hf.GenerationConfig())}
     if fact.kind == "forward":
         known = parameter_names(hf.T5ForConditionalGeneration.forward)

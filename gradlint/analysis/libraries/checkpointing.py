@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import Checkpointed, InputsAttached, NotReentrant
+from gradlint.analysis.domain.marks import Checkpointed, CheckpointedByDefault, InputsAttached, NotReentrant
 from gradlint.analysis.domain.values import (
     NONE,
     Class,
@@ -111,6 +111,8 @@ def switch_on(m: Machine, model: Obj, settings: Value, site: Site) -> None:
         m.record(Checkpointed(site, m.path, feeds_text, why=pin), model)
     else:
         m.record(NotReentrant(site, m.path), model)
+        if settings == NONE:
+            m.record(CheckpointedByDefault(site, m.path, adapters.UNWRAPPED in model.attrs), model)
 
 
 def _old_release(m: Machine) -> tuple[Step, ...] | None:

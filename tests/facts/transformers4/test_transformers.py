@@ -20,6 +20,12 @@ def test_reentrant_by_default(fact):
         assert recomputes(model) and is_reentrant(model) == (options is None)
 
 
+def test_reentrant_by_default__is_told_by_keywords(fact, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trainer = hf.Trainer(llama(), settings(use_cpu=True), **dict.fromkeys(fact.keywords))
+    assert fact.keywords and trainer.processing_class is None
+
+
 def test_reentrant_by_default__in_the_trainer(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, examples = llama(), [{"input_ids": IDS[0], "labels": IDS[0]}]
