@@ -9,7 +9,7 @@ from gradlint.analysis.domain.marks import AdapterChosen, BackwardPass, By, Inje
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj, Source
 from gradlint.checks.faults import SOMETIMES, Fault, fault
-from gradlint.checks.queries import holdings, injections, toggles
+from gradlint.checks.queries import holdings, injections, switches, toggles
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check, in_a_framework
@@ -23,7 +23,7 @@ from gradlint.checks.registry import Need, check, in_a_framework
     unless=ANYTHING,
 )
 def frozen_by_library_call(t: Training) -> Iterator[Fault]:
-    yield from holdings.frozen_by(t, By.LIBRARY)
+    yield from map(toggles.in_its_own_words, holdings.frozen_by(t, By.LIBRARY))
     yield from toggles.frozen_at_every_call(t)
     for injected, model in injections.trained(t):
         yield from _frozen_by_injection(t, injected, model)
@@ -35,7 +35,7 @@ def frozen_by_library_call(t: Training) -> Iterator[Fault]:
 
 def _frozen_by_injection(t: Training, injected: Injected, model: Obj) -> Iterator[Fault]:
     thaws = injections.thaws(t, model)
-    if any(each.time > injected.time for each in thaws):
+    if any(each.time > injected.time and may(each, injected) for each in thaws):
         return
     whole = {each for each in t.on(Trainable, model) if each.whole}
     parts = [each for each in thaws if each.value and each not in whole and may(each, injected)]
@@ -47,6 +47,8 @@ def _frozen_by_injection(t: Training, injected: Injected, model: Obj) -> Iterato
         and all(each.time < last.time for each in whole if each.time < injected.time)
     ):
         yield fault("injection", injected.site, SOMETIMES, (last.site, "these were unfrozen before it"))
+    elif not injected.saves_more and (switch := switches.overruled(t, injected, model)):
+        yield fault("setting", injected.site, SOMETIMES, (switch.site, "the setting is applied here"))
 
 
 def _frozen_again(t: Training, injected: Injected, model: Obj) -> Iterator[Fault]:

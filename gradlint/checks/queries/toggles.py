@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gradlint.analysis.domain.marks import By, Differentiation, Trainable
 from gradlint.analysis.domain.summary import Does
@@ -11,6 +12,7 @@ from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import must
 from gradlint.checks.queries.training import Holds, Training
+from gradlint.core import facts
 
 
 def frozen_at_every_call(t: Training) -> Iterator[Fault]:
@@ -28,6 +30,15 @@ def frozen_at_every_call(t: Training) -> Iterator[Fault]:
         if steps and toggles and toggles[-1] and all(toggles):
             way = (uses[-1].site, "it runs while it is frozen"), (steps[0].site, updates.STEPS)
             yield fault("part", toggles[-1].site, SOMETIMES, *way, what=t.name(module))
+
+
+def in_its_own_words(found: Fault) -> Fault:
+    """A toggle freezes only what the other optimizers hold, and is at fault only for lasting too long."""
+    called = getattr(getattr(found.site, "function", None), "name", "")
+    is_a_toggle = any(
+        each.endswith(f".{called}") for fact in facts.with_effect("toggle") for each in fact.calls
+    )
+    return replace(found, message="toggle") if is_a_toggle else found
 
 
 def _is_a_toggle(mark: Trainable) -> bool:
