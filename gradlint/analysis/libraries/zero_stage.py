@@ -108,7 +108,13 @@ def _training_arguments(m: Machine, call: LibraryCall) -> None:
 
 @constructor("arm-zero-init")
 def _arm_zero_init(m: Machine, call: LibraryCall) -> None:
-    turn_on(m, call.receiver, from_config(m, call.given("config") or data(), call.site))
+    """It does nothing below stage 3, so a script that lets a setting choose is written for that one."""
+    setups = from_config(m, call.given("config") or data(), call.site)
+    turn_on(m, call.receiver, [_at_stage_3(each) if each.zero.is_chosen else each for each in setups])
+
+
+def _at_stage_3(setup: Setup) -> Setup:
+    return replace(setup, zero=replace(setup.zero, stage=3), certainty=Certainty.SOMETIMES)
 
 
 @effect("asks-zero3")
