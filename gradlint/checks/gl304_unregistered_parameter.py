@@ -20,7 +20,7 @@ from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Func, Obj, Seq, Source, Tensor, Value, options
 from gradlint.analysis.libraries import signs
 from gradlint.checks.faults import SOMETIMES, Fault, fault
-from gradlint.checks.queries import readers
+from gradlint.checks.queries import bare_tensors, readers
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import Need, check
 from gradlint.syntax import tree
@@ -32,9 +32,10 @@ TAKES_CARE = Does.PARAMETERS | Does.FREEZE | Does.OPTIMIZE
     "GL304",
     Need(Does.COLLECT, Does.BUILD, only_in="__init__"),
     Need(Does.COLLECT | Does.BUILD),
-    unless=ANYTHING,
+    Need(Does.FREEZE, only_in="__init__"),
 )
 def unregistered_parameter(t: Training) -> Iterator[Fault]:
+    yield from (replace(each, unless=ANYTHING) for each in bare_tensors.unregistered(t))
     for stored, holder in t.history.targets(Stored):
         if isinstance(stored.value, Tensor):
             sources = t.sources(stored.value.node)
@@ -45,7 +46,9 @@ def unregistered_parameter(t: Training) -> Iterator[Fault]:
             is_new = module.born > holder.born or _is_a_given_layer(stored, module)
             if is_new and not module.owners and _is_lost(t, stored, holder, module):
                 found = fault(message, stored.site, SOMETIMES, (module.site, "made here"), name=stored.name)
-                yield replace(found, is_clear_cut=_is_a_list_of_layers(stored.value))
+                # A caller may optimize the layers of a list, but not a tensor that is no leaf.
+                unless = ANYTHING if message == "container" else Does.NOTHING
+                yield replace(found, is_clear_cut=_is_a_list_of_layers(stored.value), unless=unless)
                 break
 
 
@@ -85,7 +88,12 @@ def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
 
 
 def _hands_out(method: tree.FunctionDef, attribute: str) -> bool:
-    """Whether it returns the attribute itself, as for an optimizer of its own. A property is no sign."""
+    """Whether it returns the attribute itself, as for an optimizer of its own.
+
+    A property is no sign, and neither is a method that is given something to work on.
+    """
+    if len([each for each in method.parameters if each.default is None and not each.kind]) > 1:
+        return False
     if any(getattr(each, "id", "") == "property" for each in method.decorators):
         return False
     results = (each.value for each in tree.descend(method.body) if isinstance(each, tree.Return))

@@ -25,6 +25,16 @@ def may_be_read(t: Training, holder: Obj, name: str) -> bool:
     return False
 
 
+def is_read_outside(t: Training, holder: Obj, name: str) -> bool:
+    """Whether it is read on anything but a method's own instance."""
+    for file in dict.fromkeys([*t.files(), *([holder.cls.file] if holder.cls else [])]):
+        for top in (node for piece in t.code.code_with(file, name) for node in piece.block):
+            own = _on_self(top, name) if isinstance(top, tree.ClassDef) else ()
+            if {*_reads(top, name)}.difference(own):
+                return True
+    return False
+
+
 def _reads(top: tree.Node, name: str) -> Iterator[tree.Node]:
     nodes = list(tree.descend(top))
     targets = {
