@@ -8,7 +8,7 @@ from gradlint.analysis.domain.marks import Futile, Trainable
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.libraries import kinds
 from gradlint.checks.faults import ALWAYS, SOMETIMES, Fault, fault
-from gradlint.checks.queries import name_filters
+from gradlint.checks.queries import name_filters, undone_freezes
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
 
@@ -16,6 +16,7 @@ from gradlint.checks.registry import Need, check
 @check("GL307", Need(Does.FREEZE), Need(Does.OPTIMIZE), Need(Does.FREEZE | Does.PARAMETERS, Does.BUILD))
 def freeze_has_no_effect(t: Training) -> Iterator[Fault]:
     yield from name_filters.futile(t)
+    yield from undone_freezes.at_once(t)
     for mark in t.history.every(Futile):
         if mark.how == "empty":
             yield fault("empty", mark.site, SOMETIMES, name=mark.name)
