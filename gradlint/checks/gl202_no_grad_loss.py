@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.checks.faults import Fault
-from gradlint.checks.queries import lost_gradients
+from gradlint.checks.queries import futile_thaws, lost_gradients
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
 from gradlint.core.events import CutKind
@@ -13,4 +13,5 @@ from gradlint.core.events import CutKind
 
 @check("GL202", *lost_gradients.NEEDS)
 def no_grad_loss(t: Training) -> Iterator[Fault]:
-    return lost_gradients.blamed_on(t, CutKind.NO_GRAD)
+    yield from lost_gradients.blamed_on(t, CutKind.NO_GRAD)
+    yield from futile_thaws.under_no_grad(t)
