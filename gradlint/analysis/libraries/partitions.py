@@ -119,6 +119,8 @@ def is_partitioned(m: Machine, module: Obj) -> bool:
 def whole_use(m: Machine, module: Obj, how: str, site: tree.Node) -> None:
     """All of a module's weights are saved, loaded or copied."""
     found = emptiness(m, module)
+    if how == "save" and any(mark.setup.zero.is_chosen for mark in _partitions(m, module)):
+        return  # a script for every stage may save again, in another way, at stage 3
     if found and found[0] is not Certainty.UNSETTLED and not m.mentions(facts.words("partition-metadata")):
         m.record(WeightUse(site, m.path, how, _subject(m, module, found[0]), *found))
 
