@@ -146,8 +146,11 @@ class Judge:
         """
         if function not in self.followed:
             return True
-        own = self.index.own_summary(self.file, key_of(function)) if function.later else Does.NOTHING
-        return bool(own & TRAINS) or (function.name == "forward" and Does.BUILD in own)
+        if not function.later:
+            return False
+        unit = self._unit(key_of(function))
+        builds = function.name == "forward" and Does.BUILD in unit.does
+        return builds or bool(self.index.own_summary(self.file, unit.name) & TRAINS)
 
     def _review(self, unit: Unit) -> None:
         history = self.m.history

@@ -42,8 +42,9 @@ def _made_by(
     t: Training, file: File, function: tree.FunctionDef, value: tree.Node, hops: int
 ) -> Iterator[tree.ClassDef]:
     match value:
-        case tree.Call(tree.Name(name)):
-            yield from _called(t, file, name, hops)
+        case tree.Call(callee, given):  # a factory may be given the class
+            names = (each.id for each in (callee, *given) if isinstance(each, tree.Name))
+            yield from next(filter(None, ([*_called(t, file, name, hops)] for name in names)), [])
         case tree.Name(name) if hops:
             for node in tree.descend(function.body):
                 if isinstance(node, tree.Assign) and getattr(node.targets[0], "id", None) == name:
