@@ -212,6 +212,14 @@ class SumReturned(Mark):
 
 
 @record
+class Forwarded(Mark):
+    """The module's own `forward` has ended. It began with gradients on, and may cut a graph."""
+
+    outputs: tuple[Node, ...]
+    began: int
+
+
+@record
 class SumLeft(Mark):
     """One term is returned or back-propagated, and the variable that holds its sum is only logged."""
 
@@ -342,6 +350,9 @@ class Unscaled(Action):
 @record
 class Accumulates(Mark):
     """An `accelerator.accumulate` block begins."""
+
+    models: tuple[Obj, ...]
+    owner: Obj | None  # where its class is not known: it is an accelerator if it is given the loss
 
 
 # Adapters

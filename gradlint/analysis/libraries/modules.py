@@ -12,6 +12,7 @@ from gradlint.analysis.libraries import (
     hooks,
     in_place,
     losses,
+    outputs,
     partitions,
     releases,
     severing,
@@ -34,7 +35,7 @@ def call(m: Machine, module: Obj, args: Arguments) -> Value:
 def _forward(m: Machine, module: Obj, args: Arguments) -> Value:
     if forward := members.own(m, module, "forward", args.site):
         with m.under(replace(m.ambient, in_forward=True)):
-            return m.call(forward, args)
+            return outputs.call_forward(m, module, forward, args)
     fact = facts.for_call(module.type) if module.type else None
     match fact.meaning if fact else "":
         case "loss-module" if fact:

@@ -29,6 +29,7 @@ from gradlint.analysis.libraries import closures, kinds
 from gradlint.analysis.libraries.effects import LibraryCall, constructor, effect
 from gradlint.analysis.python import containers
 from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.core import facts
 from gradlint.syntax import tree
 
 PARAMS = "params"
@@ -222,7 +223,13 @@ def _clip(m: Machine, call: LibraryCall) -> Value:
 
 
 @effect("accumulate")
-def _accumulate(m: Machine, call: LibraryCall) -> Value:
-    if ACCUMULATES in call.receiver.attrs:
-        m.record(Accumulates(call.site, m.path))
+def _accumulate(m: Machine, call: LibraryCall) -> Value | None:
+    """An accelerator that was made out of sight is taken to accumulate, since the block is there."""
+    receiver = call.receiver
+    is_known = facts.for_call(f"{receiver.type}.accumulate") is not None
+    if not is_known and (receiver.type or receiver.cls or not call.args.values or carried(call.args.values)):
+        return None
+    if ACCUMULATES in receiver.attrs or not (is_known and receiver.source is Source.BUILT):
+        models = tuple(each.wraps or each for each in flattened(call.args.values) if isinstance(each, Obj))
+        m.record(Accumulates(call.site, m.path, models, None if is_known else receiver))
     return data()
