@@ -21,21 +21,27 @@ def accumulation_defeated(t: Training) -> Iterator[Fault]:
 def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[Fault]:
     history = t.history
     this = history.round_of(backward.time)
-    if not this or history.between(GradRead, this.start, this.end):
+    if not this:
         return
     if this.loop and this is not this.loop.rounds[-1]:
         return  # a flag that guards `zero_grad` has its first value in the first round
     blocks = history.between(Accumulates, this.start, backward.time)
+    blocks = [each for each in blocks if each.owner in (None, backward.engine)]
+    reads = history.between(GradRead, this.start, this.end)
+    if any(not blocks or must(each, backward) for each in reads):
+        return  # the program may add the gradients up by hand
+    models = blocks[-1].models if blocks else ()
     for zero in history.between(Zeroed, this.start, this.end):
-        if not (t.clears(zero, step.optimizer) and must(zero, backward)):
+        if not ((t.clears(zero, step.optimizer) or zero.subject in models) and must(zero, backward)):
             continue
+        is_on_a_model = zero.subject and (zero.subject.is_module or zero.subject in models)
         way = (backward.site, backward.says), (step.site, updates.STEPS)
         if step.time in this and any(updates.is_periodic(claim) for claim, _ in step.path - backward.path):
             if all(may(each, step) for each in t.steps(step.optimizer) if each.time in this):
                 yield fault("periodic", zero.site, SOMETIMES, *way)
         elif step.time in this and blocks and blocks[-1].time < zero.time < backward.time:
             yield fault("accelerate", zero.site, SOMETIMES, *way)
-        elif step.time in this and blocks and zero.subject and zero.subject.is_module:
+        elif step.time in this and blocks and is_on_a_model:
             yield fault("model", zero.site, SOMETIMES, *way)
         elif this.loop and this.repeats and step.time > this.loop.end and zero.time < backward.time:
             is_stepped_inside = history.between(Stepped, this.loop.start, this.loop.end)

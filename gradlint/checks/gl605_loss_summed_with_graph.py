@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 
+from gradlint.analysis.domain.history import Stretch
 from gradlint.analysis.domain.marks import Accumulated, BackwardPass, Differentiation, Returned
+from gradlint.analysis.domain.values import Node
 from gradlint.checks.faults import SOMETIMES, Fault, fault
+from gradlint.checks.queries import graph
 from gradlint.checks.queries.moments import may
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
@@ -14,7 +18,7 @@ from gradlint.checks.registry import check
 @check("GL605")
 def loss_summed_with_graph(t: Training) -> Iterator[Fault]:
     for mark in t.history.every(Accumulated):
-        this = t.history.round_of(mark.time)
+        this = _round(t, mark)
         if not this or any(
             mark.node in t.attached(each.loss)
             for each in t.history.every(Differentiation)
@@ -22,6 +26,23 @@ def loss_summed_with_graph(t: Training) -> Iterator[Fault]:
         ):
             continue
         for backward in t.history.between(BackwardPass, this.start, this.end):
-            shared = t.certain.shared(mark.node, backward.loss)
-            if may(backward, mark) and any(each.is_term and each.time in this for each in shared):
+            shared = (each for each in t.certain.shared(mark.node, backward.loss) if each.is_term)
+            whole = (each for each in graph.summands(mark.node) if _is_the_loss(each, backward))
+            if may(backward, mark) and any(each.time in this for each in chain(shared, whole)):
                 yield fault("summed", mark.site, SOMETIMES, (backward.site, backward.says))
+
+
+def _is_the_loss(node: Node, backward: BackwardPass) -> bool:
+    """The node of an unknown call does not tell its results apart."""
+    is_computed = node is backward.loss and node.effect in ("scale", "add", "subtract")
+    return not node.cut and (is_computed or node.site is backward.site)
+
+
+def _round(t: Training, mark: Accumulated) -> Stretch | None:
+    """That of the training loop, even where the sum is made in a loop over the losses of one step."""
+    this, backward = t.history.round_of(mark.time), t.last_backward(mark)
+    outer = t.history.round_of(mark.time, backward.time) if backward else None
+    if not (this and outer) or t.history.between(BackwardPass, this.start, this.end):
+        return this
+    goes_on = any(each.site is mark.site and each.time < outer.start for each in graph.summands(mark.node))
+    return outer if goes_on else this

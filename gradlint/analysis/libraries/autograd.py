@@ -107,5 +107,15 @@ def backward(
     node = tensor.node
     if node and node.effect == "unknown" and node.name == "scale" and len(node.inputs) == 1:
         node = node.inputs[0]  # by its use, a scaler has made it
+    if isinstance(loss, Obj) and node and node is loss.node and node.effect == "unknown":
+        _learn_scalar(m, loss, node, site)
     m.mark(m.world, BackwardPass(site, m.path, node, says, retains, m.ambient.off, by, engine, is_partial))
     return NONE
+
+
+def _learn_scalar(m: Machine, loss: Obj, call: Node, site: tree.Node) -> None:
+    """By its use, an unknown result is a loss. A part of one needs a node apart from its siblings'."""
+    if loss.parent:
+        loss.node = Node("convert", (call,), site, path=m.path, is_term=True)
+    else:
+        call.is_term = True

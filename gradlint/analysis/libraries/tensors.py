@@ -238,6 +238,12 @@ def combine(
     node = None
     if inputs := tuple([operand.node for operand in operands if operand.node]):
         node = Node(kind, inputs, site, name, m.path, is_term=scalar or is_loss or kind == "loss")
-        if kind == "add" and not m.ambient.off and any(each.site is site for each in inputs if each.inputs):
+        if kind == "add" and not m.ambient.off and _adds_to_itself(inputs, site):
             m.record(Accumulated(site, m.path, node))
     return Tensor(graph, cuts, terms, fed, scalar, is_loss, node=node)
+
+
+def _adds_to_itself(inputs: tuple[Node, ...], site: tree.Node) -> bool:
+    """An entry of a dict whose key is not known may be any of them."""
+    earlier = (each for node in inputs for each in (node.inputs if node.effect == "join" else (node,)))
+    return any(each.site is site and each.inputs for each in earlier)

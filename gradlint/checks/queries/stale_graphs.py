@@ -1,13 +1,15 @@
 """Backward passes through a graph that an earlier pass has freed, or that a step has outdated."""
 
 from collections.abc import Iterator
+from itertools import chain, islice
 
-from gradlint.analysis.domain.marks import Altered, BackwardPass, Futile, Stepped
+from gradlint.analysis.domain.marks import Altered, BackwardPass, Futile, GradCall, Stepped
 from gradlint.analysis.domain.values import Node
 from gradlint.checks.faults import ALWAYS, Fault, fault
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Holds, Training
+from gradlint.core import facts
 
 MOST_EARLIER = 6  # backward passes that one is compared with
 
@@ -22,7 +24,8 @@ def _review(t: Training) -> Iterator[Fault]:
         if not backward.is_partial and released.isdisjoint(t.attached(backward.loss)):
             earlier = reversed(t.passes[max(number - MOST_EARLIER, 0) : number])
             freed = (found for first in earlier for found in _freed(t, first, backward))
-            yield from filter(None, [next(freed, None) or next(_stepped_since(t, backward), None)])
+            faults = chain(freed, _differentiated(t, backward), _stepped_since(t, backward))
+            yield from islice(faults, 1)
 
 
 def saves_tensors(t: Training, node: Node) -> bool:
@@ -58,6 +61,19 @@ def _freed(t: Training, first: BackwardPass, second: BackwardPass) -> Iterator[F
             else:
                 way = (first.site, "this frees the graph"), (node.site, "both losses come from this call")
                 yield fault("loop" if first.site is second.site else "twice", second.site, ALWAYS, *way)
+
+
+def _differentiated(t: Training, backward: BackwardPass) -> Iterator[Fault]:
+    """`autograd.grad` frees only the way to its inputs, but every such way begins at its output."""
+    for call in islice(t.history.before(GradCall, backward.time), MOST_EARLIER):
+        node = call.loss
+        while node and not node.cut and node.effect in facts.LINEAR and len(node.inputs) == 1:
+            node = node.inputs[0]
+        if node and not call.retains and must(call, backward) and node in t.certain.shared(backward.loss):
+            is_a_loss = node.effect == "loss" and all(each.site is not node.site for each in node.inputs)
+            if is_a_loss or saves_tensors(t, node):
+                way = (call.site, "this frees the graph"), (node.site, "both losses come from this call")
+                yield fault("twice", backward.site, ALWAYS, *way)
 
 
 def _may_be_reset(t: Training, node: Node, backward: BackwardPass) -> bool:
