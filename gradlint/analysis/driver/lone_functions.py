@@ -7,7 +7,7 @@ from dataclasses import replace
 from gradlint.analysis.domain.marks import Returned
 from gradlint.analysis.domain.structure import carried, flattened
 from gradlint.analysis.domain.values import Class, Const, Func, Obj, RanEarly, Source, Tensor, Value
-from gradlint.analysis.libraries import frameworks, generation, hooks, tensors
+from gradlint.analysis.libraries import frameworks, generation, hooks, outputs, tensors
 from gradlint.analysis.python import calls, generators
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
@@ -40,9 +40,12 @@ def run(m: Machine, function: Func, holder: Obj | None) -> None:
         if holder and node.name == "backward":
             hooks.try_backward(m, function, holder)
         receiver = {"staticmethod": None, "classmethod": function.owner}.get(function.kind, holder)
-        _note_result(
-            m, node, holder, m.call(replace(function, receiver=receiver), Arguments(node, spread=Obj()))
-        )
+        bound, args = replace(function, receiver=receiver), Arguments(node, spread=Obj())
+        if holder and holder.is_module and node.name == "forward":
+            result = outputs.call_forward(m, holder, bound, args)
+        else:
+            result = m.call(bound, args)
+        _note_result(m, node, holder, result)
     if node.is_generator and m.history.passes:  # its reader may clear, step or switch between its turns
         early = RanEarly.ANYTHING if generators.depends_on_time(node) else RanEarly.ACTIONS
         m.history.ran_early = max(m.history.ran_early, early)

@@ -24,7 +24,7 @@ from gradlint.analysis.domain.paths import Path
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Node, Obj, Source
 from gradlint.checks.faults import ALWAYS, SOMETIMES, UNSETTLED, Fault, fault
-from gradlint.checks.queries import constants, factors, graph
+from gradlint.checks.queries import constants, factors, forwards, graph
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import Need, in_a_framework
@@ -37,6 +37,7 @@ NEEDS = (
     in_a_framework(Does.CUT | Does.FORWARD),
     Need(Does.SUM | Does.CUT, Does.REDUCE),
     Need(Does.SUM | Does.REDUCE, Does.CUT),
+    *forwards.NEEDS,
 )
 
 
@@ -58,6 +59,7 @@ def _review(t: Training) -> Iterator[Blame]:
             returned = Returned(each.site, each.path, each.node, says, is_hook=each.function == "forward")
             found = LossReview(t, returned, each.node).faults()
             yield from (blame for blame in found if blame[1].certainty is not UNSETTLED)
+    yield from forwards.review(t)
 
 
 @dataclass
@@ -112,11 +114,14 @@ class LossReview:
         if source is None or (node.effect == "given" and not source.is_module) or self.t.freeze(source, node):
             return False
         is_engine = source is getattr(self.mark, "engine", None) and source in self.optimizers
+        is_penalized = node.effect == "weight" and any(
+            source in self.t.above(each) for each in self.t.sources(self.root)
+        )
         return (
             is_engine
             or self.t.held(source, self.optimizers) >= Holds.SOME
             or (
-                source in self.t.sources(self.root)
+                (is_penalized or source in self.t.sources(self.root))
                 and not (node.effect == "unknown" and not source.is_module)
                 and self._may_learn(node)
             )
