@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, cast
 
 import libcst as cst
@@ -10,6 +11,7 @@ from gradlint.syntax import errors, tree
 from gradlint.syntax.lower import Lowering
 from gradlint.syntax.outline import Refusal
 
+INDENT = re.compile(r"^[ \t]+", re.MULTILINE)
 DO_NOTHING: Any = {}.update  # it takes any keywords, and is quicker than a function of Python's
 # A fifth of a parse would go into validating the parser's own nodes. No user's program runs beside this.
 cst.CSTNode.__post_init__ = DO_NOTHING  # type: ignore[method-assign]
@@ -22,7 +24,7 @@ LAYOUT: tuple[type, ...] = (
 
 def lowered(text: str, origin: tree.Origin, bodies: list[tree.Body]) -> tree.Block:
     """`bodies` take the place of those of the outermost functions."""
-    return Lowering(origin, bodies).block(_parse_without_layout(text))
+    return Lowering(origin, bodies).block(_parse_without_layout(_with_spaces(text)))
 
 
 def words(text: str) -> list[str]:
@@ -44,11 +46,16 @@ def positions(text: str, origin: tree.Origin) -> list[tuple[int, int, int, int]]
     """For each serial in turn: the row and column of the start, and of the end."""
     from libcst.metadata import MetadataWrapper, PositionProvider
 
-    module, lowering = cst.parse_module(text), Lowering(origin, [])
+    module, lowering = cst.parse_module(_with_spaces(text)), Lowering(origin, [])
     lowering.block(module)
     ranges = MetadataWrapper(module, unsafe_skip_copy=True).resolve(PositionProvider)
     found = (ranges[source] for source in lowering.sources)
     return [(r.start.line, r.start.column, r.end.line, r.end.column) for r in found]
+
+
+def _with_spaces(text: str) -> str:
+    """libcst refuses some mixed indents. Python accepts only those in which a tab may count as one space."""
+    return INDENT.sub(lambda found: " " * len(found[0]), text) if "\t" in text else text
 
 
 def _parse_without_layout(text: str) -> cst.Module:

@@ -70,6 +70,14 @@ def test_pieces_add_up_to_the_whole(name):
     )
 
 
+def test_an_indent_may_mix_tabs_and_spaces(tmp_path):
+    body = "for x in loader:\n\t\t     model(x).sum().backward()\n\t\t     optimizer.step()\n"
+    (tmp_path / "a.py").write_text(
+        f"class A:\n    def train(self, model, optimizer, loader):\n\t\t    {body}"
+    )
+    assert found(tmp_path) == ["a.py:5 GL501"]
+
+
 def test_syntax_of_a_newer_python_is_read_whole(tmp_path):
     steps = "def train[T](model: T, optimizer, loader):\n    for x in loader:\n"
     steps += "        model(x).sum().backward()\n        optimizer.step()\n"

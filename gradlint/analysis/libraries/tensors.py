@@ -122,6 +122,8 @@ def operate(m: Machine, name: str, operands: Sequence[Value], site: tree.Node) -
     if name in ("data", "detach") and isinstance(first, Param):  # one taken inside a gather stays whole
         weight = Tensor(Graph.LIVE, node=nodes_in(m, [first], site)[0])
         return severed(m, [weight], name, Cut(CutKind.DETACH, site), site)
+    if kind in CUTTING and _is_of_an_empty_literal(site):
+        return PLAIN
     if kind in CUTTING:
         return severed(m, operands, name, Cut(CUTTING[kind], site), site)
     inputs = [of(m, operand, site) for operand in operands]
@@ -132,6 +134,12 @@ def operate(m: Machine, name: str, operands: Sequence[Value], site: tree.Node) -
         return replace(result, node=inputs[0].node) if m.ambient.off and inputs else result
     # A conversion may return its operand itself.
     return result if kind == "convert" else under_grad_mode(m, result, site)
+
+
+def _is_of_an_empty_literal(call: tree.Node) -> bool:
+    """As `torch.tensor([])`. Any other list that looks empty may have been filled out of sight."""
+    first = call.positional[0] if isinstance(call, tree.Call) and call.positional else None
+    return isinstance(first, tree.Sequence) and not first.items
 
 
 def severed(m: Machine, operands: Sequence[Value], name: str, cut: Cut, site: tree.Node) -> Tensor:

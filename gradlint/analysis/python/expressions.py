@@ -146,6 +146,9 @@ def _operation(m: Machine, node: tree.Operation) -> Value:
             return Const(f"{folder}/{name}"[-1000:], last.site)
         case "div", [Obj(), Const(str()) as last]:
             return containers.in_unknown_folder(last)
+        case "add", [Obj() as layers, Seq() | Obj() as more] if structure.contents(layers):
+            m.method(layers, "extend", Arguments(node, [more]))  # a container module registers them
+            return layers
         case "add", [left, right] if any(isinstance(o, Seq) for o in options(left) + options(right)):
             return containers.concatenate(m, [left, right])
         case "mul", [Seq() as repeated, _]:

@@ -164,8 +164,11 @@ class LossReview:
                 if node.effect == "leaf"
             ]
             is_sure = must(culprits[0], self.mark) and len(forced) == len(sources)
+            certainty = ALWAYS if is_sure else SOMETIMES
+            if self.mark.off and not self.mark.path <= culprits[0].path:
+                certainty = UNSETTLED  # a step that also evaluates may skip its backward pass then
             if is_sure or may(culprits[0], self.mark):
-                yield self._blame("whole", culprits, ALWAYS if is_sure else SOMETIMES, *forced[:1])
+                yield self._blame("whole", culprits, certainty, *forced[:1])
 
     def _dead_on_a_branch(self) -> Iterator[Blame]:
         """A branch cuts the whole loss, and the backward follows whichever branch is taken."""
