@@ -4,7 +4,7 @@ import inspect
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cache
-from importlib import import_module, metadata
+from importlib import import_module, metadata, util
 
 import pytest
 import torch
@@ -69,6 +69,7 @@ NAMESPACES = {
     "trl": "trl",
     "wandb": "wandb",
 }
+ONLY_IN_THE_NEWEST = ("sentence_transformers.sentence_transformer.losses",)
 IDS = torch.tensor([[3, 4, 5, 6]])
 
 
@@ -76,6 +77,8 @@ IDS = torch.tensor([[3, 4, 5, 6]])
 def public_names(library):
     names = []
     for space in NAMESPACES[library].split():
+        if space in ONLY_IN_THE_NEWEST and not util.find_spec(space.rpartition(".")[0]):
+            continue
         module = resolve(space)
         # Users import layers that a transformers module leaves out of `__all__`.
         listed = getattr(module, "__all__", dir(module)) if library == "torch" else dir(module)
