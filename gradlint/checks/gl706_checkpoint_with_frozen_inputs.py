@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import (
@@ -18,7 +19,7 @@ from gradlint.analysis.domain.marks import (
 )
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj
-from gradlint.analysis.libraries import adapters
+from gradlint.analysis.libraries import adapters, checkpointing
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Training
@@ -38,7 +39,8 @@ def checkpoint_with_frozen_inputs(t: Training) -> Iterator[Fault]:
                     for each in t.attached(gate)
                 )
                 if not is_fed and any(map(t.requires_grad, t.attached(result))):
-                    yield fault("block", node.site, SOMETIMES, (backward.site, backward.says))
+                    found = fault("block", node.site, SOMETIMES, (backward.site, backward.says))
+                    yield replace(found, is_clear_cut=gate.name == checkpointing.HAS_A_CHOICE)
     for mark, model in t.history.targets(Checkpointed):
         yield from _model(t, mark, model, *mark.why)
     for default, model in t.history.targets(CheckpointedByDefault):

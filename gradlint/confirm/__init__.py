@@ -13,6 +13,7 @@ from gradlint.core.survey import Survey
 KIN = (
     {*CUT_CODES.values(), "GL106", "GL110", "GL204", "GL308"},
     {"GL106", "GL301", "GL702", "GL704"},
+    {"GL301", "GL307"},
     {"GL302", "GL303", "GL304", "GL305", "GL805"},
     {"GL306", "GL308", "GL703", "GL806"},
     {"GL401", "GL402", "GL403", "GL404", "GL405"},

@@ -24,8 +24,6 @@ def read(path: Path) -> Library:
         packages, entries = table.get("packages"), table.get("fact", [])
         if not (isinstance(packages, list) and _is_list(packages, str) and _is_list(entries, dict)):
             raise ValueError("it needs `packages`, a list of top-level import names, and `[[fact]]` tables")
-        if not packages and any(entry.get("effect") != "helper" for entry in entries):
-            raise ValueError("it needs `packages`, which can be empty only if every effect is `helper`")
         name = next(iter(packages), path.stem)
         return Library(packages, [_fact(entry, number, name) for number, entry in enumerate(entries, 1)])
     except ValueError as error:

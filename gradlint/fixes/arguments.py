@@ -24,8 +24,10 @@ def load_trainable(files: Files, fault: Fault) -> Proposal:
 
 
 def not_reentrant(files: Files, fault: Fault) -> Proposal:
-    require(fault.message == "block")
-    return Proposal("not-reentrant", _set(files.at(fault.site), "use_reentrant", "False"))
+    require(fault.message == "block" and fault.is_clear_cut)
+    place = files.at(fault.site)
+    most = 3 if called(place.node) == "checkpoint_sequential" else None  # its fourth is this very argument
+    return Proposal("not-reentrant", _set(place, "use_reentrant", "False", most))
 
 
 def modifier_rank(files: Files, fault: Fault) -> Proposal:

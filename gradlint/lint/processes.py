@@ -13,7 +13,7 @@ from importlib import import_module
 
 from gradlint.core.data import PACKAGE
 
-SECONDS_PER_POLL = 0.005
+SECONDS_PER_POLL = 0.002
 
 
 def python_running(module: str) -> list[str]:
@@ -54,22 +54,26 @@ class Fork:
         os.close(its_output)
         self.stdin, self.stdout = os.fdopen(stdin, "wb"), os.fdopen(stdout, "rb")
         self._status: int | None = None
+        self._lock = threading.Lock()  # at exit, two threads may wait for it
 
     def wait(self, timeout: float | None = None) -> int:
         end = time.monotonic() + (timeout or 0)
-        while self._status is None:
-            ended, status = os.waitpid(self._pid, 0 if timeout is None else os.WNOHANG)
-            if ended:
-                self._status = os.waitstatus_to_exitcode(status)
-            elif time.monotonic() >= end:
-                raise subprocess.TimeoutExpired(str(self._pid), timeout or 0)
-            else:
-                time.sleep(SECONDS_PER_POLL)
-        return self._status
+        while (status := self._poll()) is None:
+            if timeout is not None and time.monotonic() >= end:
+                raise subprocess.TimeoutExpired(str(self._pid), timeout)
+            time.sleep(SECONDS_PER_POLL)
+        return status
 
     def kill(self) -> None:
-        if self._status is None:
-            os.kill(self._pid, signal.SIGKILL)
+        with self._lock:
+            if self._status is None:
+                os.kill(self._pid, signal.SIGKILL)
+
+    def _poll(self) -> int | None:
+        with self._lock:
+            if self._status is None and (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
+                self._status = os.waitstatus_to_exitcode(ended[1])
+            return self._status
 
 
 Process = subprocess.Popen[bytes] | Fork

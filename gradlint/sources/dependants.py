@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gradlint.core import facts
-from gradlint.sources.discovery import is_code, is_config
+from gradlint.sources.discovery import is_code, is_config, is_shell
 from gradlint.sources.project import Project
 from gradlint.sources.reading import Unreadable
 
@@ -20,6 +20,8 @@ NAMES = r"import(\s*\((?:[^)#]|#.*)*\)|[ \t]*\*|[ \t](?:[\w., \t]|\\\r?\n)+)"
 IMPORT = re.compile(NAMES)
 IMPORT_FROM = re.compile(r"from[ \t]*(\.*)[ \t]*([\w.]*)[\s\\]+" + NAMES)
 BINDING = re.compile(r"(?:def|class)[ \t]+(\w+)|^[ \t]*([\w, ]+)(?::.*)?=(?!=)", re.MULTILINE)
+BUILDS_BY_NAME = re.compile("hydra|LightningCLI")  # such code reaches classes and files that it never names
+YAML = (".yaml", ".yml")
 DEFINITIONS = ("def ", "async def ", "class ")
 Module = tuple[str, ...]  # the parts of its path, or the last ones
 
@@ -78,7 +80,7 @@ class ImportEdge(NamedTuple):
 
 
 def dependants(project: Project, files: Iterable[Path]) -> set[Path]:
-    """Code that may import these files, however indirectly, or that names one that is a config.
+    """Code that may import these files, however indirectly, or that may read or build them by a setting.
 
     The answer errs on the side of too many. But a package may import everything, so it passes on only the
     names that it has from these files and their dependants, or may have made of those.
@@ -93,6 +95,7 @@ def dependants(project: Project, files: Iterable[Path]) -> set[Path]:
             texts.append(FileText(path, project.disk.read(path).decode(errors="replace")))
     configs = [path.name for path in found if is_config(path)]
     found |= {each.path for each in texts if any(name in each.text for name in configs)}
+    has_settings = any(path.suffix in YAML for path in found)
     imports: dict[Module, list[ImportEdge]] = {}
     for each in (each for text in texts for each in text.imports()):
         imports.setdefault(each.module, []).append(each)
@@ -110,4 +113,18 @@ def dependants(project: Project, files: Iterable[Path]) -> set[Path]:
             if not taken <= passed.get(importer, set()):
                 passed[importer] = passed.get(importer, set()) | taken
                 pending[importer] = None
+    builders = {each.path for each in texts if BUILDS_BY_NAME.search(each.text)} - found
+    if builders and (has_settings or _is_named_in_settings(project, {each.module[-1] for each in passed})):
+        found |= builders
     return set(filter(is_code, found | {each.path for each in passed}))
+
+
+def _is_named_in_settings(project: Project, modules: set[str]) -> bool:
+    """As in `_target_: nets.Plain`, in a configuration or on a launch's command line."""
+    for path in project.files:
+        if path.suffix in YAML or is_shell(path):
+            with suppress(Unreadable):
+                text = project.disk.read(path).decode(errors="replace")
+                if not modules.isdisjoint(re.findall(r"(\w+)\.(?=\w)", text)):
+                    return True
+    return False

@@ -59,6 +59,14 @@ def test_a_caller_is_found(way, tmp_path):
     assert [finding.code for finding in lint(tmp_path / "lib/losses.py")] == ["GL101"]
 
 
+def test_a_script_is_found_by_a_file_that_hydra_composes(tmp_path):
+    script = 'import hydra\nhydra.main(config_path="conf", config_name="config")(print)'
+    files = {"gradlint.toml": "", "conf/model/small.yaml": "width: 1", "train.py": script, "other.py": ""}
+    write(tmp_path, files)
+    named = tmp_path / "conf/model/small.yaml"
+    assert dependants(Project(Request([named]).settings(named)), [named]) == {tmp_path / "train.py"}
+
+
 def test_a_package_passes_on_only_what_it_has_from_the_file(tmp_path):
     files = {
         "gradlint.toml": "",

@@ -29,6 +29,8 @@ from gradlint.core import facts
 from gradlint.core.events import CutKind, Site, Step
 from gradlint.syntax import tree
 
+HAS_A_CHOICE = "use_reentrant"  # the name of the inputs of a checkpoint that takes this keyword
+
 
 @effect("checkpoint")
 def _checkpoint(m: Machine, call: LibraryCall) -> Value | None:
@@ -38,14 +40,18 @@ def _checkpoint(m: Machine, call: LibraryCall) -> Value | None:
     own = {name for places in call.fact.roles.values() for name in places}
     passed_on = {name: value for name, value in call.args.keywords.items() if name not in own}
     result = m.call(block, Arguments(call.site, inputs, passed_on, call.args.spread))
-    return _gated(m, result, inputs, call.site) if _is_reentrant(call) and not call.args.spread else result
+    if not _is_reentrant(call) or call.args.spread:
+        return result
+    return _gated(m, result, inputs, call.site, has_a_choice="reentrant" in call.fact.roles)
 
 
 def _is_reentrant(call: LibraryCall) -> bool:
     return call.given("reentrant") == NONE or bool(call.flag("reentrant", default=True))
 
 
-def _gated(m: Machine, result: Value, inputs: list[Value], site: tree.Node) -> Value:
+def _gated(
+    m: Machine, result: Value, inputs: list[Value], site: tree.Node, has_a_choice: bool = False
+) -> Value:
     """A tensor inside a list or a dict is no input."""
     is_asked = any(conditions.asks_for_a_graph(claim) for claim, _ in m.path)
     if is_asked or m.ambient.off or not (isinstance(result, (Tensor, Obj)) and result.node):
@@ -53,6 +59,7 @@ def _gated(m: Machine, result: Value, inputs: list[Value], site: tree.Node) -> V
     gate = Node(
         "inputs", tensors.nodes_in(m, [each for each in inputs if not isinstance(each, (Seq, Map))], site)
     )
+    gate.name = HAS_A_CHOICE if has_a_choice else ""
     node = Node("checkpoint", (result.node, gate), site, CutKind.CHECKPOINT.value, m.path)
     return replace(tensors.of(m, result, site), node=node)
 
@@ -67,7 +74,9 @@ def _checkpoint_sequence(m: Machine, call: LibraryCall) -> Value | None:
     is_gated = _is_reentrant(call) and call.given("segments") != Const(1)
     for number, layer in enumerate(held.items.values):
         result = m.call(layer, Arguments(call.site, [value]))
-        value = _gated(m, result, [value], call.site) if is_gated and not number else result
+        value = (
+            _gated(m, result, [value], call.site, has_a_choice=True) if is_gated and not number else result
+        )
     return value
 
 

@@ -26,9 +26,9 @@ def futile(t: Training) -> Iterator[Fault]:
         if slip := next((each for each in matches if each.how == "always"), None):
             yield fault("always", slip.site, SOMETIMES, (first.site, SETS), name=slip.text)
         elif idle and all(each.is_empty for each in matches):
-            yield fault(
-                "unmatched", matches[0].site, certainty, (idle.site, SETS), why=spelling.explain(matches[0])
-            )
+            freezes = _whole_freezes(t, idle.selection.roster.module) if idle.value else []
+            way = (idle.site, SETS), *((each.site, "all of it is frozen here") for each in freezes[-1:])
+            yield fault("unmatched", matches[0].site, certainty, *way, why=spelling.explain(matches[0]))
         elif slip := next((each for each in matches if _is_misspelt(each, matches)), None):
             yield fault("partly", slip.site, certainty, (first.site, SETS), why=spelling.explain(slip))
         elif slip := _undoes_a_freeze(t, marks):
@@ -63,12 +63,16 @@ def _is_misspelt(match: Match, matches: list[Match]) -> bool:
     )
 
 
+def _whole_freezes(t: Training, model: Obj) -> list[Trainable]:
+    return [each for each in t.on(Trainable, model) if each.value is False and each.whole]
+
+
 def _undoes_a_freeze(t: Training, marks: list[Filtered]) -> Match | None:
     thaw = next((each for each in marks if each.value and each.selection.is_all), None)
     if not thaw or not all(each.selection.is_all for each in marks if each.site is thaw.site and each.value):
         return None
     roster = thaw.selection.roster
-    freezes = (each for each in t.on(Trainable, roster.module) if each.value is False and each.whole)
+    freezes = _whole_freezes(t, roster.module)
     if any(each.time < thaw.time for each in freezes) or any(each.value is False for each in marks):
         return next((each for each in thaw.selection.matches if each.passing == roster.everything), None)
     return None

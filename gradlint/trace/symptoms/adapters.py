@@ -33,12 +33,6 @@ class AdapterWatcher(Watcher):
                 if (entry := self.ledger.entry(weight)).frozen and entry.frozen.by_adapters:
                     self._read_at.setdefault(entry, call.at)
 
-    def conclude(self) -> None:
-        self._read_and_never_called()
-        if self.run.flagged("GL707"):
-            for root in self.run.models.roots():
-                self._unmatched_names(root)
-
     def _unmatched_names(self, root: Module) -> None:
         modules = dict(tree.named_modules(root))
         configs = (
@@ -51,7 +45,7 @@ class AdapterWatcher(Watcher):
                     evidence = f"none of the model's {counted(len(modules), 'module')} is called `{name}`"
                     self.log.note("GL707", Weight.SYMPTOM, evidence, subject=f"`{name}` ")
 
-    def _read_and_never_called(self) -> None:
+    def conclude(self) -> None:
         """The same fault in the user's own module: it reads a layer's weight, and never calls the layer."""
         idle = [
             e
@@ -72,6 +66,9 @@ class AdapterWatcher(Watcher):
         if not (roots and self.run.is_deep) or done in self._examined:
             return
         self._examined.add(done)
+        if self.run.flagged("GL707"):
+            for root in self.run.models.roots(only_recent=True):
+                self._unmatched_names(root)
         has_any = any(map(self.run.models.bypassed_by, list(self.run.models.kinds)))
         models = self.run.models.roots(only_recent=True) if has_any else []
         dead: dict[str, dict[str, LeafEntry]] = {}
