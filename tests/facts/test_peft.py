@@ -330,3 +330,14 @@ def test_base_model(fact):
     for name in fact.attributes:
         assert list(map(id, getattr(wrapper, name).parameters())) == list(map(id, model.parameters()))
     assert wrapper.base_model.model is model
+
+
+def test_lora_config__raises_only_if_nothing_at_all_is_targeted(fact):
+    targets, saved, weights = (keyword(fact, role) for role in ("targets", "saved", "weights"))
+    with pytest.raises(ValueError, match="not found"):
+        peft.get_peft_model(mlp(), peft.LoraConfig(**{targets: ["absent"]}))
+    assert trainable(
+        peft.get_peft_model(mlp(), peft.LoraConfig(**{targets: ["0", "absent"], saved: ["none"]}))
+    )
+    with pytest.warns(RuntimeWarning, match="no module was matched"):
+        peft.get_peft_model(mlp(), peft.LoraConfig(**{targets: ["absent"], weights: ["0.weight"]}))

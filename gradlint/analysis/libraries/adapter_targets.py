@@ -68,6 +68,7 @@ def unmatched(m: Machine, model: Obj, config: Obj, site: tree.Node) -> Iterator[
     """The targets, and the modules to save, that the model surely does not have."""
     if any(frame.function and frame.function.node.has(EXPECTS_AN_ERROR) for frame in m.frames):
         return
+    has_other_targets = REST in config.attrs or setting(config, "weights") != NONE
     roster: Roster | None = None
     for role in ("targets", "saved"):
         given = configured.known(setting(config, role))
@@ -86,7 +87,7 @@ def unmatched(m: Machine, model: Obj, config: Obj, site: tree.Node) -> Iterator[
                 role,
                 taken=tuple(each for each in layers if each in taken),
                 others=tuple(each for each in layers if not f"{each.name}.".startswith(inside)),
-                is_fatal=role == "targets" and len(absent) == len(listed) and REST not in config.attrs,
+                is_fatal=role == "targets" and len(absent) == len(listed) and not has_other_targets,
                 is_default=roster.is_default or not given.is_sure,
             )
 
