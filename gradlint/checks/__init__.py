@@ -49,7 +49,12 @@ def review(history: History, code: Code, file: Path, script: Path) -> list[Fault
 
     One that was no more than that anyway rests on two guesses, and is dropped.
     """
-    return [each for part in history.in_parts() if len(part) for each in _review(part, code, file, script)]
+    return [
+        each
+        for part in history.in_parts()
+        if part.is_eventful()
+        for each in _review(part, code, file, script)
+    ]
 
 
 def _review(history: History, code: Code, file: Path, script: Path) -> list[Fault]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import warnings
+from bisect import bisect_left
 from typing import Any, NamedTuple
 
 LONGEST_WORD = 200
@@ -14,8 +15,10 @@ LONGEST_WORD = 200
 RETURNS_A_SUM, OVERWRITES, COLLECTS = "return a + b", "a += b", "self.a = [b]"
 RETURNS_A_CONTAINER = "return [a]"
 SUM, RESULT = "a + b", "the result"  # stand among variables, for where a value comes from and goes to
+RESULT_NAME = ast.Name(RESULT, ast.Load())
 ANY_MEMBER = "*"  # `self` is passed on
 QUOTE = "'"  # marks a string among the words, and sorts before any identifier
+AFTER_QUOTE = chr(ord(QUOTE) + 1)
 SET, SET_FALSE = " =", " = False"  # follow the name of an attribute
 DISCARDED = " ()"  # follows a name whose call is a statement of its own
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -180,10 +183,15 @@ class _Scan:
     def mentions(self, since: tuple[int, int, int] = (0, 0, 0)) -> Mentions:
         words, names, members = self.words[since[0] :], set(self.names[since[1] :]), self.members[since[2] :]
         if self.receiver is not None:
-            local = {name for name in self.bound - self.outer if name not in self.imports}
-            names = {name for name in names if name.partition(".")[0] not in local}
+            names = {
+                name
+                for name in names
+                if (head := name.partition(".")[0]) not in self.bound
+                or head in self.outer
+                or head in self.imports
+            }
         distinct = sorted(set(words))
-        texts = [word[1:] for word in distinct if word[0] == QUOTE]
+        texts = [word[1:] for word in distinct[: bisect_left(distinct, AFTER_QUOTE)]]
         return Mentions(distinct[len(texts) :], texts, sorted(names - {SUM}), sorted(set(members)))
 
     def walk(self, nodes: list[Any]) -> None:
@@ -283,7 +291,7 @@ class _Scan:
 
     def Return(self, node: ast.Return, _: object) -> bool:
         self.size += 1
-        self._note_flow(ast.Name(RESULT), node.value)
+        self._note_flow(RESULT_NAME, node.value)
         self.words += [RETURNS_A_CONTAINER] * _is_unregistered(node.value)
         self.returned.add(getattr(node.value, "id", ""))
         return True

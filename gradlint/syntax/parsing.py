@@ -19,6 +19,7 @@ cst.CSTNode.__post_init__ = DO_NOTHING  # type: ignore[method-assign]
 LAYOUT: tuple[type, ...] = (
     *(cst.SimpleWhitespace, cst.ParenthesizedWhitespace, cst.TrailingWhitespace),
     *(cst.Newline, cst.EmptyLine, cst.Dot, cst.Comma, cst.AssignEqual),
+    *(cst.Comment, cst.LeftSquareBracket, cst.RightSquareBracket),
 )
 
 

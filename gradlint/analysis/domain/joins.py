@@ -121,6 +121,8 @@ JOINERS: dict[type, Callable[[Any, Any], Value]] = {
 
 
 def _either(a: Value, b: Value) -> Value:
+    if not (isinstance(a, (Either, Tensor)) or isinstance(b, (Either, Tensor))):
+        return a if a == b else Either((a, b))
     merged = list(dict.fromkeys(options(a) + options(b)))
     if len(tensors := [value for value in merged if isinstance(value, Tensor)]) > 1:
         merged = [join_all(tensors), *(value for value in merged if not isinstance(value, Tensor))]

@@ -41,6 +41,8 @@ class State:
                 yield key
 
     def undo(self, to: Checkpoint) -> None:
+        if len(self._journal) == to.position:
+            return
         for cells, key, old in reversed(self._journal[to.position :]):
             if old is None:
                 cells.pop(key, None)

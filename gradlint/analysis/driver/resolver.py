@@ -33,7 +33,8 @@ class Resolver:
     def members(self, cls: Definition, names: Iterable[str]) -> Iterator[Definition]:
         """The methods and attributes with these names, in the class and in its ancestors."""
         for source, owner in self.lineage(cls):
-            for name in (f"{owner}.{member}" for member in names):
+            for member in names:
+                name = f"{owner}.{member}"
                 if name in source.functions:
                     yield source, name
                 if name in source.attributes:

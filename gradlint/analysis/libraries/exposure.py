@@ -13,6 +13,8 @@ from gradlint.analysis.libraries import kinds
 from gradlint.analysis.python.machine import Machine
 from gradlint.syntax import tree
 
+MAY_CHANGE = ~(ON_TENSORS | Does.LAYERS | Does.EQUIP | Does.GRAD_MODE | Does.GENERATE)  # what it is given
+
 
 def expose(m: Machine, values: Iterable[Value], site: tree.Node) -> bool:
     """Note that unknown code got these values, and say whether it got a model, parameters or an optimizer."""
@@ -20,7 +22,7 @@ def expose(m: Machine, values: Iterable[Value], site: tree.Node) -> bool:
 
 
 def hand_over(m: Machine, values: Iterable[Value], site: tree.Node, does: Does) -> None:
-    if does & ~(ON_TENSORS | Does.LAYERS | Does.EQUIP | Does.GRAD_MODE | Does.GENERATE):
+    if does & MAY_CHANGE:
         _note(m, values, partial(HandedOver, site, m.path, does))
 
 

@@ -100,7 +100,7 @@ def _of_text(text: str) -> Does:
 
 
 def union(summaries: Iterable[Does]) -> Does:
-    return with_bits(reduce(int.__or__, summaries, 0))
+    return with_bits(reduce(int.__or__, set(summaries), 0))
 
 
 @facts.cached

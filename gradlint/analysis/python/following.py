@@ -31,6 +31,7 @@ DEEPEST = 30
 MOST_PASSES = 120  # in one history; more would tell nothing new
 SHORT = 6  # statements
 HELPER_STEPS, MODEL_STEPS = 60, 1_000
+ON_MODELS, CUTS_OR_REDUCES = ~(ON_TENSORS | Does.UNKNOWN), Does.CUT | Does.REDUCE
 RESERVE = 400  # statements for a call that trains, when its caller has none left
 
 
@@ -99,11 +100,7 @@ def _budget(does: Does) -> float:
 
 def _bears_on_gradients(m: Machine, function: Func, args: Arguments) -> bool:
     does, receiver = _concerns(m, function), function.receiver
-    if (
-        does & ~(ON_TENSORS | Does.UNKNOWN)
-        or (m.is_training and function.node.name == "__init__")
-        or function.node.is_generator
-    ):
+    if does & ON_MODELS or (m.is_training and function.node.name == "__init__") or function.node.is_generator:
         return True
     if isinstance(receiver, Obj) and receiver.cls and receiver.cls is not function.owner:
         overrides = (
@@ -124,7 +121,7 @@ def _bears_on_gradients(m: Machine, function: Func, args: Arguments) -> bool:
 
 def _matters(m: Machine, value: Value, does: Does) -> bool:
     """Whether code that works only on what it is given may do something with this value."""
-    works_on_tensors = bool(does & (Does.CUT | Does.REDUCE))
+    works_on_tensors = bool(does & CUTS_OR_REDUCES)
     match value:
         case Func():
             return not value.node.later or bool(_concerns(m, value))
@@ -134,7 +131,7 @@ def _matters(m: Machine, value: Value, does: Does) -> bool:
             return m.is_training or bool(does & ON_TENSORS) or bool(getattr(value, "cuts", ()))
         case Obj(cls=Class() as cls) | (Class() as cls) if m.is_training:
             return (
-                bool(m.code.summary(cls.file, cls.node.name) & ~(ON_TENSORS | Does.UNKNOWN))
+                bool(m.code.summary(cls.file, cls.node.name) & ON_MODELS)
                 or works_on_tensors
                 or _holds_state(value)
             )

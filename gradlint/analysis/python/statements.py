@@ -71,7 +71,7 @@ def _if(m: Machine, node: tree.If) -> bool:
         return True
 
     def arm(assumptions: paths.Path, block: tree.Block, other: tree.Block) -> bool:
-        m.path |= assumptions | m.libraries.assumed_in(m, block, other)
+        m.path = m.path.union(assumptions, m.libraries.assumed_in(m, block, other))
         return run(m, block)
 
     return m.state.fork(
