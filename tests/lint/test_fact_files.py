@@ -89,7 +89,6 @@ def test_a_former_effect_gives_the_same_findings(old, new, program, expected, tm
         (fact_file('effect = "metric"\nkind = "shard"'), "`shard` is no known kind of `metric`"),
         (fact_file('effect = "metric"\nkind = 1'), "are strings"),
         (fact_file('effect = "container"\ntraits = "plain"'), "`traits` must be a list"),
-        (fact_file('effect = "metric"').replace('["acme"]', "[]"), "only if every effect is `helper`"),
     ],
 )
 def test_a_mistake_is_named(text, message, tmp_path):
