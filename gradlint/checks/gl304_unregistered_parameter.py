@@ -17,7 +17,7 @@ from gradlint.analysis.domain.marks import (
     Trainable,
 )
 from gradlint.analysis.domain.summary import ANYTHING, Does
-from gradlint.analysis.domain.values import Func, Obj, Seq, Source, Tensor, Value, options
+from gradlint.analysis.domain.values import Obj, Seq, Source, Tensor, Value, options
 from gradlint.analysis.libraries import signs
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import bare_tensors, readers
@@ -64,8 +64,7 @@ def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
     shown = t.on(HandedOver if _is_a_given_layer(stored, module) else t.exposure, module)
     if not layers or any(getattr(each, "may_do", ANYTHING) & TAKES_CARE for each in shown):
         return False
-    classes = (holder.cls, *holder.cls.ancestors) if holder.cls else ()
-    methods = [f.node for each in classes for f in each.cells.values() if isinstance(f, Func)]
+    methods = structure.methods(holder)
     using = [each for each in methods if stored.name in each.words and each.name != "__init__"]
     if any(each.name == "__setattr__" for each in methods) or any(
         _hands_out(each, stored.name) for each in using

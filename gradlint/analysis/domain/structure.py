@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from gradlint.analysis.domain.values import Either, Graph, Map, Obj, Param, Seq, Tensor, Value, options
+from gradlint.analysis.domain.values import Either, Func, Graph, Map, Obj, Param, Seq, Tensor, Value, options
 from gradlint.core.events import CutKind
+from gradlint.syntax import tree
 
 PARAMETER = "torch.nn.Parameter"  # the type of the module that stands for a lone parameter
 
@@ -70,6 +71,12 @@ def above(module: Obj) -> list[Obj]:
     for current in found:
         found += [each for each in (current.parent, *current.owners) if each and each not in found]
     return found
+
+
+def methods(holder: Obj) -> list[tree.FunctionDef]:
+    """Those that the source gives to its class and to that class's ancestors."""
+    classes = (holder.cls, *holder.cls.ancestors) if holder.cls else ()
+    return [f.node for each in classes for f in each.cells.values() if isinstance(f, Func)]
 
 
 def lineage(module: Obj) -> list[Obj]:

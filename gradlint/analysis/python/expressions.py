@@ -301,8 +301,7 @@ def _note_variable(m: Machine, target: tree.Node, value: Value) -> None:
             _note_variable(m, *pair)
     elif isinstance(target, (tree.Name, tree.Attribute)) and type(value) not in (Tensor, Const):
         variable = len(m.frames), target.id if isinstance(target, tree.Name) else target.name
-        is_a_layers_weight = isinstance(value, Param) and value.name and not value.owner.variable
-        owners = [value.owner] if isinstance(value, Param) and is_a_layers_weight else []
+        owners = [value.owner] if isinstance(value, Param) and value.name and not value.owner.variable else []
         for module in owners or structure.modules_in(value, depth=0):
             if not module.variable or variable[0] < module.variable[0]:
                 module.variable = variable

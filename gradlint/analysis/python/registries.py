@@ -17,8 +17,10 @@ def empty_dict(m: Machine) -> Map:
 
 def look_up(m: Machine, registry: Map, key: Value) -> Value | None:
     """What a decorator has put under the key, which may be the default of a setting."""
-    match registry.sought is not None and configured.known(key):
-        case Const(str() as name), _ if registry.sought is not None:
+    if registry.sought is None:
+        return None
+    match configured.known(key):
+        case Const(str() as name), _:
             if name not in registry.cells and name not in registry.sought:
                 registry.sought.add(name)
                 _register(m, name)

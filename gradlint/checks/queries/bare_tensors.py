@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import Constructed, Stored
-from gradlint.analysis.domain.values import Func, Obj, Tensor
+from gradlint.analysis.domain.values import Obj, Tensor
 from gradlint.analysis.libraries import tensors
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import readers
@@ -31,8 +32,7 @@ def unregistered(t: Training) -> Iterator[Fault]:
 
 def _is_only_computed_with(holder: Obj, stored: Stored) -> bool:
     """State is set again, a checkpoint's dummy is passed on, and so is what has an optimizer of its own."""
-    classes = (holder.cls, *holder.cls.ancestors) if holder.cls else ()
-    methods = [f.node for each in classes for f in each.cells.values() if isinstance(f, Func)]
+    methods = structure.methods(holder)
     is_used = False
     for method in (each for each in methods if stored.name in each.words):
         nodes = list(tree.descend(method.body))

@@ -22,7 +22,7 @@ from gradlint.analysis.domain.marks import (
     Written,
 )
 from gradlint.analysis.domain.summary import Does
-from gradlint.analysis.domain.values import Func, Mark, Node, Obj, Source
+from gradlint.analysis.domain.values import Mark, Node, Obj, Source
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.moments import must
@@ -167,17 +167,13 @@ class Forward:
     def _calls(self) -> list[Node]:
         return [each.node for each in self.t.history.between(Called, self.mark.began, self.mark.time)]
 
-    def _methods(self) -> Iterator[tree.FunctionDef]:
-        classes = (self.module.cls, *self.module.cls.ancestors) if self.module.cls else ()
-        return (f.node for each in classes for f in each.cells.values() if isinstance(f, Func))
-
     def _may_train(self, name: str, part: Obj) -> bool:
         """Whether it is given data with gradients on, here or in a method that has not run."""
         t = self.t
         calls = [each.node for each in t.near(Called, part) if each.node.source]
         if any(not c.cut and c.inputs and c.source and part in t.above(c.source) for c in calls):
             return True
-        others = (each for each in self._methods() if each.name not in ("__init__", "forward"))
+        others = (each for each in structure.methods(self.module) if each.name not in ("__init__", "forward"))
         return any(_may_call(each, name) for each in others if each not in t.history.visits)
 
     def _thaw(self, part: Obj, call: Node) -> Trainable | None:
@@ -210,7 +206,9 @@ class Forward:
             any(self._is_pretrained(each, part) for each in feeders)
             and any(not each.cut and must(self.mark, each) for each in self._calls)
             and not any(_may_fill(mark, target is self.module) for mark, target in self._exposures(layer))
-            and not any({"parameters", "data"} <= {*each.words} for each in self._methods())  # an average
+            and not any(
+                {"parameters", "data"} <= {*each.words} for each in structure.methods(self.module)
+            )  # an average
             and not self._has_a_twin(part)
         )
 
