@@ -4,7 +4,7 @@ export PATH := $(BIN):$(PATH)
 # Compiling all that pip installs takes minutes, so only what is imported is compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-linter test-adapters lint models picture
+.PHONY: demo test test-gpu test-linter test-adapters lint models picture
 
 # Both commands find a fault, so each must exit with status 1.
 demo: .venv/ready
@@ -13,6 +13,13 @@ demo: .venv/ready
 
 test: .venv/ready
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+# All that needs a CUDA device. The first line fails without one, where the tests would only be skipped.
+test-gpu: .venv/ready
+	$(BIN)/python -c "import torch; print(torch.cuda.get_device_name())"
+	$(BIN)/python -m pytest -n 8 --dist loadgroup -m cuda tests/trace tests/jupyter
+	$(BIN)/python -m pytest -n 7 tests/jupyter/test_notebooks.py
+	$(BIN)/python benchmarks/overhead.py 7
 
 # The quick lane. It leaves out the tests that generate programs by the thousand.
 test-linter: .venv-linter/ready

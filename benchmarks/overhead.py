@@ -6,6 +6,7 @@ A round runs each variant once, in an order that rotates. A figure is the median
 clock and by CPU time. The floors are those of a function mode that does nothing.
 """
 
+import gc
 import os
 import resource
 import statistics
@@ -23,7 +24,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 import gradlint
 
@@ -33,13 +34,25 @@ MEMORY_STEPS = 12  # past its first return
 
 
 class Library(nn.Module):
-    def __init__(self, with_lora=False, **sizes):
+    def __init__(self, model):
         super().__init__()
-        model = GPT2LMHeadModel(GPT2Config(n_layer=6, bos_token_id=0, eos_token_id=0, **sizes))
-        self.model = get_peft_model(model, LoraConfig(fan_in_fan_out=True)) if with_lora else model
+        self.model = model
 
     def forward(self, ids):
         return self.model(ids, labels=ids).loss
+
+
+def gpt2(**sizes):
+    config = GPT2Config(n_layer=6, bos_token_id=0, eos_token_id=0, **sizes)
+    return Library(AutoModelForCausalLM.from_config(config))
+
+
+def llama_with_lora():
+    """TinyLlama's sizes: 1.1 billion parameters, in bfloat16."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
+    config = LlamaConfig(**sizes, num_key_value_heads=4, use_cache=False)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return Library(get_peft_model(model, LoraConfig(r=16, target_modules="all-linear")))
 
 
 class Block(nn.Module):
@@ -74,12 +87,12 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "launch-bound": Workload(lambda: Library(n_embd=12, n_head=2, vocab_size=100), (2, 16), range(12, 28)),
+    "launch-bound": Workload(lambda: gpt2(n_embd=12, n_head=2, vocab_size=100), (2, 16), range(12, 28)),
     "the same in the user's own code": Workload(lambda: Own(12), (2, 16), range(12, 28)),
-    "distilgpt2's size": Workload(Library, (2, 64), range(4, 8)),
+    "distilgpt2's size": Workload(gpt2, (2, 64), range(12, 28) if DEVICE == "cuda" else range(4, 8)),
 }
 if DEVICE == "cuda":
-    WORKLOADS["distilgpt2's size with LoRA"] = Workload(lambda: Library(True), (32, 512), range(12, 28))
+    WORKLOADS["1.1 billion parameters with LoRA"] = Workload(llama_with_lora, (8, 512), range(12, 28))
 
 
 class Empty(TorchFunctionMode):
@@ -89,8 +102,9 @@ class Empty(TorchFunctionMode):
 
 def make_step(workload):
     torch.manual_seed(0)
-    model = workload.make().to(DEVICE)
-    optimizer = torch.optim.AdamW(model.parameters())
+    with torch.device(DEVICE):
+        model = workload.make()
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-4)
     ids = torch.randint(0, 100, workload.batch, device=DEVICE)
 
     def step(around_forward=nullcontext):
@@ -156,28 +170,37 @@ def print_times(workload, rounds):
         print(f"  {name:28}{clock:9.3f} by the clock{cpu:9.3f} by CPU time")
 
 
-def peak_bytes(name, is_traced):
-    """Of the device's tensors under CUDA, and otherwise of this whole process."""
+def train_briefly(name, is_traced):
     with gradlint.watch() if is_traced else nullcontext():
         step = make_step(WORKLOADS[name])
         for _ in range(MEMORY_STEPS):
             step()
-    if DEVICE == "cuda":
-        return torch.cuda.max_memory_allocated()
+
+
+def peak_of_the_device(name, is_traced):
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    train_briefly(name, is_traced)
+    return torch.cuda.max_memory_allocated()
+
+
+def peak_of_this_process(name, is_traced):
+    train_briefly(name, is_traced)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def in_a_new_process(function, *args):
+def peak_of_a_new_process(name, is_traced):
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that glibc keeps no freed tensor
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
+        return pool.submit(peak_of_this_process, name, is_traced).result()
 
 
 def main(rounds="15", part=""):
     print(torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU", "with torch", torch.__version__)
     names = [name for name in WORKLOADS if part in name]
+    peak = peak_of_the_device if DEVICE == "cuda" else peak_of_a_new_process
     for name in names:  # first, since a child starts from its parent's peak
-        plain, watched = (in_a_new_process(peak_bytes, name, is_traced) for is_traced in (False, True))
+        plain, watched = peak(name, is_traced=False), peak(name, is_traced=True)
         print(f"{name}: peak memory {plain / 1e6:.0f} MB, and {watched / plain:.3f} of that when traced")
     for name in names:
         print(name)

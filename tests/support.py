@@ -16,20 +16,14 @@ TORCHRUN = [
     *(sys.executable, "-m", "torch.distributed.run", "--nnodes=1", "--rdzv-backend=c10d"),
     *("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
 ]
-ON_CPU_RANKS = {
+ON_RANKS = {
     "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
-    "CUDA_VISIBLE_DEVICES": "",
-    "DS_ACCELERATOR": "cpu",
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "MASTER_ADDR": "127.0.0.1",
 }
-
-
-def devices():
-    import torch
-
-    no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-    return ["cpu", pytest.param("cuda", marks=no_gpu)]
+ON_CPU_RANKS = {**ON_RANKS, "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def needs_fsdp2():

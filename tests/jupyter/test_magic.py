@@ -1,7 +1,7 @@
 """`%gradcheck` in a real kernel."""
 
 import pytest
-from support import devices, write
+from support import DEVICES, write
 
 SETUP = """%load_ext gradlint
 import torch
@@ -19,7 +19,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("device", devices())
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("model", MODELS)
 def test_a_replay_confirms_a_dead_term_and_changes_no_bit(model, device, kernel):
     *_, answer, after = kernel(

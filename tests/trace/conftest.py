@@ -1,10 +1,10 @@
 import pytest
 import torch
-from support import devices
+from support import DEVICES
 from transformers import GPT2Config, GPT2LMHeadModel
 
 
-@pytest.fixture(params=devices())
+@pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
 

@@ -1,4 +1,4 @@
-"""Correct training programs for two CPU ranks. Under torchrun, it runs them all and pickles the outcomes."""
+"""Correct training programs for several ranks. Under torchrun, it runs them all and pickles the outcomes."""
 
 import os
 import pickle
@@ -37,7 +37,7 @@ def save_on_the_first_rank(run, *states):
 
 
 def ddp(run):
-    model = DistributedDataParallel(mlp())
+    model = DistributedDataParallel(mlp().to(run.device))
     optimizer = train(run, model)
     save_on_the_first_rank(run, model.state_dict(), optimizer.state_dict())
     return optimizer
@@ -45,14 +45,14 @@ def ddp(run):
 
 def fsdp1(run):
     policy = ModuleWrapPolicy([torch.nn.Linear])
-    model = FullyShardedDataParallel(mlp(), auto_wrap_policy=policy, device_id=torch.device("cpu"))
+    model = FullyShardedDataParallel(mlp(), auto_wrap_policy=policy, device_id=torch.device(run.device))
     optimizer = train(run, model)
     save_on_the_first_rank(run, model.state_dict(), model.optim_state_dict(model, optimizer))
     return optimizer
 
 
 def fsdp2(run):
-    model, mesh = mlp(), dist.init_device_mesh("cpu", (2,))
+    model, mesh = mlp(), dist.init_device_mesh(run.device, (dist.get_world_size(),))
     for module in (model[0], model):
         fully_shard(module, mesh=mesh)
     optimizer = train(run, model)
@@ -82,13 +82,15 @@ RECIPES = {"ddp": ddp, "fsdp1": fsdp1, "fsdp2": fsdp2} | {
 }
 
 
-def main(folder):
+def main(folder, device):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute of compiling, for speed only
-    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group({"cpu": "gloo", "cuda": "nccl"}[device], timeout=timedelta(seconds=120))
     for kind in ("untraced", "traced", "planted"):
         for name, recipe in RECIPES.items():
             try:
-                result = outcome(recipe, "cpu", folder / name / kind, kind)
+                result = outcome(recipe, device, folder / name / kind, kind)
             except Exception:  # the other recipes still get their turn
                 result = traceback.format_exc()
             (folder / f"{name}-{kind}-{os.environ['RANK']}").write_bytes(pickle.dumps(result))
@@ -97,4 +99,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])

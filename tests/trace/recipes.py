@@ -43,6 +43,18 @@ def amp(run):
     return save(run, model, optimizer)
 
 
+def fused_bfloat16(run):
+    model = run.start(mlp().to(run.device))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0, fused=True)
+    for _ in range(STEPS):
+        with torch.autocast(run.device, torch.bfloat16):
+            loss = batch_loss(run, model)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return save(run, model, optimizer)
+
+
 class Checkpointed(nn.Module):
     def __init__(self, reentrant):
         super().__init__()
@@ -59,12 +71,11 @@ def checkpointing(run, reentrant):
     return save(run, model, optimizer)
 
 
-def compiled(run):
-    """With inductor, a cold cache would cost half a minute."""
+def compiled(run, **options):
     torch.compiler.reset()
     model = run.start(mlp().to(run.device))
     optimizer = adam(model)
-    loop(run, torch.compile(model, backend="aot_eager", fullgraph=True), optimizer)
+    loop(run, torch.compile(model, fullgraph=True, **options), optimizer)
     return save(run, model, optimizer)
 
 
@@ -250,6 +261,7 @@ def sentences(run):
 
 RECIPES = {
     "amp": amp,
+    "fused-bfloat16": fused_bfloat16,
     "reentrant-checkpoint": partial(checkpointing, reentrant=True),
     "checkpoint": partial(checkpointing, reentrant=False),
     "workers": workers,

@@ -4,17 +4,30 @@ import math
 import os
 import pickle
 import subprocess
+from functools import partial
 from unittest.mock import patch
 
 import pytest
+import torch
 from accelerate.state import AcceleratorState, GradientState
-from support import ON_CPU_RANKS, ROOT, TORCHRUN, needs_fsdp2
+from support import DEVICES, ON_CPU_RANKS, ON_RANKS, ROOT, TORCHRUN, needs_fsdp2
 
+from . import recipes_for_cuda
 from .recipes import RECIPES, compiled
 from .runs import PLANTED_LINE, STEPS, one_thread, outcome
 
-in_one_process = pytest.mark.parametrize("name", RECIPES)
-on_two_ranks = pytest.mark.parametrize(
+
+def rows(anywhere, only_for_cuda):
+    on_cpu = [pytest.param(recipe, "cpu", id=f"{name}-cpu") for name, recipe in anywhere.items()]
+    on_gpu = [
+        pytest.param(recipe, "cuda", id=f"{name}-cuda", marks=pytest.mark.cuda)
+        for name, recipe in (anywhere | only_for_cuda).items()
+    ]
+    return pytest.mark.parametrize(("recipe", "device"), on_cpu + on_gpu)
+
+
+in_one_process = rows(RECIPES, recipes_for_cuda.EAGER)
+on_ranks = pytest.mark.parametrize(
     "name", ["ddp", "fsdp1", pytest.param("fsdp2", marks=needs_fsdp2()), "zero1", "zero2", "zero3"]
 )
 in_the_launch = pytest.mark.xdist_group("traced-ranks")
@@ -35,21 +48,22 @@ def run(device, tmp_path):
     return run
 
 
-@pytest.fixture(scope="module")
-def launched(tmp_path_factory):
-    """The outcomes of a recipe of ranks.py, one for each rank."""
-    folder = tmp_path_factory.mktemp("ranks")
+@pytest.fixture(scope="module", params=DEVICES)
+def launched(request, tmp_path_factory):
+    """The outcomes of a recipe of ranks.py, one for each rank. NCCL allows one rank on each GPU."""
+    folder, device = tmp_path_factory.mktemp("ranks"), request.param
+    ranks = 2 if device == "cpu" else min(2, torch.cuda.device_count())
     done = subprocess.run(
-        [*TORCHRUN, "--nproc-per-node=2", "-m", "tests.trace.ranks", folder],
+        [*TORCHRUN, f"--nproc-per-node={ranks}", "-m", "tests.trace.ranks", folder, device],
         cwd=ROOT,
-        env={**os.environ, **ON_CPU_RANKS, "OMP_NUM_THREADS": "1"},
+        env={**os.environ, **(ON_CPU_RANKS if device == "cpu" else ON_RANKS), "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
         timeout=600,
     )
 
     def outcomes(name, kind):
-        for rank in range(2):
+        for rank in range(ranks):
             file = folder / f"{name}-{kind}-{rank}"
             result = pickle.loads(file.read_bytes()) if file.exists() else done.stderr
             if isinstance(result, str):
@@ -81,26 +95,27 @@ def check_found(planted):
 
 
 @in_one_process
-def test_a_correct_run_is_unchanged_and_healthy(name, run):
-    untraced, traced = run(RECIPES[name], "untraced"), run(RECIPES[name], "traced")
+def test_a_correct_run_is_unchanged_and_healthy(recipe, run):
+    untraced, traced = run(recipe, "untraced"), run(recipe, "traced")
     check_unchanged(untraced, traced)
     check_healthy(traced)
 
 
 @in_one_process
-def test_a_detached_penalty_is_found(name, run):
-    check_found(run(RECIPES[name], "planted"))
+def test_a_detached_penalty_is_found(recipe, run):
+    check_found(run(recipe, "planted"))
 
 
-def test_a_compiled_run_is_unchanged_and_not_called_healthy(run):
-    untraced, traced = run(compiled, "untraced"), run(compiled, "traced")
+@rows({"aot_eager": partial(compiled, backend="aot_eager")}, recipes_for_cuda.COMPILED)
+def test_a_compiled_run_is_unchanged_and_not_called_healthy(recipe, run):
+    untraced, traced = run(recipe, "untraced"), run(recipe, "traced")
     check_unchanged(untraced, traced)
     assert [each.code for each in traced.findings if each.fails or each.code == "GL005"] == ["GL005"]
     assert not traced.is_healthy
 
 
 @in_the_launch
-@on_two_ranks
+@on_ranks
 def test_a_correct_run_is_unchanged_and_healthy_on_each_rank(name, launched):
     for untraced, traced in zip(launched(name, "untraced"), launched(name, "traced"), strict=True):
         check_unchanged(untraced, traced)
@@ -108,7 +123,7 @@ def test_a_correct_run_is_unchanged_and_healthy_on_each_rank(name, launched):
 
 
 @in_the_launch
-@on_two_ranks
+@on_ranks
 def test_a_detached_penalty_is_found_on_each_rank(name, launched):
     for planted in launched(name, "planted"):
         check_found(planted)

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import tracemalloc
-import warnings
 import weakref
 from contextlib import nullcontext
 
@@ -227,25 +226,6 @@ def test_the_tracer_fetches_values_at_most_once_a_step(device):
     assert max(waits) == 1
     assert sum(waits) < 20
     assert "aten::_local_scalar_dense" not in {event.name for event in profile.events()}  # `float(tensor)`
-    report.assert_healthy()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_reports_at_most_one_wait_a_step():
-    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1)).cuda(), torch.randn(4, 8, device="cuda")
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with gradlint.watch() as report:
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            for _ in range(20):
-                with warnings.catch_warnings(record=True) as waits:
-                    warnings.simplefilter("always")
-                    optimizer.zero_grad()
-                    (model(x) - 1).square().mean().backward()
-                    optimizer.step()
-                assert sum("synchronizing" in str(each.message) for each in waits) <= 1
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
     report.assert_healthy()
 
 

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Was asked to gather", "ignore:No
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=two_gpus)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, two_gpus])])
 def place(request):
     """A device, and what wraps a model for two of its kind."""
     if request.param == "cuda":

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import devices
+from support import DEVICES
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
@@ -15,7 +15,7 @@ def statuses(model):
     return {each.name: each.status.value for each in states(model)}
 
 
-@pytest.mark.parametrize("device", devices())
+@pytest.mark.parametrize("device", DEVICES)
 def test_each_status_and_what_clearing_leaves_of_it(device):
     names = ("learning", "frozen", "unreached", "zero", "not in optimizer", "non-finite")
     model = nn.ParameterDict({name: torch.ones(2, device=device) for name in names})
