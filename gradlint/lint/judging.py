@@ -43,7 +43,9 @@ class Judging:
         notes = (*self._reader.problems.get(task.file, ()), *self._setting.launches.notes.values())
         outcome.claims += map(Claim, notes)
         disk = self._project.disk
-        outcome.disk_answers = dict(islice(disk.answers.items(), self._reported, None))
+        outcome.disk_answers = dict(
+            islice(reversed(disk.answers.items()), len(disk.answers) - self._reported)
+        )
         self._reported = len(disk.answers)
         outcome.has_failed |= disk.has_changed
         return outcome

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from gradlint.analysis.driver.source import SourceFile
@@ -16,6 +17,8 @@ from gradlint.sources.project import Project
 from gradlint.sources.reading import Unreadable, refusal
 from gradlint.syntax import nesting, outline, pieces
 from gradlint.syntax.outline import Outline, Refusal
+
+ENCODE = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Reader:
@@ -62,12 +65,18 @@ class Reader:
                 (first, last) if isinstance(first, int) else outline.restored(first, last)
                 for first, last in stored
             ]
-        self._announce(path)
-        found = list(map(_outline, chunks))
-        self._announce(None)
+        with nullcontext() if path in self.given else self._announcing(path):
+            found = list(map(_outline, chunks))
         if texts and self._cache.is_on:
-            self._cache.put(slot, [json.dumps(each, separators=(",", ":")) for each in found], *texts)
+            self._cache.put(slot, [ENCODE(each) for each in found], *texts)
         return found
+
+    @contextmanager
+    def _announcing(self, path: Path) -> Iterator[None]:
+        """If the process dies on any other than the task's own file, that one is to blame."""
+        self._announce(path)
+        yield
+        self._announce(None)
 
 
 def _outline(chunk: Chunk) -> Outline | tuple[int, str]:

@@ -24,8 +24,10 @@ def too_deep_at(text: str) -> int | None:
     """The row at which the limit is passed. Most files have no stretch that is long enough to look into."""
     found = _long_elif_chain(text) if text.count("elif") > DEEPEST else None
     start = 0
-    for end in (*(each.start() for each in STATEMENT.finditer(text)), len(text)):
-        if found is None and end - start > DEEPEST and _may_nest(text[start:end]):
+    while found is None and len(text) - start > DEEPEST:
+        statement = STATEMENT.search(text, start + DEEPEST * 4 // 5)
+        end = statement.start() if statement else len(text)
+        if end - start > DEEPEST and _may_nest(text[start:end]):
             found = _deep_expression(text, start, end)
         start = end
     return None if found is None else text.count("\n", 0, found) + 1

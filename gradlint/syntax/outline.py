@@ -137,15 +137,17 @@ def _is_text(nodes: list[ast.stmt]) -> bool:
 
 
 def _first_row(node: ast.stmt) -> int:
-    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+    return (getattr(node, "decorator_list", None) or [node])[0].lineno
 
 
 def _is_unregistered(value: ast.expr | None) -> bool:
     """Whether it may be a plain container, or something that is made and then converted."""
+    if type(value) is ast.Call:  # the commonest, and `match` is slow
+        called: Any = value.func
+        is_container = getattr(called, "id", "") in ("list", "tuple", "dict", "OrderedDict")
+        return is_container or (type(called) is ast.Attribute and type(called.value) is ast.Call)
     match value:
-        case ast.Call(ast.Name("list" | "tuple" | "dict" | "OrderedDict") | ast.Attribute(ast.Call())):
-            return True
-        case ast.Call() | ast.Name() | ast.Attribute() | ast.Constant():
+        case ast.Name() | ast.Attribute() | ast.Constant():
             return False
         case ast.IfExp(body=then, orelse=otherwise) | ast.BinOp(left=then, right=otherwise):
             return _is_unregistered(then) or _is_unregistered(otherwise)
