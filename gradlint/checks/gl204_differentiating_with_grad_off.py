@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gradlint.analysis.domain.marks import Altered, GradCall
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.python import conditions
-from gradlint.checks.faults import Fault, fault
+from gradlint.checks.faults import UNSETTLED, Fault, fault
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
 from gradlint.core.events import CutKind
@@ -21,4 +21,7 @@ def differentiating_with_grad_off(t: Training) -> Iterator[Fault]:
         is_guarded = any(truth and conditions.asks_for_a_graph(claim) for claim, truth in mark.path)
         if node.cut and node.cut.kind is CutKind.NO_GRAD and not is_guarded:
             way = (node.cut.site, node.cut.says), (node.site, "so this records no graph")
-            yield fault(message, mark.site, node.cut.certainty, *way)
+            # Code that also evaluates skips its backward pass then, and may skip this with it.
+            backward = t.next_backward(mark) if message == "retain" else None
+            is_shared = backward and backward.off is node.cut
+            yield fault(message, mark.site, UNSETTLED if is_shared else node.cut.certainty, *way)

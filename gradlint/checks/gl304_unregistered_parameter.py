@@ -18,11 +18,12 @@ from gradlint.analysis.domain.marks import (
 )
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj, Seq, Source, Tensor, Value, options
-from gradlint.analysis.libraries import signs
+from gradlint.analysis.libraries import building, signs
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import bare_tensors, readers
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import Need, check
+from gradlint.core import facts
 from gradlint.syntax import tree
 
 TAKES_CARE = Does.PARAMETERS | Does.FREEZE | Does.OPTIMIZE
@@ -104,6 +105,8 @@ def _is_meant_to_train(t: Training, stored: Stored, layer: Obj) -> bool:
     """A single copy is often a teacher or an average, but many are the layers of a stack."""
     if isinstance(stored.value, Tensor) or t.is_fresh(layer) or _is_a_given_layer(stored, layer):
         return True
+    if facts.has_trait(layer.type, "normalizes") and building.WEIGHTLESS not in layer.attrs:
+        return layer.source is Source.BUILT and not t.near(Loaded, layer)
     originals = (mark.original for mark, copy in t.history.targets(Copied) if copy is layer)
     is_one_of_many = isinstance(stored.value, Seq) and not stored.value.items.exact
     return is_one_of_many and not t.near(Loaded, layer) and any(map(t.is_fresh, originals))

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradlint.analysis.domain.marks import Futile, Trainable
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.marks import Futile, Mode, Trainable
 from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.values import Obj, Source, options
 from gradlint.analysis.libraries import kinds
 from gradlint.checks.faults import ALWAYS, SOMETIMES, Fault, fault
-from gradlint.checks.queries import name_filters, undone_freezes
+from gradlint.checks.queries import name_filters, readers, undone_freezes
+from gradlint.checks.queries.moments import may
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
+from gradlint.core import facts
+from gradlint.syntax import tree
 
 
 @check("GL307", Need(Does.FREEZE), Need(Does.OPTIMIZE), Need(Does.FREEZE | Does.PARAMETERS, Does.BUILD))
@@ -21,8 +26,57 @@ def freeze_has_no_effect(t: Training) -> Iterator[Fault]:
         if mark.how == "empty":
             yield fault("empty", mark.site, SOMETIMES, name=mark.name)
     for mark, module in t.history.targets(Futile):
-        is_frozen_anyway = any(each.value is False and each.whole for each in t.on(Trainable, module))
-        is_left_alone = bool(t.optimizers) and not t.held(module, t.optimizers)
-        if not is_frozen_anyway and (mark.how != "module" or kinds.is_known_module(module)):
-            message, certainty = ("wasted", SOMETIMES) if is_left_alone else (mark.how, ALWAYS)
-            yield fault(message, mark.site, certainty, name=mark.name)
+        if mark.how in ("misspelt", "data") or _is_taken_for_a_freeze(t, mark, module):
+            yield from _unfreeze(t, mark, module) if mark.sets else _freeze(t, mark, module)
+
+
+def _freeze(t: Training, mark: Futile, module: Obj) -> Iterator[Fault]:
+    proper = (each for each in t.on(Trainable, module) if each.whole and may(each, mark))
+    if any(each.value is False or mark.sets is None for each in proper):
+        return  # it is also done properly
+    if t.optimizers and not t.held(module, t.optimizers):
+        yield fault("wasted", mark.site, SOMETIMES)
+    else:
+        is_sure = mark.sets is False and mark.how != "own"
+        message = "module" if mark.how == "own" else mark.how
+        yield fault(message, mark.site, ALWAYS if is_sure else SOMETIMES, name=mark.name)
+
+
+def _unfreeze(t: Training, mark: Futile, module: Obj) -> Iterator[Fault]:
+    """It matters only after a freeze, and only if nothing else undoes that."""
+    settings = [each for each in t.near(Trainable, module) if may(each, mark)]
+    freezes = [each for each in t.on(Trainable, module) if each in settings and each.time < mark.time]
+    if freezes and all(each.value is False for each in settings):
+        way = freezes[-1].site, "they are frozen here"
+        yield fault("unfreeze", mark.site, SOMETIMES, way, name=mark.name or "requires_grad")
+
+
+def _is_taken_for_a_freeze(t: Training, mark: Futile, target: Obj) -> bool:
+    """Whether `requires_grad` is set on a module, and is no flag that the module keeps for itself."""
+    if mark.how != "own":
+        return (
+            kinds.is_known_module(target)
+            or any(each is target for _, each in t.history.targets(Mode))
+            or _is_called(target)
+        )
+    if mark.sets is not False or not target.is_module or t.near(Trainable, target):
+        return False
+    has_weights = any(t.is_fresh(each) or each.source is Source.LOADED for each in structure.below(target))
+    has_weights = has_weights or facts.has_trait(target.type, "has-weights")
+    return has_weights and not any(
+        readers.reads_its_own(each, "requires_grad") for each in structure.methods(target)
+    )
+
+
+def _is_called(part: Obj) -> bool:
+    """Whether a method of the module that holds it calls it, as no tensor can be."""
+    for holder in part.owners:
+        names = {name for name, value in holder.attrs.items() if part in options(value)}
+        for method in structure.methods(holder):
+            calls = tree.descend(method.body) if not names.isdisjoint(method.words) else ()
+            if any(
+                isinstance(each, tree.Call) and getattr(each.function, "name", None) in names
+                for each in calls
+            ):
+                return True
+    return False

@@ -8,11 +8,11 @@ from dataclasses import replace
 from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.marks import BackwardPass, Stepped, Zeroed
 from gradlint.analysis.domain.summary import ANYTHING, Does
-from gradlint.analysis.domain.values import Graph, Mark, Obj
+from gradlint.analysis.domain.values import Graph, Mark, Obj, Source
 from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import may, must
-from gradlint.checks.queries.training import Training
+from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import check
 
 
@@ -20,10 +20,27 @@ from gradlint.checks.registry import check
 def missing_zero_grad(t: Training) -> Iterator[Fault]:
     for backward, step in t.once(updates.by_hand):
         yield from _never_cleared(t, backward, step)
-        if not t.history.round_of(step.time) and _is_never_cleared_by_its_class(t, step.optimizer):
+        if not t.history.round_of(step.time) and (message := _left_uncleared_by_a_call(t, step)):
             yield replace(
-                fault("method", step.site, SOMETIMES, (backward.site, backward.says)), unless=ANYTHING
+                fault(message, step.site, SOMETIMES, (backward.site, backward.says)), unless=ANYTHING
             )
+
+
+def _left_uncleared_by_a_call(t: Training, step: Stepped) -> str | None:
+    """A function that makes one step is called again and again. This gives the message that applies."""
+    optimizer, zeroes, call = step.optimizer, t.history.every(Zeroed), t.history.call_of(step.time)
+    if any(_may_clear(t, each, optimizer) for each in zeroes):
+        return None
+    if updates.may_be_done_unseen(t, Does.ZERO, optimizer, 0, float("inf")):
+        return None
+    if not zeroes:
+        return "method" if updates.is_left_by_its_class(t, optimizer, Does.ZERO) else None
+    outlives_it = call and (
+        optimizer.born < call.start or optimizer.source is Source.GIVEN or optimizer.parent
+    )
+    clears_others = any(each.subject and t.steps(each.subject) for each in zeroes)
+    is_cleared_elsewhere = updates.is_done_by_its_class(t, optimizer, Does.ZERO, only_by_name=True)
+    return "one" if outlives_it and clears_others and not is_cleared_elsewhere else None
 
 
 def _never_cleared(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[Fault]:
@@ -68,23 +85,13 @@ def _may_be_the_last_round(step: Stepped, backward: BackwardPass) -> bool:
     return bool(unknowns) and all(each.graph is Graph.NONE and not each.label for each in unknowns)
 
 
-def _is_never_cleared_by_its_class(t: Training, optimizer: Obj) -> bool:
-    """A method that makes one step is called again and again."""
-    is_cleared = t.history.every(Zeroed) or updates.may_be_done_unseen(
-        t, Does.ZERO, optimizer, 0, float("inf")
-    )
-    return not is_cleared and updates.is_left_by_its_class(t, optimizer, Does.ZERO)
-
-
 def _may_clear(t: Training, zero: Zeroed, optimizer: Obj) -> bool:
-    """Two optimizers of unknown make that both step are taken to hold different weights."""
+    """Two optimizers that both step are taken to hold different weights, unless seen to share some."""
     other = zero.subject
-    if (
-        other
-        and other is not optimizer
-        and t.steps(other)
-        and not (t.settings(other) or t.settings(optimizer))
-    ):
-        is_related = other in t.above(optimizer) or optimizer in t.above(other)
-        return is_related or "[?" in other.label + optimizer.label or other.is_module
-    return t.may_clear(zero, optimizer)
+    if not other or other is optimizer or not t.steps(other):
+        return t.may_clear(zero, optimizer)
+    if other in t.above(optimizer) or optimizer in t.above(other) or other.is_module:
+        return True
+    owners = (each.owner for setting in t.settings(other) for each in setting.parameters)
+    is_any_item = "[?" in other.label + optimizer.label
+    return is_any_item or any(t.holds(optimizer, each) >= Holds.SOME for each in owners)

@@ -20,7 +20,7 @@ def accumulation_defeated(t: Training) -> Iterator[Fault]:
 
 def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[Fault]:
     history = t.history
-    this = history.round_of(backward.time)
+    this = history.round_of(backward.time) or history.call_of(backward.time)
     if not this:
         return
     if this.loop and this is not this.loop.rounds[-1]:
@@ -28,7 +28,7 @@ def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterato
     blocks = history.between(Accumulates, this.start, backward.time)
     blocks = [each for each in blocks if each.owner in (None, backward.engine)]
     reads = history.between(GradRead, this.start, this.end)
-    if any(not blocks or must(each, backward) for each in reads):
+    if any(must(each, backward) for each in reads) or (reads and t.has_doubts and not blocks):
         return  # the program may add the gradients up by hand
     models = blocks[-1].models if blocks else ()
     for zero in history.between(Zeroed, this.start, this.end):
@@ -37,7 +37,8 @@ def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterato
         is_on_a_model = zero.subject and (zero.subject.is_module or zero.subject in models)
         way = (backward.site, backward.says), (step.site, updates.STEPS)
         if step.time in this and any(updates.is_periodic(claim) for claim, _ in step.path - backward.path):
-            if all(may(each, step) for each in t.steps(step.optimizer) if each.time in this):
+            others = (each for each in t.steps(step.optimizer) if each.time in this and may(each, backward))
+            if all(may(each, step) for each in others):
                 yield fault("periodic", zero.site, SOMETIMES, *way)
         elif step.time in this and blocks and blocks[-1].time < zero.time < backward.time:
             yield fault("accelerate", zero.site, SOMETIMES, *way)

@@ -1,4 +1,4 @@
-"""GL605: losses are summed across steps with their graphs."""
+"""GL605: losses are summed or listed across steps with their graphs."""
 
 from __future__ import annotations
 
@@ -6,17 +6,47 @@ from collections.abc import Iterator
 from itertools import chain
 
 from gradlint.analysis.domain.history import Stretch
-from gradlint.analysis.domain.marks import Accumulated, BackwardPass, Differentiation, Returned
+from gradlint.analysis.domain.marks import Accumulated, Appended, BackwardPass, Differentiation, Returned
 from gradlint.analysis.domain.values import Node
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import graph
-from gradlint.checks.queries.moments import may
+from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
 
 
 @check("GL605")
 def loss_summed_with_graph(t: Training) -> Iterator[Fault]:
+    yield from _summed(t)
+    yield from _listed(t)
+
+
+def _listed(t: Training) -> Iterator[Fault]:
+    """The loss itself, or the output that holds it, goes into a list that outlives the step."""
+    for mark in t.history.every(Appended):
+        this = t.history.round_of(mark.time)
+        if not (this and this.loop and this.repeats and mark.list_born < this.loop.start):
+            continue
+        for backward in t.history.between(BackwardPass, this.start, this.end):
+            losses = [each for each in graph.summands(backward.loss) if each.is_term or each is backward.loss]
+            outputs = [
+                each.inputs[0] for each in losses if each.effect in ("loss", "convert") and _is_a_field(each)
+            ]
+            is_kept = any(not each.cut and each in (*losses, *outputs) for each in mark.nodes)
+            is_whole = backward.loss and backward.loss.time < mark.time  # so it is not made of the list
+            if is_kept and is_whole and not backward.retains and must(mark, backward):
+                yield fault("listed", mark.site, SOMETIMES, (backward.site, backward.says))
+
+
+def _is_a_field(loss: Node) -> bool:
+    return (
+        len(loss.inputs) == 1
+        and not loss.name
+        and (loss.effect == "convert" or loss.inputs[0].site is loss.site)
+    )
+
+
+def _summed(t: Training) -> Iterator[Fault]:
     for mark in t.history.every(Accumulated):
         this = _round(t, mark)
         if not this or any(
@@ -34,7 +64,7 @@ def loss_summed_with_graph(t: Training) -> Iterator[Fault]:
 
 def _is_the_loss(node: Node, backward: BackwardPass) -> bool:
     """The node of an unknown call does not tell its results apart."""
-    is_computed = node is backward.loss and node.effect in ("scale", "add", "subtract")
+    is_computed = node is backward.loss and node.effect in ("scale", "add", "subtract", "join")
     return not node.cut and (is_computed or node.site is backward.site)
 
 

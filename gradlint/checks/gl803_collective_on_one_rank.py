@@ -22,7 +22,8 @@ def collective_on_one_rank(t: Training) -> Iterator[Fault]:
     for call in calls:
         for claim, truth in call.path:
             others = (each for each in calls if each.name == call.name and (claim, not truth) in each.path)
-            if _tells_ranks_apart(claim) and not any(others):
+            have_raised = any((claim, not truth) in path for path in t.history.raises)
+            if _tells_ranks_apart(claim) and not (have_raised or any(others)):
                 yield fault("one-rank", call.site, SOMETIMES, name=call.name)
 
 

@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain.marks import (
+    BackwardPass,
     Collective,
     Engine,
     Entered,
     Exposed,
+    GradRead,
+    GradUse,
+    Stepped,
     Unwrapped,
     Wrapped,
     WrapperCalled,
+    Written,
 )
-from gradlint.analysis.domain.summary import ANYTHING
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import wrappers
@@ -24,6 +29,8 @@ from gradlint.checks.registry import check
 
 @check("GL804", unless=ANYTHING)
 def ddp_bypassed(t: Training) -> Iterator[Fault]:
+    if _may_average_by_hand(t):
+        return
     for wrap, module in wrappers.of_kind(t, "ddp"):
         yield from _bypassed(t, wrap, module)
     for wrap, module in wrappers.of_kind(t, "accelerate"):
@@ -31,15 +38,18 @@ def ddp_bypassed(t: Training) -> Iterator[Fault]:
             yield from _bypassed(t, wrap, module)
 
 
+def _may_average_by_hand(t: Training) -> bool:
+    """Most calls of `all_reduce` are for a metric."""
+    history = t.history
+    touches_weights = any(map(history.every, (GradRead, GradUse, Written))) or history.hides(Does.READ_GRAD)
+    sums = (each for each in history.every(Collective) if each.name == "all_reduce")
+    return any(touches_weights or each.is_on_weights for each in sums)
+
+
 def _bypassed(t: Training, wrap: Wrapped, module: Obj) -> Iterator[Fault]:
-    is_hidden = any(mark.time > wrap.time for mark in t.on(Exposed, module))
-    if (
-        is_hidden
-        or t.on(WrapperCalled, module)
-        or any(each.name == "all_reduce" for each in t.history.every(Collective))
-    ):
-        return
     for backward in t.passes:
+        if _may_go_through_the_wrapper(t, wrap, module, backward):
+            continue
         for node in reversed(t.attached(backward.loss)):
             is_inside = node.effect == "layer" and node.source and module in t.above(node.source)
             if (
@@ -54,3 +64,11 @@ def _bypassed(t: Training, wrap: Wrapped, module: Obj) -> Iterator[Fault]:
                 entries = [each.site for each in t.on(Entered, module) if each.time < node.time]
                 yield fault("bypassed", entries[-1] if entries else node.site, SOMETIMES, *way)
                 return
+
+
+def _may_go_through_the_wrapper(t: Training, wrap: Wrapped, module: Obj, backward: BackwardPass) -> bool:
+    """In this step. The last pass of an accumulation averages what the others have left."""
+    steps = t.history.between(Stepped, backward.time, float("inf"))
+    this = t.history.round_of(backward.time, *(each.time for each in steps[:1]))
+    start, end = (this.loop.start, this.loop.end) if this and this.loop else (wrap.time, float("inf"))
+    return any(start < each.time < end for each in (*t.on(WrapperCalled, module), *t.on(Exposed, module)))

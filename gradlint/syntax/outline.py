@@ -137,7 +137,8 @@ def _is_text(nodes: list[ast.stmt]) -> bool:
 
 
 def _first_row(node: ast.stmt) -> int:
-    return (getattr(node, "decorator_list", None) or [node])[0].lineno
+    decorators: list[ast.expr] = getattr(node, "decorator_list", [])
+    return decorators[0].lineno if decorators else node.lineno
 
 
 def _is_unregistered(value: ast.expr | None) -> bool:

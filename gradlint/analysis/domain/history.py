@@ -12,7 +12,8 @@ from operator import attrgetter
 from pathlib import Path as File
 from typing import Any, TypeVar, cast
 
-from gradlint.analysis.domain.marks import BackwardPass, Exposed, Skipped, Unresolved
+from gradlint.analysis.domain.marks import Appended, BackwardPass, Exposed, Skipped, Unresolved
+from gradlint.analysis.domain.paths import Path
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Func, Mark, Obj, RanEarly, clock
 from gradlint.core.events import Site
@@ -59,9 +60,11 @@ class History:
         self.reads: set[tuple[tree.Attribute, Obj]] = set()  # of a submodule, outside its holder's methods
         self.visits: dict[tree.FunctionDef, Visits] = {}
         self.passed_on: set[Func] = set()  # as arguments, to code that is not in the source
+        self.function: tree.FunctionDef | None = None  # which the unit is
         self.instance: Obj | None = None  # whose method the unit is
         self.passes = 0  # how many of its marks are backward passes
         self.has_left_zeros = False  # gradients were cleared, and not set to None
+        self.raises: set[Path] = set()  # the paths on which something is raised
         self.rounds: list[Stretch] = []  # inner ones first
         self.repeated_calls: list[int] = []  # when a framework, or a caller out of sight, began each
         self._marks: list[tuple[Mark, Obj | None]] = []
@@ -77,7 +80,7 @@ class History:
 
     def is_eventful(self, since: int = 0) -> bool:
         """Whether more has happened after this length than that unknown code was handed something."""
-        return not self.kinds(since) <= {Exposed, Unresolved}
+        return not self.kinds(since) <= {Appended, Exposed, Unresolved}
 
     def add(self, mark: Mark, target: Obj | None) -> None:
         self._marks.append((mark, target))
@@ -143,6 +146,11 @@ class History:
     def round_of(self, *times: int) -> Stretch | None:
         """The innermost round of a loop in which all these moments lie."""
         return next((each for each in self.rounds if all(time in each for time in times)), None)
+
+    def call_of(self, time: int) -> Stretch | None:
+        """The call of the unit's own function, as one round of a loop that is out of sight."""
+        began = [each for each in self.repeated_calls if each < time]
+        return Stretch(self.function, began[-1], repeats=True) if self.function and began else None
 
     def loop_of(self, *times: int) -> Stretch | None:
         loops = (each.loop for each in self.rounds if each.loop)

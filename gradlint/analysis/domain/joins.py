@@ -133,6 +133,7 @@ def _either(a: Value, b: Value) -> Value:
         others = [value for value in merged if not isinstance(value, Tensor)]
         merged = [*(value for value in merged if isinstance(value, Tensor)), _any_of(others)]
     if isinstance(a, Either) and tuple(merged) == a.options:
+        a.branches = ()  # there is now another way to one of its options
         return a
     return merged[0] if len(merged) == 1 else Either(tuple(merged))
 

@@ -160,6 +160,7 @@ class Futile(Mark):
 
     how: str
     name: str = ""
+    sets: bool | None = False  # what a freeze would make of `requires_grad`; None where that is not known
 
 
 @record
@@ -243,6 +244,14 @@ class Accumulated(Mark):
     """A sum is added to, as it was at the same place before."""
 
     node: Node
+
+
+@record
+class Appended(Mark):
+    """What has a graph is put in a list."""
+
+    nodes: tuple[Node, ...]
+    list_born: int
 
 
 @record
@@ -452,6 +461,7 @@ class Collective(Mark):
     """A call that every rank must make."""
 
     name: str
+    is_on_weights: bool = False  # or on their gradients
 
 
 @record

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradlint.analysis.domain.joins import join
-from gradlint.analysis.domain.values import Cells, Const, Value, clock, data
+from gradlint.analysis.domain.paths import ANYWHERE, Equals, Path
+from gradlint.analysis.domain.values import Assumed, Cells, Const, Either, Obj, Value, clock, data
 
 Changes = dict[tuple[Cells, Any], Value]
 
@@ -22,6 +23,7 @@ class Checkpoint:
 class State:
     def __init__(self) -> None:
         self._journal: list[tuple[Cells, Hashable, Value | None]] = []
+        self.world = Cells()  # those that hold the path
 
     def set(self, cells: Cells, key: Hashable, value: Value) -> None:
         self._journal.append((cells, key, cells.get(key)))
@@ -60,10 +62,18 @@ class State:
             cells, key = place
             old = cells.get(key)
             if len(outcomes) > 1:
-                value = _joined([outcome.get(place, old) for outcome in outcomes], cells.born < since.time)
+                values = [outcome.get(place, old) for outcome in outcomes]
+                value = _joined(values, cells.born < since.time)
+                if type(value) is Either and value not in values:
+                    value.branches = tuple(zip(values, map(self._path_of, outcomes), strict=True))
             if value is not old:
                 self._journal.append((cells, key, old))
                 cells[key] = value
+
+    def _path_of(self, outcome: Changes) -> Path:
+        """What it has assumed of the program's settings, which hold for a whole run."""
+        assumed = outcome.get((self.world, Assumed))
+        return frozenset(filter(_is_lasting, assumed.path)) if isinstance(assumed, Assumed) else ANYWHERE
 
     def fork(self, *arms: Callable[[], bool]) -> bool:
         """Run each arm from the present state, and merge those that say they ran to their end."""
@@ -88,6 +98,12 @@ class State:
             yield
         finally:
             self._journal = journal
+
+
+def _is_lasting(assumption: tuple[Hashable, bool]) -> bool:
+    claim = assumption[0]
+    subject = claim.subject if type(claim) is Equals else claim
+    return type(subject) is Obj and not subject.node
 
 
 def _joined(values: list[Value | None], is_old: bool) -> Value:

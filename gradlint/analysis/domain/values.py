@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path as File
 from typing import TYPE_CHECKING, TypeVar
 
-from gradlint.analysis.domain.paths import ANYWHERE, Path
+from gradlint.analysis.domain.paths import ANYWHERE, Path, contradicts
 from gradlint.analysis.domain.summary import Does
 from gradlint.core.events import Certainty, CutKind, Site, Step
 from gradlint.syntax import tree
@@ -374,6 +374,12 @@ class Marks(Value):
 @dataclass(eq=False, slots=True)
 class Either(Value):
     options: tuple[Value, ...]
+    branches: tuple[tuple[Value | None, Path], ...] = ()  # that it was joined from: each one's value and path
+
+    def may_be(self, option: Value, path: Path) -> bool:
+        """Whether a run on this path can have taken a branch that gives the option."""
+        giving = [(value, taken) for value, taken in self.branches if value and option in options(value)]
+        return not giving or any(not contradicts(taken, path) for _, taken in giving)
 
 
 NONE = Const(None)

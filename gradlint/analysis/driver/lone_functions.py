@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gradlint.analysis.domain.marks import Returned
 from gradlint.analysis.domain.structure import carried, flattened
-from gradlint.analysis.domain.values import Class, Const, Func, Obj, RanEarly, Source, Tensor, Value
+from gradlint.analysis.domain.values import NONE, Class, Const, Func, Obj, RanEarly, Source, Tensor, Value
 from gradlint.analysis.libraries import frameworks, generation, hooks, outputs, tensors
 from gradlint.analysis.python import calls, generators
 from gradlint.analysis.python.machine import Arguments, Machine
@@ -23,6 +23,9 @@ def instance(m: Machine, cls: Class, site: tree.Node) -> Obj:
     holder = calls.construct(m, cls, Arguments(site, spread=Obj()))
     if isinstance(initialiser := cls.cells.get("__init__"), Func):
         m.history.visits.pop(initialiser.node, None)
+    for name, value in list(holder.attrs.items()):
+        if isinstance(name, str) and value == NONE:  # another method, or the caller, fills it in
+            m.state.set(holder.attrs, name, Obj(parent=holder, label=name))
     m.history.instance = holder
     holder.source = Source.GIVEN
     m.ambient = replace(m.ambient, in_forward=holder.is_module)
@@ -31,7 +34,7 @@ def instance(m: Machine, cls: Class, site: tree.Node) -> Obj:
 
 def run(m: Machine, function: Func, holder: Obj | None) -> None:
     node = function.node
-    m.last_return, m.history.is_closed = None, False
+    m.last_return, m.history.is_closed, m.history.function = None, False, node
     m.history.begin_repeated_call()
     if holder and frameworks.hook(holder, node.name):
         frameworks.start_engine(m, holder, node)

@@ -95,16 +95,17 @@ def _register(m: Machine, holder: Obj, name: str, value: Value, site: tree.Node)
 
 
 def _note_futile_freeze(m: Machine, target: Value, name: str, value: Value, site: tree.Node) -> None:
-    if value != Const(False):
+    if isinstance(value, Const) and not isinstance(value.value, bool):
         return
-    if name == "requires_grad":
+    sets = value.value is True if isinstance(value, Const) else None
+    if name != "requires_grad":
+        if isinstance(target, Param) and freezing.is_meant_to_freeze(name):
+            m.record(Futile(site, m.path, "misspelt", name, sets), target.owner)
+    elif isinstance(target, Tensor) and sets is False and (owner := structure.weight_owner(target)):
+        m.record(Futile(site, m.path, "data"), owner)
+    elif isinstance(target, Obj):
         is_own = target is m.frame.receiver and bool(m.frame.function and m.frame.function.owner)
-        if isinstance(target, Obj) and not is_own:
-            m.record(Futile(site, m.path, "module"), target)
-        elif isinstance(target, Tensor) and (owner := structure.weight_owner(target)):
-            m.record(Futile(site, m.path, "data"), owner)
-    elif isinstance(target, Param) and freezing.is_meant_to_freeze(name):
-        m.record(Futile(site, m.path, "misspelt", name), target.owner)
+        m.record(Futile(site, m.path, "own" if is_own else "module", sets=sets), target)
 
 
 def _unseen(m: Machine, holder: Obj, name: str, site: tree.Node) -> Value:

@@ -6,13 +6,16 @@ from dataclasses import replace
 
 from gradlint.analysis.domain.joins import items, join_all, sequence, unwrapped
 from gradlint.analysis.domain.marks import Collective, Replaced, Setup, Unwrapped, Wrapped
+from gradlint.analysis.domain.structure import flattened
 from gradlint.analysis.domain.values import (
     NONE,
     REST,
     Const,
     Cut,
+    Grad,
     Graph,
     Obj,
+    Param,
     Ref,
     Seq,
     Source,
@@ -111,7 +114,8 @@ def _unwrap(m: Machine, call: LibraryCall) -> Value:
 @effect("collective")
 def _collective(m: Machine, call: LibraryCall) -> Value:
     if not call.is_set("group"):
-        m.record(Collective(call.site, m.path, call.name.rpartition(".")[2]))
+        is_on_weights = any(isinstance(each, (Param, Grad)) for each in flattened(call.args.values))
+        m.record(Collective(call.site, m.path, call.name.rpartition(".")[2], is_on_weights))
     return _gathered(m, call) if "gathers-tensors" in call.fact.traits else data()
 
 

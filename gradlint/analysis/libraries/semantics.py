@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from importlib import import_module
 
 from gradlint.analysis.domain import configured, names, structure
-from gradlint.analysis.domain.marks import Constructed, Entered, Futile, SumReturned, Wrapped
+from gradlint.analysis.domain.marks import Appended, Constructed, Entered, Futile, SumReturned, Wrapped
 from gradlint.analysis.domain.structure import carried
 from gradlint.analysis.domain.values import (
     Class,
@@ -22,6 +22,7 @@ from gradlint.analysis.domain.values import (
     Obj,
     Param,
     Ref,
+    Seq,
     Source,
     Tensor,
     Value,
@@ -110,8 +111,17 @@ class LibrarySemantics:
         match receiver:
             case Tensor() | Param() | Grad():
                 return tensor_api.method(m, receiver, name, args)
+            case Seq() if name == "append" and m.is_training and not m.ambient.off:
+                if nodes := tuple(
+                    each for each in tensors.nodes_in(m, args.values, args.site) if each.inputs
+                ):
+                    m.record(Appended(args.site, m.path, nodes, receiver.cells.born))
             case Either() if name == "backward" and not args.positional:
                 return tensor_api.method(m, tensors.of(m, receiver, args.site), name, args)
+            case Obj(wraps=Obj() as module) if facts.of_attribute(name) == "unwrap" and kinds.is_wrapped(
+                m, module, name
+            ):
+                return m.call(m.read(receiver, name, args.site), args)
             case Obj(wraps=Obj() as module):
                 result = m.call(receiver, args) if name == "forward" else m.method(module, name, args)
                 if name == "named_parameters" and receiver.type.endswith("DistributedDataParallel"):

@@ -105,10 +105,8 @@ def union(summaries: Iterable[Does]) -> Does:
 
 @facts.cached
 def _of_word(word: str) -> Does:
-    if word.endswith(outline.SET_FALSE):
-        return (
-            Does.FREEZE if freezing.is_meant_to_freeze(word.removesuffix(outline.SET_FALSE)) else Does.NOTHING
-        )
+    if word.endswith(outline.SET_FALSE) or (word.endswith(f"grad{outline.SET}") and word not in BY_WORD):
+        return Does.FREEZE if freezing.is_meant_to_freeze(word.partition(" ")[0]) else Does.NOTHING
     is_in_place = word.endswith("_") and not word.startswith("_")
     does = BY_WORD.get(word, Does.NOTHING) | _by_bare_name().get(word, Does.NOTHING)
     return does | Does.OVERWRITE if is_in_place else does

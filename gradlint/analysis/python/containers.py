@@ -34,6 +34,7 @@ from gradlint.analysis.domain.values import (
     Tensor,
     Value,
     data,
+    options,
     unknown,
 )
 from gradlint.analysis.python import members, registries
@@ -87,6 +88,16 @@ def consume(m: Machine, iterable: Value, site: tree.Node) -> None:
         if first := next((each for each in earlier.marks if not paths.contradicts(each.path, m.path)), None):
             m.record(Spent(site, m.path, iterable.lazy, first))
         m.state.set(iterable.cells, READS, Marks((*earlier.marks, Mark(site, m.path))))
+
+
+def renew(m: Machine, item: Value, depth: int = 3) -> None:
+    """The item stands for another one like it, whose iterators have not been read."""
+    for each in options(item):
+        if isinstance(each, Seq) and READS in each.cells:
+            m.state.set(each.cells, READS, Marks())
+        elif isinstance(each, (Seq, Map)) and depth:
+            for inner in structure.inside(each):
+                renew(m, inner, depth - 1)
 
 
 def concatenate(m: Machine, parts: list[Value]) -> Seq:

@@ -77,7 +77,7 @@ def takes_part_in_training(m: Machine, pending: Pending) -> bool:
         start = m.state.checkpoint()
         made = pending.run_whole()
         early = made.ran_early if isinstance(made, (Seq, Manager)) else RanEarly.NOTHING
-        return bool(early or _done(m, start, 0, ambient)) or Called in m.history.kinds(0)
+        return bool(early or _done(m, start, 0, ambient))
 
 
 def _done(m: Machine, start: Checkpoint, length: int, ambient: Ambient) -> RanEarly:
@@ -90,7 +90,7 @@ def _done(m: Machine, start: Checkpoint, length: int, ambient: Ambient) -> RanEa
         or any(isinstance(v, Manager) or (isinstance(v, (Tensor, Obj)) and v.node) for v in stored)
     ):
         return RanEarly.ANYTHING
-    return RanEarly.ACTIONS if any(issubclass(kind, Action) for kind in kinds) else RanEarly.NOTHING
+    return RanEarly.ACTIONS if any(issubclass(kind, (Action, Called)) for kind in kinds) else RanEarly.NOTHING
 
 
 def note_reading(m: Machine, source: Value) -> None:

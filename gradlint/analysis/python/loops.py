@@ -12,6 +12,7 @@ from gradlint.analysis.domain.structure import flattened
 from gradlint.analysis.domain.values import (
     REST,
     Ambient,
+    Const,
     Func,
     Graph,
     Items,
@@ -23,6 +24,7 @@ from gradlint.analysis.domain.values import (
     Tensor,
     Value,
     clock,
+    data,
     unknown,
 )
 from gradlint.analysis.python import containers, generators
@@ -40,12 +42,33 @@ def run(m: Machine, node: tree.Loop, iterable: Value | None = None) -> bool:
             m.assign(node.target, item)
         return m.run(node.body)
 
+    _forget_flags(m, node)
     if node.iterable:
         iterable = iterable or m.deferred(node.iterable)
         over(m, iterable, body, node, None if _leaves_early(node) else node.iterable)
     else:
         _rounds(m, None, body, node)
     return True
+
+
+def _forget_flags(m: Machine, loop: tree.Loop) -> None:
+    """A variable that the loop sets both ways may have either value when a round begins."""
+    cells = m.frame.scope.cells
+    for name in _flags(loop) if m.is_training else ():
+        if isinstance(cells.get(name), Const):
+            m.bind(name, data())
+
+
+@lru_cache(maxsize=10_000)
+def _flags(loop: tree.Loop) -> list[str]:
+    settings = {
+        (target.id, each.value.value)
+        for each in tree.descend(loop.body)
+        if isinstance(each, tree.Assign) and isinstance(each.value, tree.Literal)
+        for target in each.targets
+        if isinstance(target, tree.Name)
+    }
+    return sorted(name for name, value in settings if value is True and (name, False) in settings)
 
 
 def over(m: Machine, iterable: Value, body: Reader, site: tree.Node, spends: tree.Node | None = None) -> None:
@@ -114,6 +137,8 @@ def _rounds(m: Machine, iterable: Value | None, body: Reader, site: tree.Node) -
     for number, item in enumerate(rounds):
         if number and not in_order:
             m.state.merge(start, [{}, m.state.changes(start)])
+        if number and not exact:
+            containers.renew(m, item)
         loop, this, marks = OpenLoop(m.state.checkpoint()), Stretch(site, loop=whole), len(m.history)
         before = m.state.changes(start)
         m.frame.loops.append(loop)

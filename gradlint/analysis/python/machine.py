@@ -155,7 +155,7 @@ class Machine(ABC):
     def begin(self, budget: int, cares_about: Does = ANYTHING) -> None:
         """Start a unit. A call that does none of what it `cares_about` need not be followed."""
         self.world = Obj(attrs=Cells([(Assumed, Assumed(paths.ANYWHERE)), (Ambient, Ambient())]))
-        self.history = History()
+        self.state.world, self.history = self.world.attrs, History()
         self.steps, self.limit = 0, budget  # in statements; past the limit, calls give way to their summaries
         self.budget, self.cares_about = budget, cares_about
         self.sets_up = False  # a script's imports are running
@@ -269,7 +269,9 @@ class Machine(ABC):
 
         possible = [each for each in value.options if each != NONE]
         possible = [
-            each for each in possible if (paths.Equals(value, each), False) not in self.path
+            each
+            for each in possible
+            if (paths.Equals(value, each), False) not in self.path and value.may_be(each, self.path)
         ] or possible
         if len(possible) == 1:
             return run(possible[0])

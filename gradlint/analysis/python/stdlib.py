@@ -45,6 +45,7 @@ from gradlint.analysis.python import (
 from gradlint.analysis.python.machine import Arguments, Machine
 
 SCALAR_TYPES = frozenset({"builtins.int", "builtins.float", "builtins.str", "builtins.bool"})
+CONTAINER_TYPES = frozenset(Ref(f"builtins.{name}") for name in ("list", "tuple", "dict", "set"))
 TEXT_METHODS = {"lower": (0,), "upper": (0,), "strip": (0, 1), "split": (0, 1)}  # with counts of arguments
 
 
@@ -144,6 +145,8 @@ def _reflection(m: Machine, name: str, args: Arguments) -> Value | None:
     match name, args.positional:
         case "isinstance", [Grad() as value, _]:
             return conditions.has_grad(value.parameter)
+        case "isinstance", [Seq() as value, kind] if value.lazy and {*flattened([kind])} <= CONTAINER_TYPES:
+            return Const(False)
         case "isinstance", [Obj() as value, kind] if (answer := _is_instance(value, kind)) is not None:
             return Const(answer)
         case "isinstance", [Obj(wraps=Obj(), type=made), Ref(named)] if _last(made) == _last(named):

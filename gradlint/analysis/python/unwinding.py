@@ -48,6 +48,7 @@ def catching(m: Machine, block: tree.Block, attempt: Action, handlers: Sequence[
 
 
 def note_raise(m: Machine) -> None:
+    m.history.raises.add(m.path)
     if caught := _catcher(m):
         caught.raises.append(m.state.changes(caught.start))
 

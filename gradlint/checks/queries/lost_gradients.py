@@ -285,8 +285,7 @@ class LossReview:
         severed = self._severed(cut)
         if self.optimizers and not any(map(self._may_be_optimized, severed)):
             return False  # the loss of a reference model
-        is_scalar = cut.name == "item" or any(map(_is_term, cut.inputs))
-        return is_scalar and any(self.t.may_require_grad(each, self.mark) for each in severed)
+        return _is_a_lost_scalar(cut) and any(self.t.may_require_grad(each, self.mark) for each in severed)
 
     def _is_a_loss(self, returned: Returned, total: Node, cut: Node) -> bool:
         """Whether a returned sum is meant to be back-propagated. A metric mixes no number with a graph."""
@@ -295,11 +294,7 @@ class LossReview:
         called = {each.source for each in self._severed(cut) if each.effect != "given"}
         if total.effect == "subtract" and called and called.isdisjoint(self.t.sources(total)):
             return False  # the loss of a reference model
-        if not (
-            cut.cut
-            and cut.cut.kind is CutKind.DETACH
-            and (cut.name == "item" or any(map(_is_term, cut.inputs)))
-        ):
+        if not (cut.cut and cut.cut.kind is CutKind.DETACH and _is_a_lost_scalar(cut)):
             return False
         effects = {each.effect for each in graph.behind(total)}
         if cut.name == "detach" and not called:  # it may be made of a teacher's output
@@ -316,7 +311,14 @@ class LossReview:
     def _constants_in_use(self, live: set[Node], terms: set[Node]) -> set[Node]:
         """What a live term also uses, as a divergence uses the teacher whose entropy is its constant part."""
         ends = [node for node in live if live.isdisjoint(node.inputs) and terms.isdisjoint(node.inputs)]
-        return {node for node in graph.behind(*ends) if node.cut}
+        weights = (
+            each for node in live if node.effect == "scale" for each in node.inputs if each not in live
+        )
+        return {
+            node
+            for node in graph.behind(*ends, *(each for each in weights if not _is_term(each)))
+            if node.cut
+        }
 
     def _comparison(self, term: Node, in_use: set[Node]) -> list[Node]:
         """Where a term compares such a constant with a model that no live term uses, its own last cuts."""
@@ -438,6 +440,15 @@ class LossReview:
         steps = [*switch, *others[: 2 - len(switch)], *way, (self.mark.site, self.mark.says)]
         found = fault(message, first.site, paths.weakest(certainty, cut.certainty), *steps, **words)
         return cut.kind, replace(found, unless=Does.BACKWARD) if isinstance(self.mark, Returned) else found
+
+
+def _is_a_lost_scalar(cut: Node) -> bool:
+    """To make a new tensor of a computed one is as sure a sign as to make a number of it."""
+    is_rewrapped = cut.name == "tensor" and (
+        _is_computed(cut)
+        or any(each.effect == "unknown" and each.inputs for each in graph.attached(*cut.inputs))
+    )
+    return cut.name == "item" or is_rewrapped or any(map(_is_term, cut.inputs))
 
 
 def _is_computed(cut: Node) -> bool:

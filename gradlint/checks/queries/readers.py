@@ -35,6 +35,10 @@ def is_read_outside(t: Training, holder: Obj, name: str) -> bool:
     return False
 
 
+def reads_its_own(method: tree.FunctionDef, name: str) -> bool:
+    return name in method.words and any(_on_self(method, name))
+
+
 def _reads(top: tree.Node, name: str) -> Iterator[tree.Node]:
     nodes = list(tree.descend(top))
     targets = {

@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 
 from gradlint.analysis.domain import paths, structure
-from gradlint.analysis.domain.marks import BackwardPass, Clipped, Engine, Exposed, Stepped, Unresolved, Zeroed
+from gradlint.analysis.domain.marks import (
+    Accumulates,
+    BackwardPass,
+    Clipped,
+    Engine,
+    Exposed,
+    Stepped,
+    Unresolved,
+    Zeroed,
+)
 from gradlint.analysis.domain.summary import ANYTHING, TRAINS, Does
 from gradlint.analysis.domain.values import Func, Mark, Obj, options
 from gradlint.analysis.libraries import kinds, signs
@@ -36,12 +45,10 @@ def by_hand(t: Training) -> Iterator[tuple[BackwardPass, Stepped]]:
 
 def is_plain(t: Training, backward: BackwardPass) -> bool:
     """Whether it leaves stepping and clearing to the program. An engine is called or stepped itself."""
-    engine = backward.engine
-    return (
-        not (engine.is_module or t.steps(engine) or is_called(t, engine))
-        if engine
-        else backward.by != "framework"
-    )
+    if not (engine := backward.engine):
+        return backward.by != "framework"
+    is_an_accelerator = any(each.owner is engine for each in t.history.every(Accumulates))
+    return is_an_accelerator or not (engine.is_module or t.steps(engine) or is_called(t, engine))
 
 
 def is_called(t: Training, value: Obj) -> bool:
@@ -146,8 +153,8 @@ def is_left_by_its_class(t: Training, optimizer: Obj, does: Does) -> bool:
     return is_done_by_its_class(t, optimizer, does) is False
 
 
-def is_done_by_its_class(t: Training, optimizer: Obj, does: Does) -> bool | None:
-    """Whether a method of the unit's object may do this to the optimizer; None if that does not have it."""
+def is_done_by_its_class(t: Training, optimizer: Obj, does: Does, only_by_name: bool = False) -> bool | None:
+    """Whether another method of the unit's object may do this to the optimizer; None if it has none."""
     holder = t.history.instance
     if not (holder and holder.cls):
         return None
@@ -158,9 +165,11 @@ def is_done_by_its_class(t: Training, optimizer: Obj, does: Does) -> bool | None
         f for each in (holder.cls, *holder.cls.ancestors) for f in each.cells.values() if isinstance(f, Func)
     )
     # Clearing a model clears the optimizer's gradients too.
-    doers = (each.node for each in methods if names and _summary(t, each) & does)
+    others = (each for each in methods if each.node is not t.history.function)
+    doers = (each.node for each in others if names and _summary(t, each) & does)
+    may_be_indirect = does is Does.ZERO and not only_by_name
     is_done = any(
-        does is Does.ZERO or not names.isdisjoint(each.words) or _passes_itself_on(each) for each in doers
+        may_be_indirect or not names.isdisjoint(each.words) or _passes_itself_on(each) for each in doers
     )
     return is_done if names else None
 
