@@ -14,11 +14,14 @@ from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import check
+from gradlint.core import facts
 
 
 @check("GL501", unless=Does.ZERO)
 def missing_zero_grad(t: Training) -> Iterator[Fault]:
     for backward, step in t.once(updates.by_hand):
+        if not facts.words("zero-grad").isdisjoint(step.optimizer.attrs):
+            continue  # the method has been replaced, as by a mock
         yield from _never_cleared(t, backward, step)
         if not t.history.round_of(step.time) and (message := _left_uncleared_by_a_call(t, step)):
             yield replace(

@@ -46,5 +46,6 @@ def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterato
             yield fault("model", zero.site, SOMETIMES, *way)
         elif this.loop and this.repeats and step.time > this.loop.end and zero.time < backward.time:
             is_stepped_inside = history.between(Stepped, this.loop.start, this.loop.end)
-            if not is_stepped_inside and history.round_of(step.time, backward.time):
+            is_one_step = history.round_of(step.time, backward.time) or history.call_of(backward.time)
+            if is_one_step and not is_stepped_inside:
                 yield fault("inner-loop", zero.site, SOMETIMES, *way)

@@ -22,28 +22,16 @@ def loss_summed_with_graph(t: Training) -> Iterator[Fault]:
 
 
 def _listed(t: Training) -> Iterator[Fault]:
-    """The loss itself, or the output that holds it, goes into a list that outlives the step."""
+    """A step's loss goes into a list that outlives the step."""
     for mark in t.history.every(Appended):
         this = t.history.round_of(mark.time)
         if not (this and this.loop and this.repeats and mark.list_born < this.loop.start):
             continue
         for backward in t.history.between(BackwardPass, this.start, this.end):
-            losses = [each for each in graph.summands(backward.loss) if each.is_term or each is backward.loss]
-            outputs = [
-                each.inputs[0] for each in losses if each.effect in ("loss", "convert") and _is_a_field(each)
-            ]
-            is_kept = any(not each.cut and each in (*losses, *outputs) for each in mark.nodes)
             is_whole = backward.loss and backward.loss.time < mark.time  # so it is not made of the list
-            if is_kept and is_whole and not backward.retains and must(mark, backward):
+            is_kept = is_whole and mark.node in graph.summands(backward.loss) and not mark.node.cut
+            if is_kept and not backward.retains and must(mark, backward):
                 yield fault("listed", mark.site, SOMETIMES, (backward.site, backward.says))
-
-
-def _is_a_field(loss: Node) -> bool:
-    return (
-        len(loss.inputs) == 1
-        and not loss.name
-        and (loss.effect == "convert" or loss.inputs[0].site is loss.site)
-    )
 
 
 def _summed(t: Training) -> Iterator[Fault]:

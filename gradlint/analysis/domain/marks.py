@@ -248,9 +248,9 @@ class Accumulated(Mark):
 
 @record
 class Appended(Mark):
-    """What has a graph is put in a list."""
+    """A scalar that may have a graph is put in a list."""
 
-    nodes: tuple[Node, ...]
+    node: Node
     list_born: int
 
 

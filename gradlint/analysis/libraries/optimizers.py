@@ -41,7 +41,9 @@ SCALES = object()  # on an accelerator
 
 @constructor("optimizer")
 def _optimizer(m: Machine, call: LibraryCall) -> None:
-    hold(m, call.receiver, call.value("parameters"), call.site)
+    """One of the project's own class is made where that is called, not in its `__init__`."""
+    made = call.receiver.site
+    hold(m, call.receiver, call.value("parameters"), made if isinstance(made, tree.Call) else call.site)
     closures.configure(call)
 
 

@@ -86,6 +86,9 @@ class LibrarySemantics:
     def is_module(self, type_name: str) -> bool:
         return kinds.is_module_type(type_name)
 
+    def is_tensor(self, type_name: str) -> bool:
+        return type_name == tensors.LEAF or kinds.effect_of(type_name) == "parameter"
+
     def is_manager(self, qualified: str) -> bool:
         is_switch = kinds.effect_of(qualified) in ("grad-off", "grad-on")
         return is_switch and not facts.has_trait(qualified, "immediate")
@@ -112,10 +115,9 @@ class LibrarySemantics:
             case Tensor() | Param() | Grad():
                 return tensor_api.method(m, receiver, name, args)
             case Seq() if name == "append" and m.is_training and not m.ambient.off:
-                if nodes := tuple(
-                    each for each in tensors.nodes_in(m, args.values, args.site) if each.inputs
-                ):
-                    m.record(Appended(args.site, m.path, nodes, receiver.cells.born))
+                for node in tensors.nodes_in(m, args.values, args.site):
+                    if node.is_term and node.effect != "unknown":  # that does not tell its results apart
+                        m.record(Appended(args.site, m.path, node, receiver.cells.born))
             case Either() if name == "backward" and not args.positional:
                 return tensor_api.method(m, tensors.of(m, receiver, args.site), name, args)
             case Obj(wraps=Obj() as module) if facts.of_attribute(name) == "unwrap" and kinds.is_wrapped(

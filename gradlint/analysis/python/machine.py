@@ -324,6 +324,8 @@ class Libraries(Protocol):
 
     def is_module(self, type_name: str) -> bool: ...
 
+    def is_tensor(self, type_name: str) -> bool: ...
+
     def is_manager(self, qualified: str) -> bool:
         """Whether it serves as a decorator without being called."""
 

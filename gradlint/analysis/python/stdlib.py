@@ -142,6 +142,8 @@ def _reflection(m: Machine, name: str, args: Arguments) -> Value | None:
     match name, args.positional:
         case "isinstance", [Obj(cls=None) as unknown, Ref(asked)] if m.libraries.is_module(asked):
             unknown.attrs[structure.MAY_BE_A_MODULE] = NONE
+        case "isinstance", [Obj(cls=None) as unknown, Ref(asked)] if m.libraries.is_tensor(asked):
+            unknown.attrs[structure.MAY_BE_A_TENSOR] = NONE
     match name, args.positional:
         case "isinstance", [Grad() as value, _]:
             return conditions.has_grad(value.parameter)
