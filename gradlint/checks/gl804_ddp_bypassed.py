@@ -36,7 +36,8 @@ def ddp_bypassed(t: Training) -> Iterator[Fault]:
     for wrap, module in wrappers.of_kind(t, "accelerate"):
         # It is not known which wrapper this is, and DeepSpeed's lets its attributes through.
         is_hidden = any(each.time > wrap.time for each in t.on(Exposed, module))
-        if t.on(Unwrapped, module) and not (is_hidden or t.on(WrapperCalled, module) or t.on(Engine, module)):
+        is_hidden = is_hidden or bool(t.on(WrapperCalled, module))
+        if t.on(Unwrapped, module) and not (is_hidden or t.on(Engine, module)):
             yield from _bypassed(t, wrap, module)
 
 
