@@ -74,7 +74,7 @@ def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
     users = [signs.of_words({*each.words} - {"requires_grad"}) for each in using]  # set, not only read
     if isinstance(stored.value, Tensor):
         return not any(does & (Does.FREEZE | Does.OPTIMIZE) for does in users)
-    if any(does & TAKES_CARE for does in users):
+    if any(does & TAKES_CARE and Does.SUM not in does for does in users):  # a penalty only reads them
         return False
     if any(t.on(Called, each) for each in layers):
         return any(

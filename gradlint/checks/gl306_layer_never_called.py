@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import Called, Constructed
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
-from gradlint.checks.queries import idle_layers, readers
+from gradlint.checks.queries import idle_layers, readers, twins
 from gradlint.checks.queries.training import Training
-from gradlint.checks.registry import check, in_a_framework
+from gradlint.checks.registry import Need, check, in_a_framework
 from gradlint.core import facts
 
 
-@check("GL306", in_a_framework(Does.FORWARD | Does.BUILD), unless=ANYTHING)
+@check("GL306", in_a_framework(Does.FORWARD | Does.BUILD), Need(Does.SPARE, Does.BUILD, "__init__"))
 def layer_never_called(t: Training) -> Iterator[Fault]:
-    if not (t.is_whole_program and t.passes):
-        return
+    yield from twins.passed_over(t)
+    if t.is_whole_program and t.passes:
+        yield from (replace(each, unless=ANYTHING) for each in _in_a_whole_program(t))
+
+
+def _in_a_whole_program(t: Training) -> Iterator[Fault]:
     yield from idle_layers.under_ddp(t)
     for _, module in t.history.targets(Constructed):
         if not facts.has_trait(module.type, "no-backward-hook") or not t.near(Called, module):

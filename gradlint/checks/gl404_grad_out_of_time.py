@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain.marks import Asserted, Differentiation, GradRead, Stepped, Zeroed
-from gradlint.analysis.domain.summary import ANYTHING, Does
+from gradlint.analysis.domain.summary import ANYTHING, TRAINS, Does
 from gradlint.analysis.domain.values import Obj
+from gradlint.analysis.libraries import gradients
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Holds, Training
@@ -18,6 +19,29 @@ def grad_out_of_time(t: Training) -> Iterator[Fault]:
     for read, module in t.history.targets(GradRead):
         if not (read.is_shown or t.history.hides(Does.BACKWARD | Does.TRAINER, end=read.time)):
             yield from _out_of_time(t, read, module)
+    for read in t.history.every(GradRead):
+        yield from _of_a_new_leaf(t, read)
+
+
+def _of_a_new_leaf(t: Training, read: GradRead) -> Iterator[Fault]:
+    """An attribute of None is read, so this raises."""
+    leaf, result = read.node, read.result
+    if not (leaf and leaf.effect == "leaf" and result and result.parts) or gradients.TESTED in result.attrs:
+        return
+    history, first = t.history, t.next_backward(read)
+    is_filled = history.between(Differentiation, leaf.time, read.time) or history.hides(
+        TRAINS, leaf.time, read.time
+    )
+    is_set = any(each.subject is None for each in history.between(Zeroed, leaf.time, read.time))
+    is_new = leaf.time > max(history.repeated_calls, default=0)
+    if (
+        first
+        and is_new
+        and not (is_filled or is_set)
+        and must(read, first)
+        and leaf in t.attached(first.loss)
+    ):
+        yield fault("early", read.site, SOMETIMES, (first.site, "the first backward is here"))
 
 
 def _out_of_time(t: Training, read: GradRead, module: Obj) -> Iterator[Fault]:

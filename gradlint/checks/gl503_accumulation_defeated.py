@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.marks import Accumulates, BackwardPass, GradRead, Stepped, Zeroed
+from gradlint.analysis.domain.values import Const, Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import may, must
@@ -16,6 +18,40 @@ from gradlint.checks.registry import check
 def accumulation_defeated(t: Training) -> Iterator[Fault]:
     for backward, step in t.once(updates.by_hand):
         yield from _accumulation(t, backward, step)
+        yield from _wrong_test(t, backward, step)
+
+
+def _wrong_test(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[Fault]:
+    """Every batch has its backward pass, and a test picks those that step."""
+    this = t.history.round_of(backward.time, step.time) or t.history.call_of(backward.time)
+    tests = step.path - backward.path
+    if not (this and tests) or any(
+        not may(each, step) for each in t.steps(step.optimizer) if each.time in this
+    ):
+        return
+    way = (backward.site, backward.says), (step.site, updates.STEPS)
+    zeroes = [
+        each for each in t.history.between(Zeroed, this.start, this.end) if t.clears(each, step.optimizer)
+    ]
+    if any(must(each, backward) for each in zeroes) or t.history.between(GradRead, this.start, this.end):
+        return
+    if len(tests) == 1 and _is_all_but_every_nth(*tests):
+        yield fault("inverted", step.site, SOMETIMES, way[0])
+    for zero in zeroes:
+        if zero.time < backward.time and zero.path - backward.path == tests and _counts_batches(tests):
+            yield fault("last", zero.site, SOMETIMES, *way)
+
+
+def _is_all_but_every_nth(test: tuple[object, bool]) -> bool:
+    claim, truth = test
+    if isinstance(claim, paths.Equals):
+        return not truth and claim.constant == Const(0) and updates.is_periodic(claim)
+    return truth and isinstance(claim, Obj) and updates.is_periodic(claim)
+
+
+def _counts_batches(tests: paths.Path) -> bool:
+    """A test of a setting or a phase is the same for a whole accumulation."""
+    return any(updates.is_periodic(claim) for claim, _ in tests)
 
 
 def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[Fault]:

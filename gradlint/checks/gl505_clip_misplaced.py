@@ -8,7 +8,7 @@ from gradlint.analysis.domain.marks import BackwardPass, Clipped, Stepped, Zeroe
 from gradlint.analysis.domain.summary import Does
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import updates
-from gradlint.checks.queries.moments import must
+from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import check, in_a_framework
 
@@ -46,6 +46,8 @@ def _is_early(t: Training, backward: BackwardPass | None, clip: Clipped, followi
     if this := t.history.round_of(clip.time):
         is_first = following.time in this and not (backward and backward.time in this)
         zeroes = t.history.between(Zeroed, this.start, this.end) if is_first else []
+    elif not (backward or t.history.is_script or t.history.between(Clipped, following.time, float("inf"))):
+        return may(clip, following)  # whatever its caller does, this pass's gradients stay unclipped
     else:
         zeroes = [] if backward else t.history.between(Zeroed, 0, clip.time)
     return any(must(each, clip, following) for each in zeroes)

@@ -41,6 +41,7 @@ class Does(IntFlag):
     DEEPSPEED = auto()
     DISTRIBUTE = auto()  # it wraps a model, or calls a collective
     RANK = auto()  # it asks which one it is on
+    SPARE = auto()  # it builds a layer that its class never reads
     UNKNOWN = auto()  # it uses a name that neither the project nor the facts explain
 
     def __repr__(self) -> str:

@@ -270,6 +270,8 @@ class Index:
                 does = self._summaries.near((source, name), NEAR)
             if name.endswith(".__init__") and self._summaries.gets_a_container((source, name)):
                 own |= Does.COLLECT
+            if name.endswith(".__init__") and self._has_a_spare_layer(source, name.rpartition(".")[0]):
+                own |= Does.SPARE
             if not name and self._summaries.is_small((source, name)):
                 own = does
             if "." in name and (around := signs.of_method_name(name.rpartition(".")[2])):
@@ -277,12 +279,31 @@ class Index:
             found[name] = Unit(name, own, does)
         return found
 
+    def _has_a_spare_layer(self, source: SourceFile, cls: str) -> bool:
+        """Whether it builds one that none of its methods reads, and another in just the same way."""
+        methods = (
+            each for name, alike in source.functions.items() if name.startswith(f"{cls}.") for each in alike
+        )
+        read = {member for each in methods for member in each.mentions.members}
+        built = {
+            name.rpartition(".")[2]: mentions.names
+            for name, mentions in source.attributes.items()
+            if name.startswith(f"{cls}.") and Does.BUILD in self._summaries.own((source, f"{name}="))
+        }
+        in_use = [names for name, names in built.items() if name in read]
+        return any(names in in_use for name, names in built.items() if name not in read)
+
     @question
     def inherited_loops(self, file: File) -> dict[str, list[str]]:
-        """For each class that has a hand in training: the methods of its ancestors that train."""
+        """For each class that has a hand in training: the methods of its ancestors that train.
+
+        Or their `forward`, if that calls a method which the class overrides to build layers.
+        """
         source, found = self.source(file), {}
         for cls in source.classes:
             own = [name for name in source.functions if name.rpartition(".")[0] == cls]
+            if f"{cls}.forward" not in own and any(self._builds_for_forward(source, name) for name in own):
+                found[cls] = ["forward"]
             if any(
                 self._summaries.own((source, name)) & (Does.ZERO | Does.STEP | Does.BACKWARD) for name in own
             ):
@@ -296,3 +317,13 @@ class Index:
                 if methods := [each for each in dict.fromkeys(methods) if f"{cls}.{each}" not in own]:
                     found[cls] = methods
         return found
+
+    def _builds_for_forward(self, source: SourceFile, method: str) -> bool:
+        cls, _, name = method.rpartition(".")
+        if name == "__init__" or Does.BUILD not in self._summaries.own((source, method)):
+            return False
+        ancestors = self._names.lineage((source, cls))[1:]
+        forwards = (
+            each for holder, base in ancestors for each in holder.functions.get(f"{base}.forward", ())
+        )
+        return any(name in each.mentions.members for each in forwards)

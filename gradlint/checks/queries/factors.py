@@ -1,4 +1,4 @@
-"""Telling a setting that weighs a term of the loss from an unknown tensor that may have a graph."""
+"""Telling a setting or a mask that weighs a term of the loss from an unknown tensor that may have a graph."""
 
 from __future__ import annotations
 
@@ -25,6 +25,27 @@ def is_setting(t: Training, node: Node, backward: Differentiation) -> bool:
     if engine and t.consumers(backward) == [engine] and engine in t.sources(backward.loss):
         return engine not in t.above(holder) and holder is not engine.parent
     return holder in t.once(_with_choices)
+
+
+def is_data(t: Training, node: Node, backward: Differentiation) -> bool:
+    """Whether it is a field or an item of the batch that the model's inputs come from, as a mask is."""
+    field = node.source
+    if not (field and field.parent and node.effect == "given" and isinstance(backward, BackwardPass)):
+        return False
+    batch = field.parent
+    return not (batch.cls or batch.is_module or field.is_module) and batch in t.once(_batches)
+
+
+def _batches(t: Training) -> Iterable[Obj]:
+    nodes = graph.attached(*(each.loss for each in t.passes))
+    calls = (each for each in nodes if each.effect in ("layer", "unknown") and each.source)
+    firsts = (each for each in calls if all(given.effect == "given" for given in each.inputs))
+    return {
+        given.source.parent
+        for each in firsts
+        for given in each.inputs
+        if given.source and given.source.parent
+    }
 
 
 def _with_choices(t: Training) -> Iterable[Obj]:

@@ -24,7 +24,7 @@ from gradlint.analysis.domain.marks import (
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Mark, Node, Obj, Source
 from gradlint.checks.faults import SOMETIMES, Fault, fault
-from gradlint.checks.queries import graph
+from gradlint.checks.queries import graph, twins
 from gradlint.checks.queries.moments import must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need
@@ -227,7 +227,7 @@ class Forward:
     def _has_a_twin(self, part: Obj) -> bool:
         """A target network is built just like the one that trains."""
         others = (each for _, each in structure.children(self.module) if each is not part)
-        return any(_spelling(each) == _spelling(part) for each in others)
+        return any(twins.spelling_of(each) == twins.spelling_of(part) for each in others)
 
 
 def _may_fill(mark: Exposed, is_of_the_whole: bool) -> bool:
@@ -235,16 +235,6 @@ def _may_fill(mark: Exposed, is_of_the_whole: bool) -> bool:
     if isinstance(mark, HandedOver):
         return bool(mark.may_do & (Does.WEIGHTS | Does.FREEZE))
     return not is_of_the_whole
-
-
-def _spelling(module: Obj) -> list[object]:
-    """The names and constants in the expression that builds it."""
-    nodes = list(tree.descend(module.site)) if isinstance(module.site, tree.Node) else []
-    return [
-        *(each.id for each in nodes if isinstance(each, tree.Name)),
-        *(each.name for each in nodes if isinstance(each, tree.Attribute)),
-        *(each.value for each in nodes if isinstance(each, tree.Literal)),
-    ]
 
 
 def _may_call(method: tree.FunctionDef, name: str) -> bool:

@@ -5,11 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import BackwardPass, Called, Copied, GradRead, Stepped, Stored, Zeroed
+from gradlint.analysis.domain.marks import (
+    BackwardPass,
+    Called,
+    Copied,
+    GradRead,
+    Stepped,
+    Stored,
+    Written,
+    Zeroed,
+)
+from gradlint.analysis.domain.summary import TRAINS, Does
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.training import Holds, Training
+
+MAY_TRAIN_OR_FREEZE = TRAINS | Does.TRAINER | Does.FREEZE | Does.OVERWRITE | Does.UNKNOWN | Does.BUILD
 
 
 def faults(t: Training) -> Iterator[Fault]:
@@ -40,7 +52,7 @@ def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
             or t.may_be_frozen(module)
         ):
             continue
-        if not t.is_in_sight(module) or t.near(GradRead, module):
+        if not t.is_in_sight(module, fears=MAY_TRAIN_OR_FREEZE) or _may_be_updated_by_hand(t, module):
             continue
         if _is_probed(t, module, backward, trains_nothing=len(idle) == len(consumers)):
             continue
@@ -76,6 +88,13 @@ def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
                 (backward.site, backward.says),
                 what=name,
             )
+
+
+def _may_be_updated_by_hand(t: Training, module: Obj) -> bool:
+    """Code that goes over the gradients of a whole model, and writes no weight, logs or averages them."""
+    reads = [target for _, target in t.history.targets(GradRead) if t.overlap(target, module)]
+    is_written = any(not each.is_random for each in t.near(Written, module))
+    return any(is_written or not t.held(each, t.optimizers) for each in reads)
 
 
 def _is_probed(t: Training, module: Obj, backward: BackwardPass, trains_nothing: bool) -> bool:

@@ -251,6 +251,7 @@ class LossReview:
         for term, total in terms.items():
             culprits = [cut for cut in graph.summands(term) if self._ends_a_loss(cut)] or self._culprits(term)
             culprits = culprits or [cut for cut in self._cuts(term) if self._ends_a_loss(cut)]
+            culprits = culprits or [cut for cut in graph.boundary(term) if self._ends_a_live_call(cut)]
             culprits = [
                 cut for cut in culprits if not constants.is_meant(self.t, self.mark, total, term, cut)
             ]
@@ -267,7 +268,18 @@ class LossReview:
 
     def _is_constant(self, term: Node) -> bool:
         learning = filter(self._may_learn, self.t.attached(term))
-        return all(factors.is_setting(self.t, each, self.mark) for each in learning)
+        t, mark = self.t, self.mark
+        return all(factors.is_setting(t, each, mark) or factors.is_data(t, each, mark) for each in learning)
+
+    def _ends_a_live_call(self, cut: Node) -> bool:
+        """Whether it cuts off a result of the very call that the other terms train."""
+        if not isinstance(self.mark, BackwardPass) or paths.contradicts(cut.path, self.training):
+            return False
+        calls = (
+            each for each in graph.behind(cut) if each.effect == "unknown" and each.source and each.inputs
+        )
+        is_switched_off = cut.cut and cut.cut.kind is CutKind.NO_GRAD
+        return bool(is_switched_off) and not set(self.t.attached(self.root)).isdisjoint(calls)
 
     def _is_sifted(self, node: Node) -> bool:
         return any(

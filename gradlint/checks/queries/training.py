@@ -22,13 +22,14 @@ from gradlint.analysis.domain.marks import (
     HandedOver,
     Loaded,
     Optimizes,
+    Skipped,
     Stepped,
     Stored,
     Trainable,
     Written,
     Zeroed,
 )
-from gradlint.analysis.domain.summary import TRAINS, Does
+from gradlint.analysis.domain.summary import ANYTHING, TRAINS, Does
 from gradlint.analysis.domain.values import NONE, Mark, Node, Obj, Param, Source
 from gradlint.analysis.libraries import building, kinds, tensors
 from gradlint.checks.queries import graph
@@ -71,10 +72,13 @@ class Training:
     def passes(self) -> list[BackwardPass]:
         return self.history.every(BackwardPass)
 
-    @property
+    @cached_property
     def is_whole_program(self) -> bool:
         """Whether what the history lacks did not happen."""
-        return self.history.is_closed and not self.history.hides(TRAINS | Does.TRAINER | Does.FREEZE)
+        history = self.history
+        # Most code that mentions `requires_grad` and takes no weights works on plain tensors.
+        hides_a_freeze = any(Does.FREEZE | Does.WEIGHTS in each.may_do for each in history.every(Skipped))
+        return history.is_closed and not (hides_a_freeze or history.hides(TRAINS | Does.TRAINER))
 
     def files(self) -> list[File]:
         """The unit's own, and those that it imports."""
@@ -138,10 +142,16 @@ class Training:
         given = structure.lineage(unknown)[0].attrs.get(structure.HOLDS)
         return any(each.cls and each in self.above(part)[1:] for each in structure.modules_in(given or NONE))
 
-    def is_in_sight(self, module: Obj, *moments: Moment) -> bool:
-        """Whether the unit made the module and, on the way to the moments, showed it to no unknown code."""
+    def is_in_sight(self, module: Obj, *moments: Moment, fears: Does = ANYTHING) -> bool:
+        """Whether the unit made the module and, on the way to the moments, showed it to no unknown code.
+
+        Code with a summary counts only if it may do what the caller `fears`.
+        """
         is_made = all(not _is_lost(each) for each in self.above(module) if not each.parent)
-        is_shown = any(may(each, *moments) for each in self.near(self.exposure, module))
+        shown = (
+            each for each in self.near(self.exposure, module) if getattr(each, "may_do", ANYTHING) & fears
+        )
+        is_shown = any(may(each, *moments) for each in shown)
         return is_made and module.born > self.history.start and not is_shown
 
     def is_made_for(self, call: Called, layer: Obj) -> bool:

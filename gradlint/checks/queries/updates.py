@@ -165,7 +165,9 @@ def is_done_by_its_class(t: Training, optimizer: Obj, does: Does, only_by_name: 
         f for each in (holder.cls, *holder.cls.ancestors) for f in each.cells.values() if isinstance(f, Func)
     )
     # Clearing a model clears the optimizer's gradients too.
-    others = (each for each in methods if each.node is not t.history.function)
+    others = (
+        each for each in methods if each.node is not t.history.function and each.node.name != "__init__"
+    )
     doers = (each.node for each in others if names and _summary(t, each) & does)
     may_be_indirect = does is Does.ZERO and not only_by_name
     is_done = any(

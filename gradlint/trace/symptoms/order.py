@@ -176,16 +176,18 @@ class StepOrderWatcher(Watcher):
         self.log.note("GL504", Weight.SYMPTOM, evidence, made_at, stats.cleared_at)
 
     def _no_backward(self) -> None:
-        """A framework's hook ran and its optimizer stepped, with no backward pass in the whole run."""
+        """An optimizer stepped, with no backward pass in the whole run. A hook may be to blame."""
         trace = self.run.trace
         hooks = {code for _, code in self.run.timeline.ran.values() if code.co_name in LOSS_HOOKS}
         has_weights = any(entry.held and entry.layer for entry in self.ledger.entries)
         is_fed = trace.backward_passes or any(entry.fed for entry in self.ledger.entries)
         if is_fed or not (trace.steps and has_weights):
             return
+        evidence = f"{counted(trace.steps, 'step')} had no backward pass"
+        for record in self.ledger.optimizer_records:
+            self.log.note("GL511", Weight.SYMPTOM, evidence, record.stepped_at)
         for code in hooks:
             lines = self.run.frames.lines(code)
-            evidence = f"{counted(trace.steps, 'step')} had no backward pass"
             self.log.explained.update(self.ledger.entries)
             self.log.fault("GL508", "traced", lines[0], evidence, about=lines)
 

@@ -1,0 +1,69 @@
+"""GL511: a loop steps its optimizer, and nothing back-propagates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.analysis.domain.history import Stretch
+from gradlint.analysis.domain.marks import (
+    BadHook,
+    Called,
+    Differentiation,
+    Evaluated,
+    GradRead,
+    Returned,
+    Stepped,
+    Zeroed,
+)
+from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.values import Mark, Obj
+from gradlint.analysis.libraries import kinds
+from gradlint.checks.faults import SOMETIMES, Fault, fault
+from gradlint.checks.queries import updates
+from gradlint.checks.queries.moments import must
+from gradlint.checks.queries.training import Training
+from gradlint.checks.registry import Need, check
+from gradlint.syntax import tree
+
+FILLS_GRADIENTS = Does.BACKWARD | Does.READ_GRAD | Does.TRAINER
+
+
+@check("GL511", Need(Does.STEP | Does.ZERO), Need(Does.STEP, Does.OPTIMIZE), unless=Does.BACKWARD)
+def missing_backward(t: Training) -> Iterator[Fault]:
+    history = t.history
+    is_set_by_hand = any(each.subject is None for each in history.every(Zeroed))
+    if (
+        is_set_by_hand
+        or history.hides(FILLS_GRADIENTS)
+        or any(map(history.every, (GradRead, Evaluated, BadHook)))
+    ):
+        return
+    if any(not isinstance(each, Returned) for each in history.every(Differentiation)):
+        return
+    for step in history.every(Stepped):
+        this = history.round_of(step.time)
+        if this and this.repeats and _is_for_gradients(t, step.optimizer):
+            forward = next(_forward_passes(t, this, step), None)
+            if forward and not _may_hide_one(t, this, step):
+                yield fault("missing", step.site, SOMETIMES, (forward.site, "the model runs here"))
+
+
+def _is_for_gradients(t: Training, stepped: Obj) -> bool:
+    """One of the project's own may work without them."""
+    return not stepped.cls and (kinds.is_optimizer(stepped) or bool(t.on(Zeroed, stepped)))
+
+
+def _forward_passes(t: Training, this: Stretch, step: Stepped) -> Iterator[Mark]:
+    """The calls in this round, with gradients on, of a model that the optimizer may hold."""
+    for mark, module in t.history.targets(Called):
+        if mark.time in this and not mark.node.cut and must(mark, step) and t.holds(step.optimizer, module):
+            yield mark
+
+
+def _may_hide_one(t: Training, this: Stretch, step: Stepped) -> bool:
+    """Whether an unknown call may run the backward pass: by its name, or since it gets the optimizer."""
+    calls = (each for each in tree.descend(this.site) if isinstance(each, tree.Call))
+    names = (getattr(each.function, "name", getattr(each.function, "id", "")) for each in calls)
+    return any("backward" in name for name in names) or updates.may_be_done_unseen(
+        t, FILLS_GRADIENTS, step.optimizer, this.start, this.end
+    )

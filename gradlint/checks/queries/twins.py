@@ -1,0 +1,60 @@
+"""A layer that is never used, while one that was built just like it is called in its place too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.values import Obj
+from gradlint.analysis.libraries import building
+from gradlint.checks.faults import SOMETIMES, Fault, fault
+from gradlint.checks.queries import readers
+from gradlint.checks.queries.training import Training
+from gradlint.core import facts
+from gradlint.syntax import tree
+
+
+def passed_over(t: Training) -> Iterator[Fault]:
+    """It is judged by its class alone, since the loop that trains it may be in another project."""
+    module = t.history.instance
+    if t.history.function or not (module and module.is_module and module.cls):
+        return
+    layers = {name: each for name, each in structure.children(module) if _has_weights(t, each)}
+    methods = structure.methods(module)
+    for name, layer in layers.items():
+        if any(readers.reads_its_own(each, name) for each in methods) or t.may_be_frozen(layer):
+            continue
+        alike = (other for other, each in layers.items() if spelling_of(each) == spelling_of(layer))
+        busy = next((calls for other in alike if len(calls := _calls_in_a_row(methods, other)) > 1), None)
+        if busy and not readers.may_be_read(t, module, name) and not any(map(_picks_by_name, methods)):
+            way = ((each, "a layer just like it is called here") for each in busy[:2])
+            yield fault("twin", layer.owners[module].site, SOMETIMES, *way, name=name)
+
+
+def spelling_of(module: Obj) -> list[object]:
+    """The names and constants in the expression that builds it."""
+    nodes = list(tree.descend(module.site)) if isinstance(module.site, tree.Node) else []
+    return [
+        *(each.id for each in nodes if isinstance(each, tree.Name)),
+        *(each.name for each in nodes if isinstance(each, tree.Attribute)),
+        *(each.value for each in nodes if isinstance(each, tree.Literal)),
+    ]
+
+
+def _has_weights(t: Training, layer: Obj) -> bool:
+    is_a_norm = facts.has_trait(layer.type, "normalizes") and building.WEIGHTLESS not in layer.attrs
+    return layer.type != structure.PARAMETER and (is_a_norm or t.is_fresh(layer))
+
+
+def _calls_in_a_row(methods: list[tree.FunctionDef], name: str) -> list[tree.Node]:
+    """The most that one method makes of the attribute, outside its branches."""
+    found: list[list[tree.Node]] = [[]]
+    for method in (each for each in methods if name in each.words):
+        plain = [each for each in method.body if not isinstance(each, (tree.If, tree.Try))]
+        calls = (each for each in tree.descend(plain) if isinstance(each, tree.Call))
+        found.append([*reversed([each for each in calls if getattr(each.function, "name", None) == name])])
+    return max(found, key=len)
+
+
+def _picks_by_name(method: tree.FunctionDef) -> bool:
+    return method.has(frozenset({"getattr", "children", "named_children", "_modules"}))
