@@ -15,6 +15,7 @@ from gradlint.analysis.domain.marks import (
     Loaded,
     Stored,
     Trainable,
+    Written,
 )
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj, Seq, Source, Tensor, Value, options
@@ -23,7 +24,6 @@ from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import bare_tensors, readers
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import Need, check
-from gradlint.core import facts
 from gradlint.syntax import tree
 
 TAKES_CARE = Does.PARAMETERS | Does.FREEZE | Does.OPTIMIZE
@@ -76,7 +76,7 @@ def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
         return not any(does & (Does.FREEZE | Does.OPTIMIZE) for does in users)
     if any(does & TAKES_CARE and Does.SUM not in does for does in users):  # a penalty only reads them
         return False
-    if any(t.on(Called, each) for each in layers):
+    if (t.passes or not t.history.is_script) and any(t.on(Called, each) for each in layers):
         return any(
             each in t.sources(mark.loss) for mark in t.history.every(Differentiation) for each in layers
         )
@@ -105,8 +105,11 @@ def _is_meant_to_train(t: Training, stored: Stored, layer: Obj) -> bool:
     """A single copy is often a teacher or an average, but many are the layers of a stack."""
     if isinstance(stored.value, Tensor) or t.is_fresh(layer) or _is_a_given_layer(stored, layer):
         return True
-    if facts.has_trait(layer.type, "normalizes") and building.WEIGHTLESS not in layer.attrs:
-        return layer.source is Source.BUILT and not t.near(Loaded, layer)
+    # What is loaded or written into a model does not reach a layer that it does not register.
+    is_written = not all(each.is_random for each in t.on(Written, layer))
+    is_changed = is_written or any(t.on(kind, layer) for kind in (Loaded, Copied))
+    if building.has_weights(layer) and layer.source is Source.BUILT and not (layer.parent or is_changed):
+        return True
     originals = (mark.original for mark, copy in t.history.targets(Copied) if copy is layer)
     is_one_of_many = isinstance(stored.value, Seq) and not stored.value.items.exact
     return is_one_of_many and not t.near(Loaded, layer) and any(map(t.is_fresh, originals))

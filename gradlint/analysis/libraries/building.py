@@ -20,6 +20,12 @@ TRIMMED = object()  # a model is made without its optional part
 RENAMES = "renames"  # the trait of a history in which a model may have got a part under an unknown name
 
 
+def has_weights(layer: Obj) -> bool:
+    """Of one of torch's own layers."""
+    is_affine = facts.has_trait(layer.type, "normalizes") and WEIGHTLESS not in layer.attrs
+    return is_affine or facts.has_trait(layer.type, "has-weights")
+
+
 def add_library_children(m: Machine, module: Obj, site: tree.Node) -> None:
     if not (fact := facts.for_call(module.type)):
         return

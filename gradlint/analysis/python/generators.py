@@ -37,7 +37,9 @@ from gradlint.syntax import tree
 
 
 def code_of(callee: Value | None) -> tree.FunctionDef | None:
-    """None unless it is a generator function."""
+    """None unless it is a generator function, or a module whose `forward` is one."""
+    if isinstance(callee, Obj) and callee.is_module:
+        return code_of_member(callee.wraps or callee, "forward")
     if isinstance(callee, Func) and callee.node.is_generator and callee.kind != "property":
         return callee.node
     return None
@@ -77,7 +79,7 @@ def takes_part_in_training(m: Machine, pending: Pending) -> bool:
         start = m.state.checkpoint()
         made = pending.run_whole()
         early = made.ran_early if isinstance(made, (Seq, Manager)) else RanEarly.NOTHING
-        return bool(early or _done(m, start, 0, ambient))
+        return bool(early or _done(m, start, 0, ambient)) or Called in m.history.kinds(0)
 
 
 def _done(m: Machine, start: Checkpoint, length: int, ambient: Ambient) -> RanEarly:
@@ -90,7 +92,7 @@ def _done(m: Machine, start: Checkpoint, length: int, ambient: Ambient) -> RanEa
         or any(isinstance(v, Manager) or (isinstance(v, (Tensor, Obj)) and v.node) for v in stored)
     ):
         return RanEarly.ANYTHING
-    return RanEarly.ACTIONS if any(issubclass(kind, (Action, Called)) for kind in kinds) else RanEarly.NOTHING
+    return RanEarly.ACTIONS if any(issubclass(kind, Action) for kind in kinds) else RanEarly.NOTHING
 
 
 def note_reading(m: Machine, source: Value) -> None:

@@ -118,8 +118,16 @@ class Training:
 
     def _vague(self, kind: type[Mark], module: Obj) -> Iterable[Mark]:
         for target, marks in self._index(kind)[0].items():
+            if kind is Loaded and self._keeps_no_weights(target):
+                continue
             if (target.is_module or not issubclass(kind, Exposed)) and self._may_be_alias(target, module):
                 yield from marks
+
+    def _keeps_no_weights(self, loaded: Obj) -> bool:
+        """An optimizer, a scheduler and a scaler have a `load_state_dict` too."""
+        return not loaded.is_module and (
+            loaded in self._settings or loaded in self._steps or kinds.effect_of(loaded.type) == "scaler"
+        )
 
     def _may_be_alias(self, one: Obj, other: Obj) -> bool:
         if one in self.above(other) or other in self.above(one):
@@ -242,7 +250,22 @@ class Training:
     def optimizers(self) -> list[Obj]:
         """Those that are made or stepped."""
         marks: list[Optimizes | Stepped] = [*self.history.every(Optimizes), *self.history.every(Stepped)]
-        return list(dict.fromkeys(mark.optimizer for mark in marks))
+        return [
+            each for each in dict.fromkeys(mark.optimizer for mark in marks) if not self._is_a_schedule(each)
+        ]
+
+    def _is_a_schedule(self, stepped: Obj) -> bool:
+        """It is of unknown make and is never cleared, beside a real optimizer that is cleared itself."""
+        if (
+            self.settings(stepped)
+            or stepped.is_module
+            or kinds.is_optimizer(stepped)
+            or self.on(Zeroed, stepped)
+        ):
+            return False
+        is_scaled = any(each.by_scaler for each in self.steps(stepped))
+        zeroes = self.history.every(Zeroed)
+        return bool(zeroes) and not is_scaled and all(each.subject in self._settings for each in zeroes)
 
     def steps(self, optimizer: Obj) -> list[Stepped]:
         return self._steps.get(optimizer, [])
@@ -296,7 +319,7 @@ class Training:
         found = [each for each in self.optimizers if same and self._may_step_unseen(each)]
         for step in self.history.every(Stepped):
             earlier = [each for each in same if each.time < step.time and may(each, step)]
-            if earlier and step.optimizer not in found:
+            if earlier and step.optimizer not in found and step.optimizer in self.optimizers:
                 zeroes = self.history.between(Zeroed, earlier[-1].time, step.time)
                 if not any(self.clears(z, step.optimizer) and must(z, earlier[-1], step) for z in zeroes):
                     found.append(step.optimizer)

@@ -10,7 +10,6 @@ from gradlint.analysis.libraries import building
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import readers
 from gradlint.checks.queries.training import Training
-from gradlint.core import facts
 from gradlint.syntax import tree
 
 
@@ -19,7 +18,7 @@ def passed_over(t: Training) -> Iterator[Fault]:
     module = t.history.instance
     if t.history.function or not (module and module.is_module and module.cls):
         return
-    layers = {name: each for name, each in structure.children(module) if _has_weights(t, each)}
+    layers = {name: each for name, each in structure.children(module) if building.has_weights(each)}
     methods = structure.methods(module)
     for name, layer in layers.items():
         if any(readers.reads_its_own(each, name) for each in methods) or t.may_be_frozen(layer):
@@ -39,11 +38,6 @@ def spelling_of(module: Obj) -> list[object]:
         *(each.name for each in nodes if isinstance(each, tree.Attribute)),
         *(each.value for each in nodes if isinstance(each, tree.Literal)),
     ]
-
-
-def _has_weights(t: Training, layer: Obj) -> bool:
-    is_a_norm = facts.has_trait(layer.type, "normalizes") and building.WEIGHTLESS not in layer.attrs
-    return layer.type != structure.PARAMETER and (is_a_norm or t.is_fresh(layer))
 
 
 def _calls_in_a_row(methods: list[tree.FunctionDef], name: str) -> list[tree.Node]:
