@@ -23,8 +23,8 @@ def freeze_has_no_effect(t: Training) -> Iterator[Fault]:
     yield from name_filters.futile(t)
     yield from undone_freezes.at_once(t)
     for mark in t.history.every(Futile):
-        if mark.how == "empty":
-            yield fault("empty", mark.site, SOMETIMES, name=mark.name)
+        if mark.how in ("empty", "compared"):
+            yield fault(mark.how, mark.site, SOMETIMES, name=mark.name)
     for mark, module in t.history.targets(Futile):
         if mark.how in ("misspelt", "data") or _is_taken_for_a_freeze(t, mark, module):
             yield from _unfreeze(t, mark, module) if mark.sets else _freeze(t, mark, module)

@@ -37,6 +37,7 @@ def _cleared_too_soon(t: Training, backward: BackwardPass, step: Stepped) -> Ite
     for zero in history.between(Zeroed, backward.time, step.time):
         this = history.round_of(zero.time, step.time)
         is_same_round = not this or backward.time in this or len(t.steps(optimizer)) == 1
+        is_same_round = is_same_round or _comes_too_late(t, backward, step)
         if not (is_same_round and t.clears(zero, optimizer) and must(zero, backward, step)):
             continue
         stretch = zero.time, step.time
@@ -52,3 +53,12 @@ def _cleared_too_soon(t: Training, backward: BackwardPass, step: Stepped) -> Ite
         if not (is_set_by_hand or is_unseen):
             way = (backward.site, backward.says), (step.site, updates.STEPS)
             yield fault("between", zero.site, ALWAYS, *way)
+
+
+def _comes_too_late(t: Training, backward: BackwardPass, step: Stepped) -> bool:
+    """Whether the same backward pass follows the step in every round, and no other step follows that."""
+    this, following = t.history.round_of(step.time), t.next_backward(step)
+    if not (this and following and following.site is backward.site and following.time in this):
+        return False
+    is_applied = any(following.time < each.time < this.end for each in t.steps(step.optimizer))
+    return not is_applied and must(step, following) and must(following, step)

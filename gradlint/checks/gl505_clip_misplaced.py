@@ -29,7 +29,9 @@ def _misplaced(t: Training, clip: Clipped) -> Iterator[Fault]:
     is_applied = any(each.optimizer.type or not backward for each in steps)
     if is_applied or history.hides(Does.BACKWARD | Does.STEP, backward.time if backward else 0):
         return
-    if following and not steps and _is_early(t, backward, clip, following):
+    if backward and not steps and (other := _step_for_other_weights(t, backward, clip)):
+        yield fault("other", clip.site, SOMETIMES, (other.site, "this steps other parameters"))
+    elif following and not steps and _is_early(t, backward, clip, following):
         yield fault("before-backward", clip.site, SOMETIMES, (following.site, following.says))
     elif backward:
         for step in history.between(Stepped, backward.time, clip.time):
@@ -39,6 +41,20 @@ def _misplaced(t: Training, clip: Clipped) -> Iterator[Fault]:
             ):
                 yield fault("after-step", clip.site, SOMETIMES, (step.site, updates.STEPS))
                 return
+
+
+def _step_for_other_weights(t: Training, backward: BackwardPass, clip: Clipped) -> Stepped | None:
+    """The step that follows, if the clipped model has no part in it or in its backward pass."""
+    step = next(t.history.after(Stepped, clip.time), None)
+    if not (step and clip.modules and t.last_backward(step) is backward and must(step, clip)):
+        return None
+    sources = [each.source for each in t.attached(backward.loss) if each.source and each.effect != "given"]
+    is_apart = not any(t.overlap(one, other) for one in clip.modules for other in sources)
+    is_clipped_too = any(
+        updates.bears_on(t, step.optimizer, each)
+        for each in t.history.between(Clipped, backward.time, step.time)
+    )
+    return step if sources and is_apart and not is_clipped_too else None
 
 
 def _is_early(t: Training, backward: BackwardPass | None, clip: Clipped, following: BackwardPass) -> bool:

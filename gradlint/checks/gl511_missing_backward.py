@@ -16,13 +16,14 @@ from gradlint.analysis.domain.marks import (
     Zeroed,
 )
 from gradlint.analysis.domain.summary import Does
-from gradlint.analysis.domain.values import Mark, Obj
+from gradlint.analysis.domain.values import Obj
 from gradlint.analysis.libraries import kinds
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
+from gradlint.core.events import Site
 from gradlint.syntax import tree
 
 FILLS_GRADIENTS = Does.BACKWARD | Does.READ_GRAD | Does.TRAINER
@@ -43,9 +44,15 @@ def missing_backward(t: Training) -> Iterator[Fault]:
     for step in history.every(Stepped):
         this = history.round_of(step.time)
         if this and this.repeats and _is_for_gradients(t, step.optimizer):
-            forward = next(_forward_passes(t, this, step), None)
-            if forward and not _may_hide_one(t, this, step):
-                yield fault("missing", step.site, SOMETIMES, (forward.site, "the model runs here"))
+            signs = [*_left_uncalled(this), *_forward_passes(t, this, step)]
+            if signs and not _may_hide_one(t, this, step):
+                yield fault("missing", step.site, SOMETIMES, signs[0])
+
+
+def _left_uncalled(this: Stretch) -> Iterator[tuple[Site, str]]:
+    for statement in getattr(this.site, "body", ()):
+        if isinstance(statement, tree.Attribute) and statement.name == "backward":
+            yield statement, "without `()` this does nothing"
 
 
 def _is_for_gradients(t: Training, stepped: Obj) -> bool:
@@ -53,11 +60,11 @@ def _is_for_gradients(t: Training, stepped: Obj) -> bool:
     return not stepped.cls and (kinds.is_optimizer(stepped) or bool(t.on(Zeroed, stepped)))
 
 
-def _forward_passes(t: Training, this: Stretch, step: Stepped) -> Iterator[Mark]:
+def _forward_passes(t: Training, this: Stretch, step: Stepped) -> Iterator[tuple[Site, str]]:
     """The calls in this round, with gradients on, of a model that the optimizer may hold."""
     for mark, module in t.history.targets(Called):
         if mark.time in this and not mark.node.cut and must(mark, step) and t.holds(step.optimizer, module):
-            yield mark
+            yield mark.site, "the model runs here"
 
 
 def _may_hide_one(t: Training, this: Stretch, step: Stepped) -> bool:

@@ -150,6 +150,10 @@ def _is_unregistered(value: ast.expr | None) -> bool:
     match value:
         case ast.Name() | ast.Attribute() | ast.Constant():
             return False
+        case ast.BinOp(left=ast.Call(made)) | ast.BinOp(right=ast.Call(made)) if _dotted(made).endswith(
+            "Parameter"
+        ):
+            return True
         case ast.IfExp(body=then, orelse=otherwise) | ast.BinOp(left=then, right=otherwise):
             return _is_unregistered(then) or _is_unregistered(otherwise)
         case ast.List(parts) | ast.Tuple(parts) if parts:
@@ -319,6 +323,9 @@ class _Scan:
     def Assign(self, node: ast.Assign | ast.AnnAssign, pending: list[Any]) -> bool:
         self.size += 1
         value, targets = node.value, node.targets if isinstance(node, ast.Assign) else [node.target]
+        if type(targets[0]) is ast.Tuple and type(value) is ast.Tuple:
+            for part, given in zip(targets[0].elts, value.elts, strict=False):
+                self._note_attribute(part, [given], _is_unregistered(given))
         pending += targets
         if isinstance(target := targets[0], ast.Name) and _is_unregistered(value):
             self.containers.add(target.id)

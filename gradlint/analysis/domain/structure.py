@@ -75,9 +75,13 @@ def above(module: Obj) -> list[Obj]:
 
 
 def methods(holder: Obj) -> list[tree.FunctionDef]:
-    """Those that the source gives to its class and to that class's ancestors."""
+    return [each.node for each in functions_of(holder)]
+
+
+def functions_of(holder: Obj) -> list[Func]:
+    """The methods that the source gives to its class and to that class's ancestors."""
     classes = (holder.cls, *holder.cls.ancestors) if holder.cls else ()
-    return [f.node for each in classes for f in each.cells.values() if isinstance(f, Func)]
+    return [f for each in classes for f in each.cells.values() if isinstance(f, Func)]
 
 
 def lineage(module: Obj) -> list[Obj]:

@@ -23,6 +23,7 @@ class Does(IntFlag):
     LOAD_ADAPTER = auto()
     CHECKPOINT = auto()
     CUT = auto()
+    LEAVE = auto()  # it has a cut that is seldom meant as one, such as `item` or `sample`
     GRAD_MODE = auto()
     IDLE_MANAGER = auto()  # it makes a manager of grad mode in a statement of its own
     GENERATE = auto()

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.joins import sequence
-from gradlint.analysis.domain.marks import Loaded, Unresolved, Zeroed
+from gradlint.analysis.domain.marks import Loaded, Mode, Unresolved, Zeroed
 from gradlint.analysis.domain.structure import carried, flattened
 from gradlint.analysis.domain.values import (
     NONE,
@@ -87,6 +87,8 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
     if isinstance(held, (Seq, Map)) and name in ("append", "extend", "insert", "update", "values", "items"):
         building.adopt(m, receiver, sequence(args.positional), args.site)
         return containers.method(m, held, name, args)
+    if isinstance(part := receiver.parts.get(name), Obj) and m.marks(part, Mode):
+        return m.call(part, args)
     if name in ("forward", "__call__") and receiver.is_module:
         return modules.call_layers(m, receiver, args)
     fact = releases.fact_for(m, f"{frameworks.type_of(receiver)}.{name}", name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import Wrapped
+from gradlint.analysis.domain.marks import Mode, Wrapped
 from gradlint.analysis.domain.paths import DeepSpeedTest
 from gradlint.analysis.domain.values import Cond, Either, Obj, Source, Value
 from gradlint.analysis.python import conditions
@@ -54,6 +54,12 @@ def is_known_module(value: Obj) -> bool:
     names = [each.label for each in parts if not each.label.startswith("[")]
     is_librarys = root.is_module and root.source is Source.LOADED
     return value.is_module or (is_librarys and bool(names) and names[-1] in facts.words("part"))
+
+
+def learn_from_call(m: Machine, callee: Obj) -> None:
+    """What is called after its `train()` or `eval()` is a module."""
+    if not (callee.is_module or callee.cls or callee.type) and m.marks(callee, Mode):
+        callee.is_module = True
 
 
 def is_wrapped(m: Machine, module: Obj, attribute: str) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import nullcontext
 
 from gradlint.analysis.domain import structure
@@ -43,7 +42,7 @@ def run(m: Machine, module: Obj, method: Func, args: Arguments, left_to_it: list
     if BackwardPass not in done:
         losses = carried([frameworks.loss_in(m, result, args.site)])
         is_loss = any(each.scalar and each.graph is Graph.LIVE for each in losses)
-        is_elsewhere = any(each.node.has(facts.words("backward")) for each in _methods(module))
+        is_elsewhere = any(each.has(facts.words("backward")) for each in structure.methods(module))
         if is_loss and Called in done and m.last_return and not is_elsewhere:
             m.record(BadHook(m.last_return, m.path, "manual"))
     elif done.isdisjoint({Stepped, Zeroed, Unresolved}) and not _may_step_elsewhere(module):
@@ -51,18 +50,15 @@ def run(m: Machine, module: Obj, method: Func, args: Arguments, left_to_it: list
             m.record(BadHook(optimizer.site or args.site, m.path, "no-step"))
 
 
-def _methods(module: Obj) -> Iterator[Func]:
-    classes = [module.cls, *module.cls.ancestors] if module.cls else []
-    return (each for cls in classes for each in cls.cells.values() if isinstance(each, Func))
-
-
 def a_hook_mentions(module: Obj, words: frozenset[str]) -> bool:
-    return any(each.node.name.startswith("on_") and each.node.has(words) for each in _methods(module))
+    return any(each.name.startswith("on_") and each.has(words) for each in structure.methods(module))
 
 
 def _may_step_elsewhere(module: Obj) -> bool:
     has_callbacks = any(each != NONE for each in flattened([module.attrs.get(frameworks.CALLBACKS, NONE)]))
-    return has_callbacks or any(each.node.has(facts.words("step", "optimizers")) for each in _methods(module))
+    return has_callbacks or any(
+        each.has(facts.words("step", "optimizers")) for each in structure.methods(module)
+    )
 
 
 @effect("toggle")

@@ -97,6 +97,8 @@ class LibrarySemantics:
         return builtins_on_tensors.helper(qualified) == "progress-bar"
 
     def call(self, m: Machine, callee: Value, args: Arguments) -> Value:
+        if isinstance(callee, Obj):
+            kinds.learn_from_call(m, callee)
         match callee:
             case Ref(name):
                 return builtins_on_tensors.call(m, name, args) or dispatch.call(m, name, args)
@@ -205,7 +207,11 @@ class LibrarySemantics:
     def truth(self, value: Obj) -> Cond | None:
         return kinds.about_deepspeed() if kinds.asks_deepspeed(value) else None
 
-    def discarded(self, m: Machine, value: Value, call: tree.Call) -> None:
+    def discarded(self, m: Machine, value: Value, call: tree.Call | tree.Compare) -> None:
+        if isinstance(call, tree.Compare):
+            if call.operator == "==" and getattr(call.left, "name", "") == "requires_grad":
+                m.record(Futile(call, m.path, "compared"))
+            return
         zero_stage.discarded(m, value, call)
         called = getattr(call.function, "name", getattr(call.function, "id", ""))
         if isinstance(value, Manager) and isinstance(value.grad, Cut) and not m.ambient.off:

@@ -56,7 +56,9 @@ BY_TRAIT = {  # these come first
     "any-value": Does.NOTHING,
     "trains": Does.BACKWARD | Does.STEP,
 }
+SELDOM_MEANT = ("data", "item", "numpy", "tolist", "sample", "normal")  # as a way to stop a gradient
 BY_WORD = {
+    **dict.fromkeys(SELDOM_MEANT, Does.LEAVE),
     "grad": Does.READ_GRAD,
     f"grad{outline.SET}": Does.ZERO,
     f"_grad{outline.SET}": Does.ZERO,

@@ -376,8 +376,8 @@ class Libraries(Protocol):
     def shown(self, m: Machine, value: Value, site: tree.Node) -> None:
         """A value is printed or formatted."""
 
-    def discarded(self, m: Machine, value: Value, call: tree.Call) -> None:
-        """A call is a statement of its own."""
+    def discarded(self, m: Machine, value: Value, call: tree.Call | tree.Compare) -> None:
+        """A call or a comparison is a statement of its own."""
 
 
 def _thinned(marks: tuple[Mark, ...]) -> tuple[Mark, ...]:

@@ -55,7 +55,7 @@ def assign(m: Machine, target: tree.Node, value: Value, is_rebinding: bool = Fal
 
 def _expression(m: Machine, node: tree.Node) -> bool:
     value = m.evaluate(node)
-    if isinstance(node, tree.Call):
+    if isinstance(node, (tree.Call, tree.Compare)):
         m.libraries.discarded(m, value, node)
     return value is not NEVER
 

@@ -149,6 +149,10 @@ def _reflection(m: Machine, name: str, args: Arguments) -> Value | None:
             return conditions.has_grad(value.parameter)
         case "isinstance", [Seq() as value, kind] if value.lazy and {*flattened([kind])} <= CONTAINER_TYPES:
             return Const(False)
+        case "isinstance", [Obj(is_module=True, source=Source.BUILT), Ref(asked)] if m.libraries.is_tensor(
+            asked
+        ):
+            return Const(False)
         case "isinstance", [Obj() as value, kind] if (answer := _is_instance(value, kind)) is not None:
             return Const(answer)
         case "isinstance", [Obj(wraps=Obj(), type=made), Ref(named)] if _last(made) == _last(named):

@@ -24,7 +24,7 @@ from gradlint.analysis.domain.marks import (
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Mark, Node, Obj, Source
 from gradlint.checks.faults import SOMETIMES, Fault, fault
-from gradlint.checks.queries import graph, twins
+from gradlint.checks.queries import graph, severed_parts, twins
 from gradlint.checks.queries.moments import must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need
@@ -35,6 +35,8 @@ NEEDS = (
     Need(anywhere=Does.CUT | Does.GRAD_MODE, only_in="forward"),
     Need(anywhere=Does.CUT | Does.DISTRIBUTE | Does.LOSS, only_in="forward"),
     Need(Does.CUT | Does.FREEZE, only_in="forward"),
+    Need(Does.LEAVE | Does.CUT, Does.LAYERS, only_in="forward"),
+    Need(Does.CUT | Does.FREEZE | Does.REDUCE),
     Need(Does.LOSS, Does.CUT, only_in="forward"),
     Need(Does.CUT, Does.LOSS, only_in="forward"),
 )
@@ -53,6 +55,7 @@ def review(t: Training) -> Iterator[Blame]:
             yield from forward.dead_losses()
             yield from _rewrapped(t, mark, mark.outputs, mark.began)
             yield from forward.idle_parts()
+            yield from severed_parts.of(t, mark, module)
     for returned in t.history.every(Returned):
         if returned.loss and not returned.is_hook:
             yield from _rewrapped(t, returned, (returned.loss,), 0)
@@ -87,10 +90,17 @@ def _rewrapped(t: Training, mark: Mark, outputs: tuple[Node, ...], began: int) -
             continue
         is_a_loss = any(each.effect == "loss" for each in graph.summands(*cut.inputs))
         is_forced = is_forward and any(each.is_term and cut in graph.boundary(each) for each in leaves)
+        is_forced = is_forced or (cut.name == "tensor" and _is_reduced_from_a_leaf(cut, leaves, outputs))
         if is_forced or (is_a_loss and (leaves or cut.name == "tensor")):
             way = [(each.site, "this hides the error, and trains nothing") for each in leaves[:1]]
             yield _blame("whole", cut, *way)
             return
+
+
+def _is_reduced_from_a_leaf(cut: Node, leaves: list[Node], outputs: tuple[Node, ...]) -> bool:
+    """Then no caller gets the new tensor, and so none can learn it."""
+    is_computed = any(each.effect in ("unknown", "layer") for each in graph.attached(*cut.inputs))
+    return is_computed and bool(leaves) and all(each.is_term and each not in leaves for each in outputs)
 
 
 @dataclass

@@ -18,17 +18,42 @@ from gradlint.analysis.domain.marks import (
 from gradlint.analysis.domain.summary import TRAINS, Does
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
-from gradlint.checks.queries import graph
+from gradlint.checks.queries import graph, updates
 from gradlint.checks.queries.training import Holds, Training
 
 MAY_TRAIN_OR_FREEZE = TRAINS | Does.TRAINER | Does.FREEZE | Does.OVERWRITE | Does.UNKNOWN | Does.BUILD
 
 
 def faults(t: Training) -> Iterator[Fault]:
-    if t.is_whole_program:
+    if t.is_whole_program or _has_its_own_optimizers(t):
         for backward in t.passes:
             if not backward.is_partial:
                 yield from _left_out(t, backward)
+
+
+def _has_its_own_optimizers(t: Training) -> bool:
+    """Whether the unit is a method of an object that makes all its optimizers, and has made them in sight."""
+    holder = t.history.instance
+    if not (holder and t.optimizers) or t.history.hides(TRAINS | Does.TRAINER):
+        return False
+    made = [t.settings(each) for each in t.optimizers]
+    is_known = all(made) and not any(setting.is_open for each in made for setting in each)
+    return is_known and not any(Does.OPTIMIZE in does for _, does in updates.methods_not_run(t))
+
+
+def _may_be_set_up_elsewhere(t: Training, module: Obj) -> bool:
+    """Whether a method that has not run may load or freeze it."""
+    if t.is_whole_program or not t.history.instance:
+        return False
+    names = {
+        name
+        for name, each in t.history.instance.attrs.items()
+        if not {*t.above(module)}.isdisjoint(structure.modules_in(each))
+    }
+    takes_care = (
+        method for method, does in updates.methods_not_run(t) if does & (Does.FREEZE | Does.WEIGHTS)
+    )
+    return not names or any(method.has(frozenset(map(str, names))) for method in takes_care)
 
 
 def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
@@ -53,6 +78,8 @@ def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
         ):
             continue
         if not t.is_in_sight(module, fears=MAY_TRAIN_OR_FREEZE) or _may_be_updated_by_hand(t, module):
+            continue
+        if _may_be_set_up_elsewhere(t, module):
             continue
         if _is_probed(t, module, backward, trains_nothing=len(idle) == len(consumers)):
             continue

@@ -256,12 +256,7 @@ class Training:
 
     def _is_a_schedule(self, stepped: Obj) -> bool:
         """It is of unknown make and is never cleared, beside a real optimizer that is cleared itself."""
-        if (
-            self.settings(stepped)
-            or stepped.is_module
-            or kinds.is_optimizer(stepped)
-            or self.on(Zeroed, stepped)
-        ):
+        if self.settings(stepped) or stepped.is_module or kinds.is_optimizer(stepped):
             return False
         is_scaled = any(each.by_scaler for each in self.steps(stepped))
         zeroes = self.history.every(Zeroed)

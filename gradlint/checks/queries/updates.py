@@ -135,6 +135,17 @@ def _summary(t: Training, function: Func) -> Does:
     )
 
 
+def methods_not_run(t: Training) -> Iterator[tuple[tree.FunctionDef, Does]]:
+    """Those of the unit's object, each with its summary."""
+    history = t.history
+    if not history.instance:
+        return
+    for method in structure.functions_of(history.instance):
+        node = method.node
+        if node not in history.visits and node is not history.function and node.name != "__init__":
+            yield node, _summary(t, method)
+
+
 def may_be_read_unseen(t: Training, optimizer: Obj, start: float, end: float) -> bool:
     """Whether unknown code gets a model of the optimizer's within a stretch, and so its gradients."""
     exposed = (
@@ -161,9 +172,7 @@ def is_done_by_its_class(t: Training, optimizer: Obj, does: Does, only_by_name: 
     names = {
         name for name, value in (*holder.attrs.items(), *holder.parts.items()) if optimizer in options(value)
     }
-    methods = (
-        f for each in (holder.cls, *holder.cls.ancestors) for f in each.cells.values() if isinstance(f, Func)
-    )
+    methods = structure.functions_of(holder)
     # Clearing a model clears the optimizer's gradients too.
     others = (
         each for each in methods if each.node is not t.history.function and each.node.name != "__init__"

@@ -1,0 +1,61 @@
+"""A new layer that reaches its module's output only through a cut that is seldom meant as one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.marks import Called, Forwarded, Scored
+from gradlint.analysis.domain.structure import flattened
+from gradlint.analysis.domain.values import Node, Obj
+from gradlint.analysis.libraries import signs
+from gradlint.checks.faults import SOMETIMES, Fault, fault
+from gradlint.checks.queries import graph, updates
+from gradlint.checks.queries.moments import must
+from gradlint.checks.queries.training import Training
+from gradlint.core.events import CutKind
+
+SLIPS = (*signs.SELDOM_MEANT, "tensor")
+
+
+def of(t: Training, forward: Forwarded, module: Obj) -> Iterator[tuple[CutKind, Fault]]:
+    kept = [getattr(each, "node", None) for each in flattened(module.attrs.values())]
+    attached = graph.attached(*forward.outputs, *kept)
+    if t.history.every(Scored) or not any(map(t.requires_grad, attached)):
+        return  # a sample is scored, or nothing of the module trains by its output
+    for cut in graph.boundary(*forward.outputs):
+        if not (cut.cut and cut.time > forward.began and _is_a_slip(cut) and must(cut, forward)):
+            continue
+        lost = (each.source for each in _behind(cut) if t.requires_grad(each))
+        for name, part in _parts_with(t, module, lost):
+            is_reached = any(each.source and t.overlap(each.source, part) for each in attached)
+            if not (is_reached or _may_be_used_elsewhere(t, forward, part, name)):
+                way = part.site, "it starts from random weights"
+                yield cut.cut.kind, fault("starved", cut.site, SOMETIMES, way, what=f"`{name}`")
+                break
+
+
+def _is_a_slip(cut: Node) -> bool:
+    return bool(cut.cut and cut.cut.kind in (CutKind.DETACH, CutKind.SAMPLE)) and cut.name in SLIPS
+
+
+def _behind(cut: Node) -> list[Node]:
+    """What it cuts off. A `detach()` before `numpy()` is there only since torch asks for it."""
+    asked_for = [
+        each for each in graph.boundary(*cut.inputs) if cut.name == "numpy" and each.name == "detach"
+    ]
+    return graph.attached(*cut.inputs, *(earlier for each in asked_for for earlier in each.inputs))
+
+
+def _parts_with(t: Training, module: Obj, layers: Iterable[Obj | None]) -> Iterator[tuple[str, Obj]]:
+    holders = {holder for each in layers if each for holder in t.above(each)}
+    return ((name, part) for name, part in structure.children(module) if part in holders)
+
+
+def _may_be_used_elsewhere(t: Training, forward: Forwarded, part: Obj, name: str) -> bool:
+    """By a call whose result goes another way, or by a method that has not run."""
+    behind = set(graph.behind(*forward.outputs))
+    if any(each.node not in behind for each in t.near(Called, part)):
+        return True
+    names = frozenset({name, "forward", *(each.name for each in t.history.visits)} - {"__init__"})
+    return any(method.has(names) for method, _ in updates.methods_not_run(t))
