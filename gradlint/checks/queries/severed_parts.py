@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import Called, Forwarded, Scored
 from gradlint.analysis.domain.structure import flattened
-from gradlint.analysis.domain.values import Node, Obj
+from gradlint.analysis.domain.values import Node, Obj, Tensor
 from gradlint.analysis.libraries import signs
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import graph, updates
@@ -19,7 +19,7 @@ SLIPS = (*signs.SELDOM_MEANT, "tensor")
 
 
 def of(t: Training, forward: Forwarded, module: Obj) -> Iterator[tuple[CutKind, Fault]]:
-    kept = [getattr(each, "node", None) for each in flattened(module.attrs.values())]
+    kept = [each.node for each in flattened(module.attrs.values()) if isinstance(each, (Tensor, Obj))]
     attached = graph.attached(*forward.outputs, *kept)
     if t.history.every(Scored) or not any(map(t.requires_grad, attached)):
         return  # a sample is scored, or nothing of the module trains by its output
