@@ -53,7 +53,6 @@ def test_the_tracer_adds_at_most_one_wait_a_step_and_most_steps_have_none(dtype,
         return torch.tensor(counts)
 
     added = waits(gradlint.watch()) - waits(nullcontext())
-    print("waits added:", added.tolist())
     assert added.max() == 1
     assert added.sum() <= 16
 
@@ -118,7 +117,6 @@ def test_a_whole_step_in_a_cuda_graph_computes_the_same_and_raises_no_alarm(warm
     exec(CAPTURE + REPLAYS, untraced)
     with gradlint.watch() as report:
         exec(CAPTURE + REPLAYS, traced)
-    print(report, report.parameters)
     assert weights(traced) == weights(untraced)
     assert not any(each.fails for each in report.findings), str(report)
 
@@ -128,8 +126,7 @@ def test_what_a_cuda_graph_trains_in_a_replay_is_put_back():
     exec(CAPTURE + REPLAYS, untouched)
     exec(CAPTURE, replayed)
     before = weights(replayed)
-    outcome = replay(REPLAYS, replayed)
-    print(outcome.ending, outcome.not_undone)
+    replay(REPLAYS, replayed)
     assert weights(replayed) == before
     exec(REPLAYS, replayed)
     assert weights(replayed) == weights(untouched) != before

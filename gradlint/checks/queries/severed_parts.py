@@ -26,7 +26,7 @@ def of(t: Training, forward: Forwarded, module: Obj) -> Iterator[tuple[CutKind, 
     for cut in graph.boundary(*forward.outputs):
         if not (cut.cut and cut.time > forward.began and _is_a_slip(cut) and must(cut, forward)):
             continue
-        lost = (each.source for each in _behind(cut) if t.requires_grad(each))
+        lost = (each.source for each in graph.attached(*cut.inputs) if t.requires_grad(each))
         for name, part in _parts_with(t, module, lost):
             is_reached = any(each.source and t.overlap(each.source, part) for each in attached)
             if not (is_reached or _may_be_used_elsewhere(t, forward, part, name)):
@@ -37,14 +37,6 @@ def of(t: Training, forward: Forwarded, module: Obj) -> Iterator[tuple[CutKind, 
 
 def _is_a_slip(cut: Node) -> bool:
     return bool(cut.cut and cut.cut.kind in (CutKind.DETACH, CutKind.SAMPLE)) and cut.name in SLIPS
-
-
-def _behind(cut: Node) -> list[Node]:
-    """What it cuts off. A `detach()` before `numpy()` is there only since torch asks for it."""
-    asked_for = [
-        each for each in graph.boundary(*cut.inputs) if cut.name == "numpy" and each.name == "detach"
-    ]
-    return graph.attached(*cut.inputs, *(earlier for each in asked_for for earlier in each.inputs))
 
 
 def _parts_with(t: Training, module: Obj, layers: Iterable[Obj | None]) -> Iterator[tuple[str, Obj]]:

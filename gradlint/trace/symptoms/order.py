@@ -181,12 +181,12 @@ class StepOrderWatcher(Watcher):
         hooks = {code for _, code in self.run.timeline.ran.values() if code.co_name in LOSS_HOOKS}
         has_weights = any(entry.held and entry.layer for entry in self.ledger.entries)
         is_fed = trace.backward_passes or any(entry.fed for entry in self.ledger.entries)
-        if is_fed or not (trace.steps and has_weights):
+        if is_fed or not trace.steps:
             return
         evidence = f"{counted(trace.steps, 'step')} had no backward pass"
         for record in self.ledger.optimizer_records:
             self.log.note("GL511", Weight.SYMPTOM, evidence, record.stepped_at)
-        for code in hooks:
+        for code in hooks if has_weights else ():
             lines = self.run.frames.lines(code)
             self.log.explained.update(self.ledger.entries)
             self.log.fault("GL508", "traced", lines[0], evidence, about=lines)
