@@ -57,7 +57,7 @@ def _is_taken_for_a_freeze(t: Training, mark: Futile, target: Obj) -> bool:
         return (
             kinds.is_known_module(target)
             or any(each is target for _, each in t.history.targets(Mode))
-            or _is_called(target)
+            or _is_called(t, target)
         )
     if mark.sets is not False or not target.is_module or t.near(Trainable, target):
         return False
@@ -68,15 +68,12 @@ def _is_taken_for_a_freeze(t: Training, mark: Futile, target: Obj) -> bool:
     )
 
 
-def _is_called(part: Obj) -> bool:
-    """Whether a method of the module that holds it calls it, as no tensor can be."""
+def _is_called(t: Training, part: Obj) -> bool:
+    """Whether the module that holds it calls it, as no tensor can be."""
     for holder in part.owners:
-        names = {name for name, value in holder.attrs.items() if part in options(value)}
-        for method in structure.methods(holder):
-            calls = tree.descend(method.body) if not names.isdisjoint(method.words) else ()
-            if any(
-                isinstance(each, tree.Call) and getattr(each.function, "name", None) in names
-                for each in calls
-            ):
+        for name in (str(name) for name, value in holder.attrs.items() if part in options(value)):
+            nodes = (each for user in readers.users(t, holder, name) for each in tree.descend(user.body))
+            calls = (each for each in nodes if isinstance(each, tree.Call))
+            if any(getattr(each.function, "name", None) == name for each in calls):
                 return True
     return False

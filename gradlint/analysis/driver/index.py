@@ -280,18 +280,22 @@ class Index:
         return found
 
     def _has_a_spare_layer(self, source: SourceFile, cls: str) -> bool:
-        """Whether it builds one that none of its methods reads, and another in just the same way."""
+        """Whether it builds one that none of its methods reads, and maybe another in the same way."""
         methods = (
             each for name, alike in source.functions.items() if name.startswith(f"{cls}.") for each in alike
         )
         read = {member for each in methods for member in each.mentions.members}
         built = {
-            name.rpartition(".")[2]: mentions.names
+            name: mentions.names
             for name, mentions in source.attributes.items()
-            if name.startswith(f"{cls}.") and Does.BUILD in self._summaries.own((source, f"{name}="))
+            if name.startswith(f"{cls}.") and Does.BUILD in self._summaries.of((source, f"{name}="))
         }
-        in_use = [names for name, names in built.items() if name in read]
-        return any(names in in_use for name, names in built.items() if name not in read)
+        ways = [*built.values()]
+        return any(
+            ways.count(names) > 1 or Does.BUILD not in self._summaries.own((source, f"{name}="))
+            for name, names in built.items()
+            if name.rpartition(".")[2] not in read
+        )
 
     @question
     def inherited_loops(self, file: File) -> dict[str, list[str]]:

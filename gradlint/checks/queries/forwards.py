@@ -35,7 +35,7 @@ NEEDS = (
     Need(anywhere=Does.CUT | Does.GRAD_MODE, only_in="forward"),
     Need(anywhere=Does.CUT | Does.DISTRIBUTE | Does.LOSS, only_in="forward"),
     Need(Does.CUT | Does.FREEZE, only_in="forward"),
-    Need(Does.LEAVE | Does.CUT, Does.LAYERS, only_in="forward"),
+    Need(anywhere=Does.LEAVE | Does.CUT, only_in="forward"),
     Need(Does.CUT | Does.FREEZE | Does.REDUCE),
     Need(Does.LOSS, Does.CUT, only_in="forward"),
     Need(Does.CUT, Does.LOSS, only_in="forward"),

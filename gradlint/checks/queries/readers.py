@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.queries.training import Training
 from gradlint.syntax import tree
@@ -35,6 +36,25 @@ def is_read_outside(t: Training, holder: Obj, name: str) -> bool:
     return False
 
 
+def users(t: Training, holder: Obj, name: str) -> Iterator[tree.FunctionDef]:
+    """The methods that name it, and the helpers that read it from one of their arguments."""
+    methods = structure.methods(holder)
+    yield from (each for each in methods if name in each.words)
+    called = frozenset(word for each in methods for word in each.words)
+    for file in t.files():
+        for top in (node for piece in t.code.code_with(file, name) for node in piece.block):
+            is_class = isinstance(top, tree.ClassDef)
+            for each in top.body if isinstance(top, tree.ClassDef) else [top]:
+                if isinstance(each, tree.FunctionDef) and each.name in called and each not in methods:
+                    given = {parameter.name for parameter in each.parameters[is_class:]}
+                    if any(_receiver(read) in given for read in _reads(each, name)):
+                        yield each
+
+
+def _receiver(read: tree.Node) -> str | None:
+    return getattr(getattr(read, "value", None), "id", None)
+
+
 def reads_its_own(method: tree.FunctionDef, name: str) -> bool:
     return name in method.words and any(_on_self(method, name))
 
@@ -55,5 +75,5 @@ def _on_self(cls: tree.Node, name: str) -> Iterator[tree.Node]:
         each for each in tree.descend(cls) if isinstance(each, tree.FunctionDef) and each.parameters
     ):
         for node in _reads(method, name):
-            if getattr(getattr(node, "value", None), "id", None) == method.parameters[0].name:
+            if _receiver(node) == method.parameters[0].name:
                 yield node

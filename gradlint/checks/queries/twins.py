@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.values import Obj
@@ -24,7 +24,8 @@ def passed_over(t: Training) -> Iterator[Fault]:
         if any(readers.reads_its_own(each, name) for each in methods) or t.may_be_frozen(layer):
             continue
         alike = (other for other, each in layers.items() if spelling_of(each) == spelling_of(layer))
-        busy = next((calls for other in alike if len(calls := _calls_in_a_row(methods, other)) > 1), None)
+        calls = (_calls_in_a_row(readers.users(t, module, other), other) for other in alike)
+        busy = next((each for each in calls if len(each) > 1), None)
         if busy and not readers.may_be_read(t, module, name) and not any(map(_picks_by_name, methods)):
             way = ((each, "a layer just like it is called here") for each in busy[:2])
             yield fault("twin", layer.owners[module].site, SOMETIMES, *way, name=name)
@@ -40,11 +41,11 @@ def spelling_of(module: Obj) -> list[object]:
     ]
 
 
-def _calls_in_a_row(methods: list[tree.FunctionDef], name: str) -> list[tree.Node]:
-    """The most that one method makes of the attribute, outside its branches."""
+def _calls_in_a_row(functions: Iterable[tree.FunctionDef], name: str) -> list[tree.Node]:
+    """The most that one function makes of the attribute, outside its branches."""
     found: list[list[tree.Node]] = [[]]
-    for method in (each for each in methods if name in each.words):
-        plain = [each for each in method.body if not isinstance(each, (tree.If, tree.Try))]
+    for function in functions:
+        plain = [each for each in function.body if not isinstance(each, (tree.If, tree.Try))]
         calls = (each for each in tree.descend(plain) if isinstance(each, tree.Call))
         found.append([*reversed([each for each in calls if getattr(each.function, "name", None) == name])])
     return max(found, key=len)
