@@ -72,8 +72,7 @@ def _is_called(t: Training, part: Obj) -> bool:
     """Whether the module that holds it calls it, as no tensor can be."""
     for holder in part.owners:
         for name in (str(name) for name, value in holder.attrs.items() if part in options(value)):
-            nodes = (each for user in readers.users(t, holder, name) for each in tree.descend(user.body))
-            calls = (each for each in nodes if isinstance(each, tree.Call))
-            if any(getattr(each.function, "name", None) == name for each in calls):
+            calls = (each for user in readers.users(t, holder, name) for each in tree.calls(user.body))
+            if any(each.method == name for each in calls):
                 return True
     return False

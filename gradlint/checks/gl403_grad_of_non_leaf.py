@@ -33,7 +33,7 @@ def _not_a_leaf(t: Training, read: GradRead, node: Node) -> Iterator[Fault]:
     if node.effect in ("leaf", "weight", "given", "unknown", "join") or t.history.every(InputsAttached):
         return
     is_kept = any(each.how in ("retain", "leaf") and each.node is node for each in t.history.every(Altered))
-    is_set = any(each.subject is None for each in t.history.between(Zeroed, node.time, read.time))
+    is_set = any(each.is_by_hand for each in t.history.between(Zeroed, node.time, read.time))
     origin = next((each for each in graph.behind(node) if each.effect in ("leaf", "layer", "weight")), None)
     if origin and not (is_kept or is_set):
         may_be_same = all(each.effect == "convert" for each in graph.behind(node) if each.time > origin.time)
@@ -58,5 +58,5 @@ def _still_a_result(t: Training, read: GradRead, node: Node) -> Iterator[Fault]:
 
 def _has_no_leaves(t: Training) -> bool:
     """Whether only layers' weights can have a `.grad`, under whatever name a tensor is changed."""
-    is_set_by_hand = any(each.subject is None for each in t.history.every(Zeroed))
+    is_set_by_hand = any(each.is_by_hand for each in t.history.every(Zeroed))
     return t.is_whole_program and bool(t.passes) and not (t.uses("makes-a-leaf") or is_set_by_hand)

@@ -32,7 +32,7 @@ def _of_a_new_leaf(t: Training, read: GradRead) -> Iterator[Fault]:
     is_filled = history.between(Differentiation, leaf.time, read.time) or history.hides(
         TRAINS, leaf.time, read.time
     )
-    is_set = any(each.subject is None for each in history.between(Zeroed, leaf.time, read.time))
+    is_set = any(each.is_by_hand for each in history.between(Zeroed, leaf.time, read.time))
     is_new = leaf.time > max(history.repeated_calls, default=0)
     if (
         first
@@ -47,7 +47,7 @@ def _of_a_new_leaf(t: Training, read: GradRead) -> Iterator[Fault]:
 def _out_of_time(t: Training, read: GradRead, module: Obj) -> Iterator[Fault]:
     last = t.last_backward(read)
     zeroes = t.history.between(Zeroed, last.time if last else 0, read.time)
-    if any(each.subject is None for each in zeroes):
+    if any(each.is_by_hand for each in zeroes):
         return
     for zero in zeroes:
         subject = zero.subject

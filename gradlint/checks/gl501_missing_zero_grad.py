@@ -62,9 +62,7 @@ def _never_cleared(t: Training, backward: BackwardPass, step: Stepped) -> Iterat
     zeroes = history.between(Zeroed, loop.start, loop.end)
     if any(_may_clear(t, each, optimizer) and may(each, step) for each in zeroes):
         return
-    is_shared = any(
-        each.subject is None and not each.is_selective for each in history.before(Zeroed, loop.start)
-    )
+    is_shared = any(each.is_by_hand and not each.is_selective for each in history.before(Zeroed, loop.start))
     if t.has_doubts and is_shared:  # `.grad` may be a view of a buffer that the loop clears
         return
     for each in history.between(BackwardPass, this.start, step.time):

@@ -41,7 +41,7 @@ def _cleared_too_soon(t: Training, backward: BackwardPass, step: Stepped) -> Ite
         if not (is_same_round and t.clears(zero, optimizer) and must(zero, backward, step)):
             continue
         stretch = zero.time, step.time
-        is_set_by_hand = any(each.subject is None for each in history.between(Zeroed, *stretch))
+        is_set_by_hand = any(each.is_by_hand for each in history.between(Zeroed, *stretch))
         is_set_by_hand |= bool(history.between(GradRead, *stretch)) or updates.may_be_read_unseen(
             t, optimizer, *stretch
         )

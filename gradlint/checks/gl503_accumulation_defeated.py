@@ -72,7 +72,7 @@ def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterato
             continue
         is_on_a_model = zero.subject and (zero.subject.is_module or zero.subject in models)
         way = (backward.site, backward.says), (step.site, updates.STEPS)
-        if step.time in this and any(updates.is_periodic(claim) for claim, _ in step.path - backward.path):
+        if step.time in this and _counts_batches(step.path - backward.path):
             others = (each for each in t.steps(step.optimizer) if each.time in this and may(each, backward))
             if all(may(each, step) for each in others):
                 yield fault("periodic", zero.site, SOMETIMES, *way)

@@ -45,7 +45,7 @@ def _steps_at(t: Training, mark: Evaluated) -> Iterator[Stepped]:
 def _repeated(t: Training, mark: Evaluated) -> Iterator[Fault]:
     history, optimizer, inside = t.history, mark.optimizer, (mark.began, mark.time)
     zeroes = history.between(Zeroed, *inside)
-    if any(each.subject is None for each in zeroes):
+    if any(each.is_by_hand for each in zeroes):
         return  # it sets the gradients by hand
     if not history.between(Differentiation, *inside):
         is_delegated = any(history.between(kind, *inside) for kind in (Exposed, Unresolved))

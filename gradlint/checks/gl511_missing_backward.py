@@ -32,7 +32,7 @@ FILLS_GRADIENTS = Does.BACKWARD | Does.READ_GRAD | Does.TRAINER
 @check("GL511", Need(anywhere=Does.STEP | Does.ZERO), Need(Does.STEP, Does.OPTIMIZE), unless=Does.BACKWARD)
 def missing_backward(t: Training) -> Iterator[Fault]:
     history = t.history
-    is_set_by_hand = any(each.subject is None for each in history.every(Zeroed))
+    is_set_by_hand = any(each.is_by_hand for each in history.every(Zeroed))
     if (
         is_set_by_hand
         or history.hides(FILLS_GRADIENTS)
@@ -70,8 +70,5 @@ def _forward_passes(t: Training, this: Stretch, step: Stepped) -> Iterator[tuple
 def _may_hide_one(t: Training, this: Stretch, step: Stepped) -> bool:
     """Whether an unknown call may run the backward pass: by its name, or since it gets the optimizer."""
     followed = (each for each in t.history.visits if any("backward" in word for word in each.words))
-    calls = (each for each in tree.descend([this.site, *followed]) if isinstance(each, tree.Call))
-    names = (getattr(each.function, "name", getattr(each.function, "id", "")) for each in calls)
-    return any("backward" in name for name in names) or updates.may_be_done_unseen(
-        t, FILLS_GRADIENTS, step.optimizer, this.start, this.end
-    )
+    is_named = any("backward" in each.called for each in tree.calls(this.site, *followed))
+    return is_named or updates.may_be_done_unseen(t, FILLS_GRADIENTS, step.optimizer, this.start, this.end)

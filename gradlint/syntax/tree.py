@@ -60,6 +60,16 @@ class Call(Node):
     positional: list[Node]
     keywords: list[tuple[str | None, Node]]  # None for `**`
 
+    @property
+    def method(self) -> str:
+        """The `f` of `x.f()`; empty for a plain `f()`."""
+        return getattr(self.function, "name", "")
+
+    @property
+    def called(self) -> str:
+        """The `f` of either."""
+        return self.method or getattr(self.function, "id", "")
+
 
 @dataclass(slots=True, eq=False, repr=False)
 class Operation(Node):
@@ -263,6 +273,10 @@ def descend(*roots: object) -> Iterator[Node]:
             pending += [getattr(item, part) for part in parts]
         elif isinstance(item, (list, tuple)):
             pending += item
+
+
+def calls(*roots: object) -> Iterator[Call]:
+    return (each for each in descend(*roots) if isinstance(each, Call))
 
 
 def mentions(words: frozenset[str], block: Block) -> bool:

@@ -338,6 +338,10 @@ class Zeroed(Action):
     is_selective: bool = False  # only the parameters whose names pass a test
     keeps_tensors: bool = False  # they may be zeros now, and not None
 
+    @property
+    def is_by_hand(self) -> bool:
+        return self.subject is None
+
 
 @record
 class Clipped(Action):

@@ -378,8 +378,8 @@ class Either(Value):
 
     def may_be(self, option: Value, path: Path) -> bool:
         """Whether a run on this path can have taken a branch that gives the option."""
-        giving = [(value, taken) for value, taken in self.branches if value and option in options(value)]
-        return not giving or any(not contradicts(taken, path) for _, taken in giving)
+        giving = [taken for value, taken in self.branches if value and option in options(value)]
+        return not giving or any(not contradicts(taken, path) for taken in giving)
 
 
 NONE = Const(None)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
@@ -286,13 +287,13 @@ class Index:
         )
         read = {member for each in methods for member in each.mentions.members}
         built = {
-            name: mentions.names
+            name: tuple(mentions.names)
             for name, mentions in source.attributes.items()
             if name.startswith(f"{cls}.") and Does.BUILD in self._summaries.of((source, f"{name}="))
         }
-        ways = [*built.values()]
+        ways = Counter(built.values())
         return any(
-            ways.count(names) > 1 or Does.BUILD not in self._summaries.own((source, f"{name}="))
+            ways[names] > 1 or Does.BUILD not in self._summaries.own((source, f"{name}="))
             for name, names in built.items()
             if name.rpartition(".")[2] not in read
         )

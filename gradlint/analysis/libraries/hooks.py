@@ -49,7 +49,7 @@ def try_backward(m: Machine, backward: Func, holder: Obj) -> None:
         every_call = (
             n for n in nodes_with(m.code, backward.scope.module.file, "backward") if isinstance(n, tree.Call)
         )
-        is_called = any(getattr(n.function, "name", "") == "backward" and n.positional for n in every_call)
+        is_called = any(n.method == "backward" and n.positional for n in every_call)
         if not is_called and "backward" not in backward.node.words:
             m.record(BadHook(backward.node, m.path, "never-called"))
 

@@ -213,10 +213,9 @@ class LibrarySemantics:
                 m.record(Futile(call, m.path, "compared"))
             return
         zero_stage.discarded(m, value, call)
-        called = getattr(call.function, "name", getattr(call.function, "id", ""))
         if isinstance(value, Manager) and isinstance(value.grad, Cut) and not m.ambient.off:
-            m.record(Futile(call, m.path, "manager", called))
-        elif isinstance(value, Tensor) and called == "detach":
+            m.record(Futile(call, m.path, "manager", call.called))
+        elif isinstance(value, Tensor) and call.called == "detach":
             m.record(Futile(call, m.path, "detach"))
 
     def returned(self, m: Machine, value: Value, site: tree.Node, function: tree.FunctionDef) -> Value:

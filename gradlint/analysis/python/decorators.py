@@ -29,7 +29,7 @@ def is_transparent(m: Machine, decorator: Func, site: tree.Node) -> bool:
 
 
 def _calls_one_of(function: tree.FunctionDef, names: list[Hashable]) -> bool:
-    callees = [each.function for each in tree.descend(function.body) if isinstance(each, tree.Call)]
+    callees = [each.function for each in tree.calls(function.body)]
     return any(isinstance(each, tree.Name) and each.id in names for each in tree.descend(callees))
 
 

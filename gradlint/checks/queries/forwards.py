@@ -250,10 +250,10 @@ def _may_fill(mark: Exposed, is_of_the_whole: bool) -> bool:
 def _may_call(method: tree.FunctionDef, name: str) -> bool:
     """Whether it calls the attribute, or hands its object to code that could."""
     own = [each.name for each in method.parameters[:1]]
-    for call in (node for node in tree.descend(method.body) if isinstance(node, tree.Call)):
+    for call in tree.calls(method.body):
         is_builtin = isinstance(call.function, tree.Name) and hasattr(builtins, call.function.id)
         gets_it = any(isinstance(each, tree.Name) and each.id in own for each in call.positional)
-        if getattr(call.function, "name", None) == name or (gets_it and not is_builtin):
+        if call.method == name or (gets_it and not is_builtin):
             return True
     return False
 

@@ -32,7 +32,7 @@ def cut_by_a_copy(t: Training) -> Iterator[Fault]:
 
 def _moves_gradients_by_hand(t: Training) -> bool:
     history = t.history
-    is_set = any(each.subject is None for each in history.every(Zeroed))
+    is_set = any(each.is_by_hand for each in history.every(Zeroed))
     return is_set or bool(history.every(GradRead) or history.every(GradCall))
 
 

@@ -46,8 +46,7 @@ def _calls_in_a_row(functions: Iterable[tree.FunctionDef], name: str) -> list[tr
     found: list[list[tree.Node]] = [[]]
     for function in functions:
         plain = [each for each in function.body if not isinstance(each, (tree.If, tree.Try))]
-        calls = (each for each in tree.descend(plain) if isinstance(each, tree.Call))
-        found.append([*reversed([each for each in calls if getattr(each.function, "name", None) == name])])
+        found.append([*reversed([each for each in tree.calls(plain) if each.method == name])])
     return max(found, key=len)
 
 

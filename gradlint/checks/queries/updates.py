@@ -186,6 +186,6 @@ def is_done_by_its_class(t: Training, optimizer: Obj, does: Does, only_by_name: 
 
 
 def _passes_itself_on(method: tree.FunctionDef) -> bool:
-    calls = (node for node in tree.descend(method.body) if isinstance(node, tree.Call))
+    calls = tree.calls(method.body)
     own = [each.name for each in method.parameters[:1]]
     return any(isinstance(each, tree.Name) and each.id in own for call in calls for each in call.positional)
