@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from copy import copy
+from dataclasses import fields, make_dataclass
 from typing import Any, cast
 
 import libcst as cst
@@ -21,6 +23,24 @@ LAYOUT: tuple[type, ...] = (
     *(cst.Newline, cst.EmptyLine, cst.Dot, cst.Comma, cst.AssignEqual),
     *(cst.Comment, cst.LeftSquareBracket, cst.RightSquareBracket),
 )
+# Most of the rest are these. As frozen dataclasses they take three times as long to make.
+COMMON: tuple[type, ...] = (
+    *(cst.Name, cst.Attribute, cst.Arg, cst.Call, cst.SimpleString, cst.Integer, cst.Param),
+    *(cst.SimpleStatementLine, cst.Assign, cst.AssignTarget, cst.IndentedBlock, cst.If, cst.Expr),
+    *(cst.Subscript, cst.SubscriptElement, cst.Index, cst.Element, cst.BinaryOperation),
+)
+
+
+def _thaw(kind: Any) -> None:
+    twin: Any = make_dataclass(
+        kind.__name__, [(f.name, Any, copy(f)) for f in fields(kind)], eq=False, repr=False
+    )
+    kind.__init__ = twin.__init__
+    kind.__setattr__, kind.__delattr__ = object.__setattr__, object.__delattr__
+
+
+for each in COMMON:
+    _thaw(each)
 
 
 def lowered(text: str, origin: tree.Origin, bodies: list[tree.Body]) -> tree.Block:
