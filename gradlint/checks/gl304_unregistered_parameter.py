@@ -24,6 +24,7 @@ from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import bare_tensors, readers
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import Need, check
+from gradlint.core import facts
 from gradlint.syntax import tree
 
 TAKES_CARE = Does.PARAMETERS | Does.FREEZE | Does.OPTIMIZE
@@ -37,6 +38,7 @@ TAKES_CARE = Does.PARAMETERS | Does.FREEZE | Does.OPTIMIZE
 )
 def unregistered_parameter(t: Training) -> Iterator[Fault]:
     yield from (replace(each, unless=ANYTHING) for each in bare_tensors.unregistered(t))
+    told = set()
     for stored, holder in t.history.targets(Stored):
         if isinstance(stored.value, Tensor):
             sources = t.sources(stored.value.node)
@@ -46,6 +48,9 @@ def unregistered_parameter(t: Training) -> Iterator[Fault]:
         for module in kept:
             is_new = module.born > holder.born or _is_a_given_layer(stored, module)
             if is_new and not module.owners and _is_lost(t, stored, holder, module):
+                if message == "converted" and (module, stored.name) in told:
+                    break
+                told.add((module, stored.name))
                 found = fault(message, stored.site, SOMETIMES, (module.site, "made here"), name=stored.name)
                 # A caller may optimize the layers of a list, but not a tensor that is no leaf.
                 unless = ANYTHING if message == "container" else Does.NOTHING
@@ -68,7 +73,7 @@ def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
     methods = structure.methods(holder)
     using = [each for each in methods if stored.name in each.words and each.name != "__init__"]
     if any(each.name == "__setattr__" for each in methods) or any(
-        _hands_out(each, stored.name) for each in using
+        _hands_out(each, stored.name) or each.has(facts.words("register")) for each in using
     ):
         return False
     users = [signs.of_words({*each.words} - {"requires_grad"}) for each in using]  # set, not only read

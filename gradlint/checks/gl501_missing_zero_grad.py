@@ -41,7 +41,8 @@ def _left_uncleared_by_a_call(t: Training, step: Stepped) -> str | None:
     outlives_it = call and (
         optimizer.born < call.start or optimizer.source is Source.GIVEN or optimizer.parent
     )
-    clears_others = any(each.subject and t.steps(each.subject) for each in zeroes)
+    others = [each for each in t.optimizers if t.steps(each)]
+    clears_others = any(t.clears(zero, each) for zero in zeroes for each in others)
     is_cleared_elsewhere = updates.is_done_by_its_class(t, optimizer, Does.ZERO, only_by_name=True)
     return "one" if outlives_it and clears_others and not is_cleared_elsewhere else None
 

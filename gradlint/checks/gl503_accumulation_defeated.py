@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain import paths
+from gradlint.analysis.domain.history import Stretch
 from gradlint.analysis.domain.marks import Accumulates, BackwardPass, GradRead, Stepped, Zeroed
 from gradlint.analysis.domain.values import Const, Obj
-from gradlint.checks.faults import SOMETIMES, Fault, fault
+from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Training
@@ -75,7 +76,8 @@ def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterato
         if step.time in this and _counts_batches(step.path - backward.path):
             others = (each for each in t.steps(step.optimizer) if each.time in this and may(each, backward))
             if all(may(each, step) for each in others):
-                yield fault("periodic", zero.site, SOMETIMES, *way)
+                is_sure = not _drops_another_loss(t, zero, step, this)
+                yield fault("periodic", zero.site, SOMETIMES if is_sure else UNSETTLED, *way)
         elif step.time in this and blocks and blocks[-1].time < zero.time < backward.time:
             yield fault("accelerate", zero.site, SOMETIMES, *way)
         elif step.time in this and blocks and is_on_a_model:
@@ -85,3 +87,12 @@ def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterato
             is_one_step = history.round_of(step.time, backward.time) or history.call_of(backward.time)
             if is_one_step and not is_stepped_inside:
                 yield fault("inner-loop", zero.site, SOMETIMES, *way)
+
+
+def _drops_another_loss(t: Training, zero: Zeroed, step: Stepped, this: Stretch) -> bool:
+    """It follows another optimizer's turn, and its own has a clearing too. Such a loop seldom accumulates."""
+    last = next(t.history.before(Stepped, zero.time), None)
+    own = t.history.between(Zeroed, step.time, this.end)
+    return bool(last and last.time in this and last.optimizer is not step.optimizer) and any(
+        t.clears(each, step.optimizer) and not must(each, zero) for each in own
+    )

@@ -45,14 +45,18 @@ def _summed(t: Training) -> Iterator[Fault]:
             continue
         for backward in t.history.between(BackwardPass, this.start, this.end):
             shared = (each for each in t.certain.shared(mark.node, backward.loss) if each.is_term)
-            whole = (each for each in graph.summands(mark.node) if _is_the_loss(each, backward))
+            whole = (each for each in graph.summands(mark.node) if _is_the_loss(t, each, backward))
             if may(backward, mark) and any(each.time in this for each in chain(shared, whole)):
                 yield fault("summed", mark.site, SOMETIMES, (backward.site, backward.says))
 
 
-def _is_the_loss(node: Node, backward: BackwardPass) -> bool:
-    """The node of an unknown call does not tell its results apart."""
-    is_computed = node is backward.loss and node.effect in ("scale", "add", "subtract", "join")
+def _is_the_loss(t: Training, node: Node, backward: BackwardPass) -> bool:
+    """Or the loss but for a factor. The node of an unknown call does not tell its results apart."""
+    loss = backward.loss
+    if loss and loss.effect == "scale" and node in loss.inputs:
+        calls = (each for each in t.attached(loss) if each.effect != "given" and each.source)
+        loss = node if set(calls) <= set(t.attached(node)) and node is loss.inputs[0] else loss
+    is_computed = node is loss and node.effect in ("scale", "add", "subtract", "join")
     return not node.cut and (is_computed or node.site is backward.site)
 
 

@@ -175,6 +175,14 @@ def test_tensor_constructors(fact):
         assert not construct([x.sum(), x.mean()]).requires_grad, name
 
 
+def test_packing(fact):
+    """`data` is a field that keeps the graph, also after a recurrent layer."""
+    x = torch.randn(3, 2, 4, requires_grad=True)
+    for name, pack in called(fact).items():
+        packed = pack(x, [3, 2]) if "padded" in name else pack(list(x))
+        assert reaches(packed.data, x) and reaches(torch.nn.GRU(4, 4)(packed)[0].data, x), name
+
+
 def test_step_functions(fact):
     x = live()
     binary = dict.fromkeys(("floor_divide", "gt", "ge", "lt", "le", "eq", "ne"), (0.3,))

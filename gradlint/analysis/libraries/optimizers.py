@@ -167,8 +167,19 @@ def _step(m: Machine, call: LibraryCall) -> Value | None:
     ):
         return data()
     _note_use(m, receiver)
-    m.record(Stepped(call.site, m.path_given(receiver), receiver))
+    m.record(Stepped(_outermost_site(m, call), m.path_given(receiver), receiver))
     return data()
+
+
+def _outermost_site(m: Machine, call: LibraryCall) -> tree.Node:
+    """Where an optimizer's own method passes the call on, its caller's line is the one to name."""
+    site = call.site
+    for frame in reversed(m.frames):
+        is_own = isinstance(frame.receiver, Obj) and kinds.is_optimizer(frame.receiver)
+        if not (is_own and isinstance(frame.site, tree.Call) and frame.site.called == call.name):
+            break
+        site = frame.site
+    return site
 
 
 def _presume_step(m: Machine, step: Stepped) -> None:
@@ -191,7 +202,7 @@ def _zero_grad(m: Machine, call: LibraryCall) -> Value:
     _note_use(m, receiver)
     keeps = call.flag("drops", default=True) is not True
     m.history.has_left_zeros |= keeps
-    m.mark(receiver, Zeroed(call.site, m.path_given(receiver), receiver, keeps_tensors=keeps))
+    m.mark(receiver, Zeroed(_outermost_site(m, call), m.path_given(receiver), receiver, keeps_tensors=keeps))
     return NONE
 
 

@@ -136,7 +136,9 @@ class LibrarySemantics:
                 return name_tests.method(text, name, args)
             case Obj() if configured.SECTION in receiver.attrs or configured.SETTING in receiver.attrs:
                 return sections.method(m, receiver, name, args)
-            case Obj(cls=Class() as cls) if cls.defines(name) and kinds.is_optimizer(receiver):
+            case Obj(cls=Class() as cls) if (
+                cls.defines(name) and kinds.is_optimizer(receiver) and name != "backward"
+            ):
                 dispatch.method(m, receiver, name, args)  # an override is still a step
         return None
 

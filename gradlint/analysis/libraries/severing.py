@@ -36,7 +36,7 @@ def _rewrap(m: Machine, call: LibraryCall) -> Value:
     given = call.args.values[0] if call.args.values else NONE
     keeps = "keeps-one-tensor" in call.fact.traits and not isinstance(given, Seq)
     result = tensors.operate(m, "contiguous" if keeps else "tensor", [given], call.site)
-    is_leaf = call.flag("trainable", default=False) is not False
+    is_leaf = call.is_set("trainable")
     return tensors.made_leaf(m, result, call.site) if is_leaf else result
 
 

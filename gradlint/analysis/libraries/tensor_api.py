@@ -47,13 +47,27 @@ def attribute(m: Machine, holder: Tensor | Param | Grad, name: str, site: tree.N
             m.record(FieldRead(site, m.path, holder.node, name))
         if facts.of_attribute(name) == "model-output":
             return _output(holder, name)
+        if name == "data" and _is_packed(holder.node):
+            return tensors.operate(m, "contiguous", [holder], site)
         if name == "grad":
             return gradients.of_tensor(m, holder.node, site, is_constant=holder == PLAIN)
         if name in ("requires_grad", "grad_fn") and m.ambient.off and holder.node and holder.node.cut:
             return NONE if name == "grad_fn" else Const(False)
         if name == "requires_grad":
             return conditions.about(paths.TermFilter(object()))
+    if name != "data" and facts.of_operation(name) in tensors.CUTTING:
+        name = "index"  # a field of a record, such as `images.tensor`
     return tensors.operate(m, name, [holder], site)
+
+
+def _is_packed(node: Node | None, depth: int = 4) -> bool:
+    """Whether it may be a `PackedSequence`, whose `data` is a field. A recurrent layer passes one on."""
+    if not (node and depth):
+        return False
+    passes_it_on = node.effect in ("layer", "unknown", "join") or node.name == "index"
+    return facts.has_trait(f"torch.nn.utils.rnn.{node.name}", "packs") or (
+        passes_it_on and any(_is_packed(each, depth - 1) for each in node.inputs)
+    )
 
 
 def method(m: Machine, receiver: Tensor | Param | Grad | Obj, name: str, args: Arguments) -> Value:
@@ -70,6 +84,8 @@ def method(m: Machine, receiver: Tensor | Param | Grad | Obj, name: str, args: A
     if name in ("retain_grad", "detach_") and not isinstance(receiver, (Param, Grad)):
         for node in tensors.nodes_in(m, [receiver], site):
             m.record(Altered(site, m.path, node, name.partition("_")[0], m.ambient.off))
+    if name == "detach_" and not isinstance(receiver, (Param, Grad)):
+        return tensors.operate(m, "detach", [receiver], site)
     if name == "requires_grad_":
         wanted = args.values[0] if args.values else Const(True)
         if isinstance(receiver, Param):

@@ -153,7 +153,7 @@ def _follow(m: Machine, function: Func, args: Arguments) -> Value:
     m.libraries.entering(m, function, args.site)
     positional = [function.receiver, *args.positional] if function.receiver else args.positional
     scope = Scope(function.scope, function.scope.module, function=node)
-    frame = Frame(scope, m.state.checkpoint(), function, positional[0] if positional else None)
+    frame = Frame(scope, m.state.checkpoint(), function, positional[0] if positional else None, args.site)
     before, length = m.ambient, len(m.history)
     if args.reader and node.is_generator:
         frame.reader = partial(_outside, m, before, args.reader) if function.managers else args.reader

@@ -91,6 +91,7 @@ class Frame:
     start: Checkpoint
     function: Func | None = None
     receiver: Value | None = None
+    site: tree.Node | None = None  # of the call
     owner: Class | None = None  # the class whose body is running
     host: Scope | None = None  # of a comprehension: where `:=` binds
     reader: Reader | None = None

@@ -36,9 +36,17 @@ def run_with(m: Machine, node: tree.With) -> bool:
 
     before = m.ambient  # `set_grad_enabled` acts as soon as it is made
     manager = m.deferred(node.manager)
+    if _expects_an_error(node.manager, manager):
+        return True
     if isinstance(manager, Manager) and manager.suppresses:
         return unwinding.catching(m, node.body, partial(body, NONE), [lambda: True])
     return within(m, manager, body, node, before)
+
+
+def _expects_an_error(call: tree.Node, manager: Value) -> bool:
+    """A test's block that is meant to fail is not run: its fault is what it tests."""
+    is_unittest = isinstance(call, tree.Call) and call.called.startswith("assertRaises")
+    return is_unittest or (isinstance(manager, Obj) and manager.type == "pytest.raises")
 
 
 def within(

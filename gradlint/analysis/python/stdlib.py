@@ -96,6 +96,8 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
                 if isinstance(value, Const) and variable != "__name__":
                     m.state.set(m.frame.scope.cells, variable, data())
             return NONE
+        case "typing.cast", [_, value]:
+            return value
         case "sys.exit" | "exit" | "quit", _:
             return NEVER
         case "contextlib.nullcontext", _:

@@ -9,6 +9,7 @@ from gradlint.checks.queries.moments import may
 from gradlint.checks.queries.training import Training
 
 MOST_OTHERS = 20
+OF_WEIGHTS = ("weight", "compute", "reduce", "loss")  # a mere setting has none of these behind it
 
 
 def is_meant(t: Training, backward: Differentiation, total: Node, term: Node, cut: Node) -> bool:
@@ -21,7 +22,8 @@ def is_meant(t: Training, backward: Differentiation, total: Node, term: Node, cu
     is_baseline = total.effect == "subtract" and term is total.inputs[-1] and term.effect != "scale"
     if is_baseline and (this := t.history.round_of(total.time, backward.time)) and this.loop:
         return cut.time < max(this.loop.start, _training_began(t, backward, total))
-    is_penalty = all(node.effect not in ("layer", "unknown") for node in graph.behind(cut))
+    effects = {node.effect for node in graph.behind(cut)}
+    is_penalty = effects.isdisjoint(("layer", "unknown")) and not effects.isdisjoint(OF_WEIGHTS)
     return cut.time < _training_began(t, backward, total) and (is_baseline or not is_penalty)
 
 

@@ -197,7 +197,8 @@ class LossReview:
 
     def _is_left_out(self, module: Obj) -> bool:
         t = self.t
-        return t.is_fresh(module) and not (t.may_be_frozen(module) or t.held(module, t.optimizers))
+        stepping = [each for each in t.optimizers if t.steps(each)] or t.optimizers
+        return t.is_fresh(module) and not (t.may_be_frozen(module) or t.held(module, stepping))
 
     def _is_model(self, node: Node) -> bool:
         is_called = node.effect in ("layer", "weight", "leaf") or (
@@ -410,7 +411,9 @@ class LossReview:
         for cut in graph.predictions(self.root):
             is_draw = cut.cut and cut.cut.kind is CutKind.SAMPLE and (paths.TRAINING, False) not in cut.path
             if is_draw and cut in graph.boundary(self.root):
-                if self._only_makes_data(cut):
+                if total := self._sum_with_its_worth(cut):
+                    yield self._blame("term", [cut], SOMETIMES, (total.site, "added to the loss here"))
+                if total or self._only_makes_data(cut):
                     continue
                 scores = self.t.history.between(Scored, cut.time, self.mark.time)
                 # A distribution that is made of the sample scores something else, as a decoder does.
@@ -423,6 +426,17 @@ class LossReview:
                 )
                 if not is_scored and any(map(self._is_trained, self._severed(cut))):
                     yield self._blame("unscored", [cut], SOMETIMES)
+
+    def _sum_with_its_worth(self, draw: Node) -> Node | None:
+        """Where the loss adds what another model makes of the draw, as an actor's adds a critic's value."""
+        if not any(map(self._is_trained, self._severed(draw))):
+            return None
+        for total in (node for node, _ in self._spine() if node.effect in facts.SUMS and not node.cut):
+            for term in (each for each in total.inputs if not self._learns(each)):
+                calls = (each for each in self.t.attached(term) if each.effect == "layer")
+                if draw in graph.boundary(*calls):
+                    return total
+        return None
 
     def _only_makes_data(self, draw: Node) -> bool:
         """Whether the layers that predict the distribution learn apart from this draw."""

@@ -25,7 +25,7 @@ def futile(t: Training) -> Iterator[Fault]:
         first, certainty = marks[0], _certainty([mark.selection for mark in marks])
         if slip := next((each for each in matches if each.how == "always"), None):
             yield fault("always", slip.site, SOMETIMES, (first.site, SETS), name=slip.text)
-        elif idle and all(each.is_empty for each in matches):
+        elif idle and all(each.is_empty for each in matches) and not _is_a_switch(marks):
             freezes = _whole_freezes(t, idle.selection.roster.module) if idle.value else []
             way = (idle.site, SETS), *((each.site, "all of it is frozen here") for each in freezes[-1:])
             yield fault("unmatched", matches[0].site, certainty, *way, why=spelling.explain(matches[0]))
@@ -46,6 +46,12 @@ def _loops(t: Training) -> list[list[Filtered]]:
         if unknown.isdisjoint(sites := frozenset(each.site for each in marks)):
             loops.setdefault(sites, []).extend(marks)
     return list(loops.values())
+
+
+def _is_a_switch(marks: list[Filtered]) -> bool:
+    """A helper that turns whole models on and off may have an exception that only other models need."""
+    settings = {(each.site, each.value) for each in marks if each.selection.is_all}
+    return any((site, False) in settings for site, value in settings if value)
 
 
 def _certainty(selections: list[Selection]) -> Certainty:

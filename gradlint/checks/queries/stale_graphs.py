@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from gradlint.analysis.domain.marks import Altered, BackwardPass, Futile, GradCall, Stepped
+from gradlint.analysis.domain.marks import Altered, BackwardPass, Futile, GradCall, Skipped, Stepped
+from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Node
 from gradlint.checks.faults import ALWAYS, Fault, fault
 from gradlint.checks.queries import graph
@@ -43,7 +44,7 @@ def _freed(t: Training, first: BackwardPass, second: BackwardPass) -> Iterator[F
         return
     for node in t.certain.shared(first.loss, second.loss):
         if node.time < first.time and saves_tensors(t, node):
-            if _may_be_reset(t, node, second):
+            if _may_be_reset(t, node, second) or (first.site is not second.site and _may_cut(t, node)):
                 return
             this = t.history.round_of(node.time, first.time)
             if (
@@ -80,6 +81,11 @@ def _may_be_reset(t: Training, node: Node, backward: BackwardPass) -> bool:
     """A module may hold the state, and unknown code may have cleared it."""
     escapes = (each for source in t.sources(node) for each in t.near(t.exposure, source))
     return any(node.time < each.time < backward.time for each in escapes)
+
+
+def _may_cut(t: Training, call: Node) -> bool:
+    """Whether it is a `forward` that was not followed, and whose results may have graphs of their own."""
+    return any(each.site is call.site and Does.CUT in each.may_do for each in t.history.every(Skipped))
 
 
 def _stepped_since(t: Training, backward: BackwardPass) -> Iterator[Fault]:
