@@ -68,9 +68,12 @@ def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterato
     if any(must(each, backward) for each in reads) or (reads and t.has_doubts and not blocks):
         return  # the program may add the gradients up by hand
     models = blocks[-1].models if blocks else ()
+    first = history.between(BackwardPass, this.start, this.end)[0]
     for zero in history.between(Zeroed, this.start, this.end):
         if not ((t.clears(zero, step.optimizer) or zero.subject in models) and must(zero, backward)):
             continue
+        if must(first, backward) and not must(zero, first):
+            continue  # this pass is an extra one, which only the batches that step have
         is_on_a_model = zero.subject and (zero.subject.is_module or zero.subject in models)
         way = (backward.site, backward.says), (step.site, updates.STEPS)
         if step.time in this and _counts_batches(step.path - backward.path):

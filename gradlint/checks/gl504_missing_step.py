@@ -18,7 +18,7 @@ from gradlint.analysis.domain.marks import (
 )
 from gradlint.analysis.domain.structure import flattened
 from gradlint.analysis.domain.summary import ANYTHING, Does
-from gradlint.analysis.domain.values import NONE, Mark, Obj
+from gradlint.analysis.domain.values import NONE, Mark, Obj, options
 from gradlint.analysis.libraries import kinds
 from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import updates
@@ -48,7 +48,10 @@ def missing_step(t: Training) -> Iterator[Fault]:
                 is_sure = (
                     (this and this.repeats)
                     or t.is_whole_program
-                    or updates.is_left_by_its_class(t, optimizer, Does.STEP)
+                    or (
+                        _is_set_by_its_class(t, optimizer)
+                        and updates.is_left_by_its_class(t, optimizer, Does.STEP)
+                    )
                 )
                 if not is_sure and updates.is_done_by_its_class(t, optimizer, Does.STEP):
                     break  # the method may be the step's closure
@@ -57,6 +60,12 @@ def missing_step(t: Training) -> Iterator[Fault]:
                 )
                 yield found if this else replace(found, unless=ANYTHING)
                 break
+
+
+def _is_set_by_its_class(t: Training, optimizer: Obj) -> bool:
+    """Else the class is a mixin, and what it clears may be a model that another class steps."""
+    holder = t.history.instance
+    return holder is not None and any(optimizer in options(each) for each in holder.attrs.values())
 
 
 def _cleared_in_vain(t: Training) -> Iterator[tuple[Obj, Zeroed]]:

@@ -58,6 +58,16 @@ def contradicts(one: Path, other: Path) -> bool:
     return False
 
 
+def may_contradict(one: Path, other: Path) -> bool:
+    """Whether each compares something with the same text, to opposite ends. That may be one setting."""
+
+    def texts(path: Path) -> set[tuple[str, bool]]:
+        compared = ((getattr(c.constant, "value", None), truth) for c, truth in path if type(c) is Equals)
+        return {(text, truth) for text, truth in compared if isinstance(text, str)}
+
+    return any((text, not truth) in texts(other) for text, truth in texts(one))
+
+
 def subjects(claim: object) -> Iterator[object]:
     """Everything that a claim is about."""
     parts = (claim.if_true,) if hasattr(claim, "if_true") else claim

@@ -104,6 +104,8 @@ def _note_futile_freeze(m: Machine, target: Value, name: str, value: Value, site
     elif isinstance(target, Tensor) and sets is False and (owner := structure.weight_owner(target)):
         m.record(Futile(site, m.path, "data"), owner)
     elif isinstance(target, Obj) and structure.MAY_BE_A_TENSOR not in target.attrs:
+        if target.cls and target.cls.defines(name):
+            return  # a field that the class declares
         is_own = target is m.frame.receiver and bool(m.frame.function and m.frame.function.owner)
         m.record(Futile(site, m.path, "own" if is_own else "module", sets=sets), target)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradlint.analysis.domain import paths
-from gradlint.analysis.domain.marks import BackwardPass, GradCall, Scaled
+from gradlint.analysis.domain.marks import BackwardPass, Futile, GradCall, Scaled
 from gradlint.analysis.domain.values import NONE, Const, Cut, Graph, Manager, Node, Obj, Source, Tensor, Value
 from gradlint.analysis.libraries import generation, optimizers, spare_sums, tensors
 from gradlint.analysis.libraries.effects import LibraryCall, effect
@@ -35,6 +35,8 @@ def _grad_on(m: Machine, call: LibraryCall) -> Value:
         return Manager(grad=off or True, keeps_inference=True)
     if m.ambient.off and m.ambient.off.is_inference:
         return Manager()
+    if not (off or m.ambient.off) and call.flag("enabled", default=True):
+        m.record(Futile(call.site, m.path, "enabled"))
     m.ambient = replace(m.ambient, off=off)
     return Manager(grad=off or True)
 

@@ -8,7 +8,20 @@ from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.code import nodes_with
 from gradlint.analysis.domain.joins import sequence
 from gradlint.analysis.domain.marks import BadHook, Hooked
-from gradlint.analysis.domain.values import Cells, Func, Graph, Map, Node, Obj, Seq, Tensor, Value, options
+from gradlint.analysis.domain.structure import flattened
+from gradlint.analysis.domain.values import (
+    NONE,
+    Cells,
+    Func,
+    Graph,
+    Map,
+    Node,
+    Obj,
+    Seq,
+    Tensor,
+    Value,
+    options,
+)
 from gradlint.analysis.libraries import kinds, tensors
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
@@ -42,7 +55,9 @@ def try_backward(m: Machine, backward: Func, holder: Obj) -> None:
         has_context = backward.owner and "setup_context" not in backward.owner.cells
         inputs = sum(not (p.kind or p.default) for p in forward.node.parameters) - bool(has_context)
         returned = [_length(option) or inputs for option in options(result)]
-        if max(returned) < inputs:
+        # One that gives only None has results such as indices, which autograd never comes to.
+        gives_any = any(each != NONE for each in flattened([result]))
+        if gives_any and max(returned) < inputs:
             words = ("inputs", str(inputs)), ("gradients", str(max(returned)))
             m.record(BadHook(m.last_return, m.path, "too-few", words))
     elif facts.has_trait(holder.type, "no-backward-hook") and tensors.nodes_in(m, [result], backward.node):

@@ -68,8 +68,8 @@ def call_layers(m: Machine, module: Obj, args: Arguments) -> Value:
                 structure.above(module)
             ):  # one that holds itself would never end
                 value = m.call(layer, Arguments(args.site, [value]))
-    if not held.items.exact and len(held.items.values) > 1 and isinstance(value, Tensor):
-        return tensors.operate(m, "clone", [value], args.site)  # any of the layers may be the last
+            if not held.items.exact and len(held.items.values) > 1 and isinstance(value, Tensor):
+                value = tensors.operate(m, "clone", [value], args.site)  # any of the layers may come next
     return value
 
 

@@ -75,12 +75,21 @@ def presume(m: Machine, made: Obj, args: Arguments) -> None:
     """What an unknown call makes of parameters may be an optimizer; of a model, if it is used as one."""
     found = [each for value in args.values for each in _contents(m, value, None)]
     if parameters := tuple(each for each in found if isinstance(each, Param)):
-        m.record(Optimizes(args.site, m.path, made, parameters, (), (), is_open=True))
+        groups = tuple(each for each in found if isinstance(each, Map))
+        is_open = not _is_given_only_parameters(m, args)
+        m.record(Optimizes(args.site, m.path, made, parameters, (), groups, is_open))
     elif models := [each.wraps or each for each in found if isinstance(each, Obj) and each.is_module]:
         parameters = tuple(Param(each, "", args.site, object(), picked=True) for each in models)
         made.attrs[PRESUMED_SETTING] = Marks(
             (Optimizes(args.site, m.path, made, parameters, (), (), is_open=True),)
         )
+
+
+def _is_given_only_parameters(m: Machine, args: Arguments) -> bool:
+    """As torch's optimizers are: the parameters come first, and the rest is settings."""
+    first, *others = args.values
+    has_more = any(isinstance(each, Param) or getattr(each, "is_module", False) for each in flattened(others))
+    return not has_more and all(isinstance(each, (Param, Map)) for each in _contents(m, first, None))
 
 
 def _note_use(m: Machine, optimizer: Obj) -> None:
@@ -94,6 +103,9 @@ def _note_use(m: Machine, optimizer: Obj) -> None:
 
 def hold(m: Machine, optimizer: Obj, listed: Value, site: tree.Node) -> None:
     found = _contents(m, listed, site)
+    for group in (each for each in found if isinstance(each, Map)):
+        if isinstance(given := group.cells.get(PARAMS), Seq) and given.lazy:  # torch lists them in place
+            m.state.set(group.cells, PARAMS, containers.concatenate(m, [given]))
     m.record(
         Optimizes(
             site,
@@ -117,7 +129,9 @@ def _contents(m: Machine, listed: Value, reader: tree.Node | None) -> list[Value
     """The parameters and groups in an optimizer's argument, and whatever else is there."""
     found = list(dict.fromkeys(_nested(m, listed, depth=5)))
     if reader:
-        for each in found:
+        # A branch that has used an iterator up may have put a list in its place.
+        is_replaced = any(isinstance(each, Seq) and not each.lazy for each in options(listed))
+        for each in (each for each in found if not (is_replaced and each in options(listed))):
             containers.consume(m, each, reader)
     return [each for each in found if not isinstance(each, Seq)]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradlint.analysis.domain import structure
+from gradlint.analysis.domain import paths, structure
 from gradlint.analysis.domain.joins import sequence
 from gradlint.analysis.domain.marks import Collective, Engine, HandedOver, MasterWritten, Setup, Wrapped
 from gradlint.analysis.domain.structure import flattened
@@ -114,7 +114,8 @@ def _state(m: Machine, call: LibraryCall) -> Value:
         state.attrs[structure.CONTENTS] = Map(Cells([(REST, detached)]))
     if empty:
         state.attrs[STATE_OF] = call.receiver
-    if any(mark.kind == "fsdp" for mark in m.marks(call.receiver, Wrapped)):
+    wraps = (each for each in m.marks(call.receiver, Wrapped) if not paths.may_contradict(each.path, m.path))
+    if any(each.kind == "fsdp" for each in wraps):
         m.record(Collective(call.site, m.path, call.name))
     return state
 

@@ -136,6 +136,8 @@ def instance(m: Machine, cls: Class, source: Source) -> Obj:
 
 
 def _function(m: Machine, function: Func, args: Arguments) -> Value:
+    if m.is_training and following.is_abstract(m, function):
+        return m.libraries.summarised(m, function, args, Does.BACKWARD)
     limit = following.limit_for(m, function, args)
     if limit is None:
         is_recursive = any(frame.function and frame.function.node is function.node for frame in m.frames)

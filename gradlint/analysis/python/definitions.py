@@ -66,6 +66,8 @@ def _decorate(m: Machine, function: Value, source: tree.Node) -> Value:
     if not isinstance(function, Func):
         return function
     if isinstance(decorator, Ref):
+        if decorator.name == "abc.abstractmethod":
+            return replace(function, kind=function.kind or "abstract")
         if decorator.name in KINDS:
             return replace(function, kind=KINDS[decorator.name])
         if m.libraries.is_manager(decorator.name):

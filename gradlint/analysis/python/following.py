@@ -26,6 +26,7 @@ from gradlint.analysis.domain.values import (
     Value,
 )
 from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.syntax import tree
 
 DEEPEST = 30
 MOST_PASSES = 120  # in one history; more would tell nothing new
@@ -39,6 +40,13 @@ def summary(m: Machine, function: Func) -> Does:
     """A nested function has that of the one around it."""
     later = function.node.later or function.scope.outermost
     return m.code.summary(function.scope.module.file, later.outline.name) if later else ANYTHING
+
+
+def is_abstract(m: Machine, function: Func) -> bool:
+    """Whether it only stands for a subclass's method, and so may hold that one's backward pass."""
+    if function.kind != "abstract" or function.receiver is not m.history.instance:
+        return False
+    return not any(isinstance(each, tree.Call) for each in tree.descend(function.node.body))
 
 
 def limit_for(m: Machine, function: Func, args: Arguments) -> int | None:

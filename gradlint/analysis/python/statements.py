@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from gradlint.analysis.domain import paths, structure
-from gradlint.analysis.domain.values import NEVER, Value
+from gradlint.analysis.domain.values import NEVER, NONE, Value, options
 from gradlint.analysis.python import (
     aliases,
     calls,
@@ -74,10 +74,23 @@ def _if(m: Machine, node: tree.If) -> bool:
         m.path = m.path.union(assumptions, m.libraries.assumed_in(m, block, other))
         return run(m, block)
 
-    return m.state.fork(
-        partial(arm, test.if_true, node.then, node.otherwise),
-        partial(arm, test.if_false, node.otherwise, node.then),
-    )
+    def otherwise() -> bool:
+        if name := _replaced_unless_none(m, node):
+            m.bind(name, NONE)
+        return arm(test.if_false, node.otherwise, node.then)
+
+    return m.state.fork(partial(arm, test.if_true, node.then, node.otherwise), otherwise)
+
+
+def _replaced_unless_none(m: Machine, node: tree.If) -> str | None:
+    """The variable of `if state is not None: state = ...`. Past it, the old tensor is gone on either path."""
+    match node.test:
+        case tree.Not(tree.Compare("is", tree.Name(name), tree.Literal(None))):
+            if any(getattr(each, "node", None) for each in options(m.frame.scope.cells.get(name, NONE))):
+                assignments = (each for each in tree.descend(node.then) if isinstance(each, tree.Assign))
+                if any(getattr(each.targets[0], "id", None) == name for each in assignments):
+                    return name
+    return None
 
 
 def _only_raises(block: tree.Block) -> bool:

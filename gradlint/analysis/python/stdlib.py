@@ -151,8 +151,8 @@ def _reflection(m: Machine, name: str, args: Arguments) -> Value | None:
             return conditions.has_grad(value.parameter)
         case "isinstance", [Seq() as value, kind] if value.lazy and {*flattened([kind])} <= CONTAINER_TYPES:
             return Const(False)
-        case "isinstance", [Obj(is_module=True, source=Source.BUILT), Ref(asked)] if m.libraries.is_tensor(
-            asked
+        case "isinstance", [Obj(is_module=True) | Seq() | Map() as value, Ref(asked)] if (
+            m.libraries.is_tensor(asked) and _is_no_tensor(value)
         ):
             return Const(False)
         case "isinstance", [Obj() as value, kind] if (answer := _is_instance(value, kind)) is not None:
@@ -177,6 +177,11 @@ def _reflection(m: Machine, name: str, args: Arguments) -> Value | None:
             members.write(m, holder, attribute, value, args.site)
             return NONE
     return None
+
+
+def _is_no_tensor(value: Obj | Seq | Map) -> bool:
+    """An unknown that was used as a module on one branch may be a tensor on another."""
+    return not isinstance(value, Obj) or value.source in (Source.BUILT, Source.LOADED) or bool(value.cls)
 
 
 def _is_instance(value: Value, kind: Value) -> bool | None:

@@ -17,6 +17,7 @@ from gradlint.analysis.domain.marks import (
     GradCall,
     HandedOver,
     Loaded,
+    Mode,
     Returned,
     Trainable,
     Written,
@@ -199,6 +200,8 @@ class Forward:
             return None
         if last.value is not False:
             return last if last.whole and last in t.on(Trainable, call.source) else None
+        if any(each.evaluates and each.path <= made.path for each in t.on(Mode, part)):
+            return None  # it is meant to stay as it is, with the option or without
         option = last.path - made.path - call.path
         is_flag = len(option) == 1 and all(isinstance(claim, Obj) for claim, _ in option)
         filled = [*t.near(Loaded, part), *t.near(Exposed, part), *t.near(Written, part)]

@@ -233,8 +233,16 @@ class LossReview:
                 inputs = [each for each in inputs if each.effect != "given" and self._learns(each)]
                 if len(inputs) > 1 or (node.name.startswith("div") and inputs != list(node.inputs[:1])):
                     continue
+                if self._has_an_unknown_multiplier(node, inputs):
+                    continue
             pending += [(each, is_scalar and node.effect != "reduce") for each in inputs if each not in seen]
             seen.update(inputs)
+
+    def _has_an_unknown_multiplier(self, product: Node, others: list[Node]) -> bool:
+        """Whether the unknown factor may be what learns, since the others have only unknowns to learn by."""
+        learning = [each for other in others for each in self.t.attached(other) if each.source]
+        has_one = product.name.startswith("mul") and any(each.effect == "given" for each in product.inputs)
+        return has_one and all(each.effect in ("given", "unknown") and not each.is_term for each in learning)
 
     def _dead_terms(self) -> Iterator[Blame]:
         spine = list(self._spine())
@@ -243,7 +251,7 @@ class LossReview:
             for node, is_scalar in spine
             if node.effect in facts.SUMS and not node.cut and self._learns(node) and not self._is_sifted(node)
             for term in (_without_factors(each) for each in node.inputs if not self._is_sifted(each))
-            if (is_scalar or _is_term(term)) and self._is_constant(term)
+            if (is_scalar or (_is_term(term) and not _centres(node, term))) and self._is_constant(term)
         }
         live = {node for node, _ in spine if not (node.cut or self._is_constant(node))} if terms else set()
         if any(set(graph.values(term)) & live & dict(self._spine(term.path)).keys() for term in terms):
@@ -445,7 +453,9 @@ class LossReview:
             return True
         calls = [node for node in self._severed(draw) if node.source and self._is_trained(node)]
         learns_elsewhere = all(self._is_ever_reached(node.source) for node in calls if node.source)
-        return learns_elsewhere and set(calls).isdisjoint(t.attached(self.root))
+        readers = {each.source for each in t.attached(self.root) if draw in graph.boundary(*each.inputs)}
+        is_fed_back = all(each.source in readers for each in calls)
+        return learns_elsewhere and (is_fed_back or set(calls).isdisjoint(t.attached(self.root)))
 
     def _blame(
         self,
@@ -474,6 +484,8 @@ def _is_a_lost_scalar(cut: Node) -> bool:
         _is_computed(cut)
         or any(each.effect == "unknown" and each.inputs for each in graph.attached(*cut.inputs))
     )
+    if isinstance(cut.site, tree.Call) and cut.site.called == "int":
+        return False  # a count
     return cut.name == "item" or is_rewrapped or any(map(_is_term, cut.inputs))
 
 
@@ -490,6 +502,11 @@ def _is_setting(claim: object) -> bool:
 
 def _is_term(node: Node) -> bool:
     return node.is_term or (node.effect == "join" and any(each.is_term for each in node.inputs))
+
+
+def _centres(total: Node, term: Node) -> bool:
+    """Whether a statistic is taken from each of many values."""
+    return total.effect == "subtract" and not total.is_term and term.effect == "reduce"
 
 
 def _without_factors(term: Node) -> Node:

@@ -43,7 +43,7 @@ def _freed(t: Training, first: BackwardPass, second: BackwardPass) -> Iterator[F
     if first.retains or not (must(first, second) or may_recur):
         return
     for node in t.certain.shared(first.loss, second.loss):
-        if node.time < first.time and saves_tensors(t, node):
+        if node.time < first.time and saves_tensors(t, node) and not _may_have_been_off(t, node):
             if _may_be_reset(t, node, second) or (first.site is not second.site and _may_cut(t, node)):
                 return
             this = t.history.round_of(node.time, first.time)
@@ -83,6 +83,13 @@ def _may_be_reset(t: Training, node: Node, backward: BackwardPass) -> bool:
     return any(node.time < each.time < backward.time for each in escapes)
 
 
+def _may_have_been_off(t: Training, node: Node) -> bool:
+    """A function that goes on to switch gradients on expects a caller to have switched them off."""
+    switches = (each for each in t.history.every(Futile) if each.how == "enabled")
+    first = next(switches, None)
+    return not t.history.is_script and first is not None and node.time < first.time
+
+
 def _may_cut(t: Training, call: Node) -> bool:
     """Whether it is a `forward` that was not followed, and whose results may have graphs of their own."""
     return any(each.site is call.site and Does.CUT in each.may_do for each in t.history.every(Skipped))
@@ -91,7 +98,7 @@ def _may_cut(t: Training, call: Node) -> bool:
 def _stepped_since(t: Training, backward: BackwardPass) -> Iterator[Fault]:
     """A layer saves its weight if its input needs a gradient."""
     for node in t.certain.shared(backward.loss):
-        if node.effect != "layer" or not node.source:
+        if node.effect != "layer" or not node.source or _may_have_been_off(t, node):
             continue
         for step in t.history.between(Stepped, node.time, backward.time):
             if (
