@@ -15,6 +15,7 @@ from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import check
 from gradlint.core import facts
+from gradlint.syntax import tree
 
 
 @check("GL501", unless=Does.ZERO)
@@ -75,9 +76,17 @@ def _never_cleared(t: Training, backward: BackwardPass, step: Stepped) -> Iterat
             t, Does.ZERO, optimizer, loop.start, loop.end, counts
         ):
             is_cleared_before = any(_may_clear(t, z, optimizer) for z in history.before(Zeroed, loop.start))
+            if is_cleared_before and _is_picked_by_an_index(step):
+                return
             is_sure = not (is_cleared_before and _may_be_the_last_round(step, each))
             yield fault("missing", step.site, SOMETIMES if is_sure else UNSETTLED, (each.site, each.says))
             return
+
+
+def _is_picked_by_an_index(step: Stepped) -> bool:
+    """Then each round may step another."""
+    receiver = getattr(getattr(step.site, "function", None), "value", None)
+    return isinstance(receiver, tree.Subscript) and not isinstance(receiver.index, tree.Literal)
 
 
 def _may_be_the_last_round(step: Stepped, backward: BackwardPass) -> bool:

@@ -36,7 +36,8 @@ def _wrong_test(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[
     ]
     if any(must(each, backward) for each in zeroes) or t.history.between(GradRead, this.start, this.end):
         return
-    if len(tests) == 1 and _is_all_but_every_nth(*tests):
+    is_after_its_loop = t.history.round_of(backward.time) not in (None, this)  # it applies what is left over
+    if len(tests) == 1 and _is_all_but_every_nth(*tests) and not is_after_its_loop:
         yield fault("inverted", step.site, SOMETIMES, way[0])
     for zero in zeroes:
         if zero.time < backward.time and zero.path - backward.path == tests and _counts_batches(tests):

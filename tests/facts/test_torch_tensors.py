@@ -240,16 +240,28 @@ def test_operations_that_save_their_output(fact):
                 reaches(result.add_(1), x)
 
 
+def test_views(fact):
+    """Inference mode makes no inference tensor of an ordinary one's view."""
+    special = {"transpose": (0, 1), "permute": ((1, 0),), "expand": ((2, 4),), "chunk": (2,), "split": (1,)}
+    for name in fact.operations:
+        x = live()
+        results = [getattr(x, name)(*special.get(name, ()))]
+        with torch.inference_mode():
+            results.append(getattr(torch.ones(2, 4), name)(*special.get(name, ())))
+            results.append(getattr(x, name)(*special.get(name, ())))
+        ordinary, of_a_new_one, of_an_old_one = (each[0] for each in results)
+        assert reaches(ordinary, x) and of_a_new_one.is_inference() and not of_an_old_one.is_inference(), name
+
+
 def test_computations(fact):
     mask, index = torch.ones(4, 4, dtype=torch.bool), torch.zeros(4, 4, dtype=torch.long)
     special = {
-        **dict.fromkeys(("pow", "repeat_interleave", "chunk", "split"), (2,)),
+        **dict.fromkeys(("pow", "repeat_interleave"), (2,)),
         **dict.fromkeys(("cumsum", "logsumexp", "clamp", "clip"), (0,)),
         **dict.fromkeys(("matmul", "mm"), (torch.ones(4, 4),)),
-        **dict.fromkeys(("permute", "flip"), ((1, 0),)),
-        **dict.fromkeys(("expand", "repeat"), ((2, 4, 4),)),
+        "flip": ((1, 0),),
+        "repeat": ((2, 4, 4),),
         "bmm": (torch.ones(1, 4, 4),),
-        "transpose": (0, 1),
         "gather": (0, index),
         "index_select": (0, index[0]),
         "masked_fill": (~mask, 0),
@@ -260,8 +272,7 @@ def test_computations(fact):
         x = live(1, 4, 4) if name == "bmm" else live(4, 4)
         for operand in (x, x.detach()):
             for result in uses(name, operand, *special.get(name, ())):
-                first = result[0] if isinstance(result, tuple) else result
-                assert has_slope(first, x) == (operand is x), name
+                assert has_slope(result, x) == (operand is x), name
 
 
 def test_distances(fact):

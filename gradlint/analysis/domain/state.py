@@ -62,13 +62,20 @@ class State:
             cells, key = place
             old = cells.get(key)
             if len(outcomes) > 1:
-                values = [outcome.get(place, old) for outcome in outcomes]
+                values = [outcome.get(place) or self._narrowed(old, outcome) for outcome in outcomes]
                 value = _joined(values, cells.born < since.time)
                 if type(value) is Either and value not in values:
                     value.branches = tuple(zip(values, map(self._path_of, outcomes), strict=True))
             if value is not old:
                 self._journal.append((cells, key, old))
                 cells[key] = value
+
+    def _narrowed(self, value: Value | None, outcome: Changes) -> Value | None:
+        """Without the options that only a run with other settings has."""
+        if type(value) is not Either or not value.branches or not (path := self._path_of(outcome)):
+            return value
+        possible = [each for each in value.options if value.may_be(each, path)]
+        return possible[0] if len(possible) == 1 else value
 
     def _path_of(self, outcome: Changes) -> Path:
         """What it has assumed of the program's settings, which hold for a whole run."""

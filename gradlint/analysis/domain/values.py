@@ -285,7 +285,7 @@ class Func(Value):
     node: tree.FunctionDef
     scope: Scope
     owner: Class | None = None
-    kind: str = ""  # "staticmethod", "classmethod", "property", "contextmanager" or "abstract"
+    kind: str = ""  # what a decorator of Python's has made of it, such as "property" or "cached"
     managers: tuple[Manager | Pending, ...] = ()  # decorators such as `no_grad`
     receiver: Value | None = None  # once it is bound
     defaults: tuple[tuple[str, Value], ...] = ()  # those that are not literals

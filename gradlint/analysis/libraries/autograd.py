@@ -55,7 +55,9 @@ def _backward(m: Machine, call: LibraryCall) -> Value:
     elif "plain" in call.fact.traits:
         by = "tensor"
     elif not (receiver.is_module or receiver.type):  # it may be a tensor, and the argument its gradient
-        loss = tensors.through_unknown(m, [receiver, loss], call.site) if receiver.node else loss
+        is_constant = isinstance(loss, Tensor) and loss.graph is Graph.NONE and not (loss.scalar or loss.cuts)
+        if receiver.node or is_constant:
+            loss = tensors.through_unknown(m, [receiver, loss], call.site)
     called_backward(m, loss, call.fact, call.args, by, receiver if by == "engine" else None)
     if optimizers.SCALES in receiver.attrs:
         m.record(Scaled(call.site, m.path))

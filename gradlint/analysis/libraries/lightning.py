@@ -162,7 +162,8 @@ def _automatic_step(
         trains_itself = trains_itself or method.node.has(
             facts.words("backward", "optimizers", without="steps")
         )
-        if not (has_none or trains_itself):
+        is_finished_later = bool(method.owner and method.owner.defines("training_step_end"))
+        if not (has_none or trains_itself or is_finished_later):
             last = m.last_return if lacks_key and m.last_return else method.node.body[-1]
             is_sure = lacks_key or done.isdisjoint({Exposed, HandedOver})  # code out of sight may train it
             m.record(BadHook(last, m.path, "no-loss", is_sure=is_sure))

@@ -128,12 +128,12 @@ def operate(m: Machine, name: str, operands: Sequence[Value], site: tree.Node) -
         return severed(m, operands, name, Cut(CUTTING[kind], site), site)
     inputs = [of(m, operand, site) for operand in operands]
     result = combine(m, kind, inputs, site, name, reduces=kind == "reduce" and len(operands) == 1)
-    if name.endswith("_") or name == "setitem":
+    if (name.endswith("_") and kind != "convert") or name == "setitem":
         in_place.write(m, name, first, result, site)
         # With gradients off, or through `.data`, a tensor keeps its place in the graph.
         return replace(result, node=inputs[0].node) if m.ambient.off and inputs else result
     # A conversion may return its operand itself.
-    return result if kind == "convert" else under_grad_mode(m, result, site)
+    return result if kind == "convert" else under_grad_mode(m, result, site, facts.has_trait(name, "views"))
 
 
 def _is_of_an_empty_literal(call: tree.Node) -> bool:
@@ -217,12 +217,14 @@ def through_unknown(m: Machine, inputs: Sequence[Value], site: tree.Node, callee
     return Tensor(Graph.UNKNOWN, cuts, node=node) if cuts else Obj(Source.COMPUTED, node=node)
 
 
-def under_grad_mode(m: Machine, result: Tensor, site: tree.Node) -> Tensor:
-    if not m.ambient.off:
+def under_grad_mode(m: Machine, result: Tensor, site: tree.Node, is_a_view: bool = False) -> Tensor:
+    if not (off := m.ambient.off):
         return result
-    node = result.node and replace(result.node, cut=m.ambient.off)
-    if not node and m.ambient.off.is_inference:  # even a constant differs from others
-        node = Node("fresh", (), site, path=m.path, cut=m.ambient.off)
+    if is_a_view and not any(each.cut for each in getattr(result.node, "inputs", ())):
+        off = replace(off, is_inference=False)  # it is of the same sort as the tensor that it views
+    node = result.node and replace(result.node, cut=off)
+    if not node and off.is_inference:  # even a constant differs from others
+        node = Node("fresh", (), site, path=m.path, cut=off)
     return Tensor(Graph.NONE, result.cuts, scalar=result.scalar, node=node)
 
 

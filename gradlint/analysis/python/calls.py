@@ -55,6 +55,8 @@ def call(m: Machine, callee: Value, args: Arguments) -> Value:
     match callee:
         case Func() if Pending in map(type, callee.managers):
             return _decorated(m, callee, args)
+        case Func(kind="cached"):
+            return _cached(m, callee, args)
         case Func():
             return _function(m, callee, args)
         case Class():
@@ -148,6 +150,15 @@ def _function(m: Machine, function: Func, args: Arguments) -> Value:
     result = _follow(m, function, args)
     m.limit, visits.steps = outer, visits.steps + m.steps - before
     return result
+
+
+def _cached(m: Machine, function: Func, args: Arguments) -> Value:
+    """Arguments that are not known are taken to be the same as before."""
+    known = tuple(each for each in args.values if isinstance(each, Const))
+    cells, key = function.scope.cells, (function.node, function.receiver, known)
+    if key not in cells:
+        m.state.set(cells, key, _function(m, function, args))
+    return cells[key]
 
 
 def _follow(m: Machine, function: Func, args: Arguments) -> Value:

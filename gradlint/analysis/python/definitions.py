@@ -13,7 +13,9 @@ KINDS = {
     "builtins.staticmethod": "staticmethod",
     "builtins.classmethod": "classmethod",
     "builtins.property": "property",
-    "functools.cached_property": "property",
+    "functools.cached_property": "cached property",
+    "functools.cache": "cached",
+    "functools.lru_cache": "cached",
     "contextlib.contextmanager": "contextmanager",
 }
 SUPPLIES = object()  # on a decorator: the argument that it passes to its function
@@ -57,6 +59,8 @@ def _decorate(m: Machine, function: Value, source: tree.Node) -> Value:
         if isinstance(named, Func) and following.leaves_gradients_alone(m, named):
             return function
     decorator = m.deferred(source)
+    if isinstance(decorator, Obj) and decorator.type in KINDS:  # it was called with settings
+        decorator = Ref(decorator.type)
     if (
         isinstance(decorator, Class)
         and decorator.defines("__call__")

@@ -110,6 +110,8 @@ def _bears_on_gradients(m: Machine, function: Func, args: Arguments) -> bool:
     does, receiver = _concerns(m, function), function.receiver
     if does & ON_MODELS or (m.is_training and function.node.name == "__init__") or function.node.is_generator:
         return True
+    if _may_keep_a_methods_result(m, function):
+        return True
     if isinstance(receiver, Obj) and receiver.cls and receiver.cls is not function.owner:
         overrides = (
             f for name, f in receiver.cls.cells.items() if isinstance(f, Func) and name in function.node.words
@@ -125,6 +127,10 @@ def _bears_on_gradients(m: Machine, function: Func, args: Arguments) -> bool:
     return (is_module and m.is_training) or any(
         _matters(m, each, does) for each in flattened([*args.values, *held])
     )
+
+
+def _may_keep_a_methods_result(m: Machine, decorator: Func) -> bool:
+    return m.frame.owner is not None and "setattr" in decorator.node.words
 
 
 def _matters(m: Machine, value: Value, does: Does) -> bool:
@@ -168,7 +174,7 @@ def _concerns(m: Machine, function: Func) -> Does:
 def leaves_gradients_alone(m: Machine, decorator: Func) -> bool:
     """Whether a decorator from another file can be left out, as one that documents, warns or times."""
     later, file = decorator.node.later, decorator.scope.module.file
-    if not later or file == m.frame.scope.module.file:
+    if not later or file == m.frame.scope.module.file or _may_keep_a_methods_result(m, decorator):
         return False
     return not m.code.near_summary(file, later.outline.name, 1) & (
         TRAINS | Does.GRAD_MODE | Does.FREEZE

@@ -74,7 +74,23 @@ def own(m: Machine, holder: Obj | Class | Super, name: str, site: tree.Node) -> 
     if isinstance(receiver, Class):
         return found
     bound = Func(found.node, found.scope, found.owner, found.kind, found.managers, receiver, found.defaults)
-    return m.call(bound, Arguments(site)) if found.kind == "property" else bound
+    return _property(m, bound, name, site) if found.kind.endswith("property") else bound
+
+
+def _property(m: Machine, getter: Func, name: str, site: tree.Node) -> Value:
+    """An unknown that it gives is taken to be the same one each time."""
+    value, holder = m.call(getter, Arguments(site)), getter.receiver
+    if isinstance(holder, Obj) and getter.kind == "cached property":
+        m.state.set(holder.attrs, name, value)
+    elif isinstance(holder, Obj) and isinstance(value, Obj) and _is_unknown(value):
+        return holder.parts.setdefault(f"(){name}", value)
+    return value
+
+
+def _is_unknown(value: Obj) -> bool:
+    return value.source is Source.COMPUTED and not (
+        value.node or value.parent or value.cls or value.is_module
+    )
 
 
 def write(m: Machine, holder: Value, name: str, value: Value, site: tree.Node) -> None:

@@ -82,7 +82,7 @@ class LossReview:
                 yield from self._starved()
                 yield from self._samples()
                 yield from self._forced()
-        elif is_backward:
+        elif is_backward and any(may(each, self.mark) for each in graph.boundary(self.root)):
             yield from self._dead_loss()
 
     # What learns

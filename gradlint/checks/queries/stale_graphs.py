@@ -44,7 +44,7 @@ def _freed(t: Training, first: BackwardPass, second: BackwardPass) -> Iterator[F
         return
     for node in t.certain.shared(first.loss, second.loss):
         if node.time < first.time and saves_tensors(t, node) and not _may_have_been_off(t, node):
-            if _may_be_reset(t, node, second) or (first.site is not second.site and _may_cut(t, node)):
+            if _may_be_reset(t, node, second) or _may_cut(t, node):
                 return
             this = t.history.round_of(node.time, first.time)
             if (
