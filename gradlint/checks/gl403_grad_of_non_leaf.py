@@ -14,6 +14,7 @@ from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check, in_a_framework
 from gradlint.core import facts
 from gradlint.core.events import CutKind
+from gradlint.syntax import tree
 
 
 @check("GL403", Need(Does.READ_GRAD), in_a_framework(Does.READ_GRAD), unless=Does.FREEZE)
@@ -32,6 +33,8 @@ def _not_a_leaf(t: Training, read: GradRead, node: Node) -> Iterator[Fault]:
         yield from _still_a_result(t, read, node.inputs[0])
     if node.effect in ("leaf", "weight", "given", "unknown", "join") or t.history.every(InputsAttached):
         return
+    if node.effect == "compute" and isinstance(node.site, tree.Attribute) and node.name not in ("T", "mT"):
+        return  # an attribute, so what has it was no tensor after all
     is_kept = any(each.how in ("retain", "leaf") and each.node is node for each in t.history.every(Altered))
     is_set = any(each.is_by_hand for each in t.history.between(Zeroed, node.time, read.time))
     origin = next((each for each in graph.behind(node) if each.effect in ("leaf", "layer", "weight")), None)

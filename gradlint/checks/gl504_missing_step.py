@@ -19,7 +19,7 @@ from gradlint.analysis.domain.marks import (
 from gradlint.analysis.domain.structure import flattened
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import NONE, Mark, Obj, options
-from gradlint.analysis.libraries import kinds
+from gradlint.analysis.libraries import kinds, tensors
 from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import may, must
@@ -93,6 +93,8 @@ def _is_wasted(t: Training, optimizer: Obj, zero: Zeroed, backward: BackwardPass
     trained = [each for each in sources if t.holds(optimizer, each)]
     is_read = any(t.near(GradRead, each) for each in trained)
     is_only_measured = t.history.between(Clipped, start, end) and not t.history.between(Written, start, end)
+    if zero.subject is not optimizer and any(each.type == tensors.LEAF for each in sources):
+        return False  # the pass is for an input
     if (sources and not trained) or (is_read and not is_only_measured):
         return False
     if any(_may_stand_in(t, each, optimizer, trained) for each in t.optimizers if t.steps(each)):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import pairwise
+from itertools import islice, pairwise
 from operator import attrgetter
 from pathlib import Path as File
 from typing import Any, TypeVar, cast
@@ -130,6 +130,10 @@ class History:
     def targets(self, kind: type[M]) -> list[tuple[M, Obj]]:
         return self._sorted(kind)[1]
 
+    def targets_after(self, kind: type[M], time: float) -> list[tuple[M, Obj]]:
+        pairs = self.targets(kind)
+        return pairs[bisect_right(pairs, time, key=lambda pair: pair[0].time) :]
+
     def _sorted(self, kind: type[M]) -> tuple[list[M], list[tuple[M, Obj]]]:
         if kind not in self._by_kind:
             if not (kinds := self._kinds & _family(cast(Any, kind))):
@@ -145,7 +149,8 @@ class History:
 
     def round_of(self, *times: int) -> Stretch | None:
         """The innermost round of a loop in which all these moments lie."""
-        return next((each for each in self.rounds if all(time in each for time in times)), None)
+        first, ended = min(times), bisect_right(self.rounds, max(times), key=attrgetter("end"))
+        return next((each for each in islice(self.rounds, ended, None) if each.start < first), None)
 
     def call_of(self, time: int) -> Stretch | None:
         """The call of the unit's own function, as one round of a loop that is out of sight."""

@@ -189,6 +189,7 @@ class BackwardPass(Differentiation):
     by: str = "tensor"  # or "engine", "accelerate" or "framework"
     engine: Obj | None = None  # what is given the loss, where that is not known to be DeepSpeed's
     is_partial: bool = False  # it goes only as far as some named tensors
+    is_of_a_scalar: bool = True  # else it is given the gradient to start from
 
 
 @record

@@ -20,6 +20,7 @@ from gradlint.analysis.domain.values import (
     Param,
     Ref,
     Seq,
+    Source,
     Tensor,
     Value,
     options,
@@ -91,7 +92,17 @@ def _register(m: Machine, holder: Obj, name: str, value: Value, site: tree.Node)
             if holder.is_module:
                 m.record(Stored(site, m.path, name, option), holder)
         elif holder.is_module or not holder.cls:
+            if isinstance(option, Obj) and _may_be_a_new_layer(holder, option):
+                m.history.traits.add(building.RENAMES)
             building.adopt(m, holder, option, site)
+
+
+def _may_be_a_new_layer(holder: Obj, value: Obj) -> bool:
+    """An unknown library's class has made it, and it becomes a part of a library's model."""
+    root = structure.lineage(holder)[0]
+    is_in_a_model = root.is_module and not root.cls
+    is_unknown = value.source is Source.COMPUTED and not (value.is_module or value.node)
+    return is_in_a_model and is_unknown and value.type.rpartition(".")[2][:1].isupper()
 
 
 def _note_futile_freeze(m: Machine, target: Value, name: str, value: Value, site: tree.Node) -> None:

@@ -93,7 +93,9 @@ def called_backward(
     """One that names its `inputs` leaves the rest of the graph alone, and so may not free it."""
     spare_sums.note(m, loss, args.site, m.frames)
     is_partial = (args.at(fact.places("inputs")) or args.keywords.get("inputs", NONE)) != NONE
-    return backward(m, loss, args.site, BACKWARD, by, is_partial or _retains(fact, args), is_partial, engine)
+    retains, site = is_partial or _retains(fact, args), args.site
+    is_of_a_scalar = by != "tensor" or args.at((0, "gradient")) in (None, NONE, loss)
+    return backward(m, loss, site, BACKWARD, by, retains, is_partial, engine, is_of_a_scalar)
 
 
 def backward(
@@ -105,6 +107,7 @@ def backward(
     retains: bool = False,
     is_partial: bool = False,
     engine: Obj | None = None,
+    is_of_a_scalar: bool = True,
 ) -> Value:
     tensor = tensors.of(m, loss, site)
     generation.report(m, tensor, Step(site, says), Certainty.ALWAYS)
@@ -113,7 +116,10 @@ def backward(
         node = node.inputs[0]  # by its use, a scaler has made it
     if isinstance(loss, Obj) and node and node is loss.node and node.effect == "unknown":
         _learn_scalar(m, loss, node, site)
-    m.mark(m.world, BackwardPass(site, m.path, node, says, retains, m.ambient.off, by, engine, is_partial))
+    off = m.ambient.off
+    m.mark(
+        m.world, BackwardPass(site, m.path, node, says, retains, off, by, engine, is_partial, is_of_a_scalar)
+    )
     return NONE
 
 

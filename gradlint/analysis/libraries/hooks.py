@@ -57,7 +57,8 @@ def try_backward(m: Machine, backward: Func, holder: Obj) -> None:
         returned = [_length(option) or inputs for option in options(result)]
         # One that gives only None has results such as indices, which autograd never comes to.
         gives_any = any(each != NONE for each in flattened([result]))
-        if gives_any and max(returned) < inputs:
+        is_for_export = bool(backward.owner and backward.owner.defines("symbolic"))
+        if gives_any and not is_for_export and max(returned) < inputs:
             words = ("inputs", str(inputs)), ("gradients", str(max(returned)))
             m.record(BadHook(m.last_return, m.path, "too-few", words))
     elif facts.has_trait(holder.type, "no-backward-hook") and tensors.nodes_in(m, [result], backward.node):

@@ -144,7 +144,9 @@ def _reflection(m: Machine, name: str, args: Arguments) -> Value | None:
     match name, args.positional:
         case "isinstance", [Obj(cls=None) as unknown, Ref(asked)] if m.libraries.is_module(asked):
             unknown.attrs[structure.MAY_BE_A_MODULE] = NONE
-        case "isinstance", [Obj(cls=None) as unknown, Ref(asked)] if m.libraries.is_tensor(asked):
+        case "isinstance", [Obj(cls=None) as unknown, kind] if any(
+            isinstance(each, Ref) and m.libraries.is_tensor(each.name) for each in flattened([kind])
+        ):
             unknown.attrs[structure.MAY_BE_A_TENSOR] = NONE
     match name, args.positional:
         case "isinstance", [Grad() as value, _]:
@@ -185,8 +187,16 @@ def _is_no_tensor(value: Obj | Seq | Map) -> bool:
 
 
 def _is_instance(value: Value, kind: Value) -> bool | None:
-    """Known only between the project's own classes."""
+    """Known only where the classes that are asked for are the project's own."""
     kinds = kind.items.values if isinstance(kind, Seq) and kind.items.exact else (kind,)
+    if (
+        isinstance(value, Obj)
+        and value.type
+        and not value.cls
+        and value.source is Source.BUILT
+        and not value.wraps
+    ):
+        return False if all(isinstance(each, Class) for each in kinds) and not value.parent else None
     if not (isinstance(value, Obj) and value.cls):
         return None
     if any(each in (value.cls, *value.cls.ancestors) for each in kinds):

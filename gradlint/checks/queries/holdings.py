@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import Adopted, By, Optimizes, Replaced, Trainable
+from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Mark, Obj, Param, Source
+from gradlint.analysis.libraries import building
 from gradlint.checks.faults import ALWAYS, SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import training
 from gradlint.checks.queries.moments import may
@@ -32,6 +34,7 @@ def _frozen(t: Training, optimizer: Obj) -> Iterator[tuple[By, Fault]]:
         return
     freezes = [[t.freeze(each.owner, now) for now in moments] for each in held]
     is_closed = not any(each.tensors or (each.is_open and optimizer.type) for each in settings)
+    is_closed = is_closed and not t.uses(building.RENAMES)  # it may have got a new part
     is_all = is_closed and all(map(all, freezes)) and (optimizer.type or optimizer.source is Source.BUILT)
     for parameter, (freeze, *others) in zip(held, freezes, strict=True):
         if (
@@ -56,12 +59,14 @@ def _frozen(t: Training, optimizer: Obj) -> Iterator[tuple[By, Fault]]:
 
 def _outdated(t: Training, setting: Optimizes) -> Iterator[Fault]:
     """What happens to a model between the making of its optimizer and a step."""
-    if setting.is_open:
+    if setting.is_open or not t.steps(setting.optimizer):
         return
-    for parameter in setting.parameters:
+    for parameter in {(each.owner, training.is_filtered(each)): each for each in setting.parameters}.values():
         for mark, module, message in _changes(t, setting, parameter):
             steps = [each for each in t.steps(setting.optimizer) if each.time > mark.time and may(each, mark)]
             later = [each.optimizer for each in t.history.between(Optimizes, mark.time, float("inf"))]
+            if steps and t.history.hides(Does.OPTIMIZE, mark.time, steps[0].time):
+                continue
             if steps and may(mark, setting) and not t.held(module, later) and t.trained_after(mark, module):
                 certainty = (mark.certainty if isinstance(mark, Replaced) else None) or SOMETIMES
                 is_for_another_kind = any(map(_asks_for_a_class, mark.path - setting.path))
@@ -98,7 +103,7 @@ def _changes(t: Training, setting: Optimizes, held: Param) -> Iterator[tuple[Mar
             )
         ):
             yield replaced, module, replaced.by
-    for adopted, module in t.history.targets(Adopted):
+    for adopted, module in t.history.targets_after(Adopted, setting.time):
         is_new = adopted.child.born > setting.time and held.owner in t.above(module)
         if is_new and not adopted.path <= setting.path:  # it may be built only once, and that was earlier
             is_new = not any(
@@ -107,6 +112,6 @@ def _changes(t: Training, setting: Optimizes, held: Param) -> Iterator[tuple[Mar
         layers = filter(t.is_fresh, structure.below(adopted.child) if is_new else ())
         if any(training.is_filtered(held) or not t.on(Trainable, each) for each in layers):
             yield adopted, adopted.child, "added"
-    for thaw, module in t.history.targets(Trainable):
+    for thaw, module in t.history.targets_after(Trainable, setting.time):
         if training.is_filtered(held) and thaw.value and since(thaw, module) and t.freeze(module, setting):
             yield thaw, module, "unfrozen"

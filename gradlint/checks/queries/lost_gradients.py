@@ -222,7 +222,11 @@ class LossReview:
 
     def _spine(self, path: Path = paths.ANYWHERE) -> Iterator[tuple[Node, bool]]:
         """The nodes of which the loss is a weighted sum, and whether each must be a scalar."""
-        is_scalar = not isinstance(self.mark, Returned) or self.mark.is_loss
+        is_scalar = (
+            self.mark.is_loss
+            if isinstance(self.mark, Returned)
+            else getattr(self.mark, "is_of_a_scalar", True)
+        )
         pending, seen = [(self.root, is_scalar)], {self.root}
         for node, is_scalar in pending:
             yield node, is_scalar
