@@ -47,6 +47,7 @@ def unregistered_parameter(t: Training) -> Iterator[Fault]:
             message, kept = "container", list(structure.modules_in(stored.value))
         for module in kept:
             is_new = module.born > holder.born or _is_a_given_layer(stored, module)
+            is_new = is_new or (message == "container" and _is_one_of_a_stack(t, stored))
             if is_new and not module.owners and _is_lost(t, stored, holder, module):
                 if message == "converted" and (module, stored.name) in told:
                     break
@@ -118,6 +119,14 @@ def _is_meant_to_train(t: Training, stored: Stored, layer: Obj) -> bool:
     originals = (mark.original for mark, copy in t.history.targets(Copied) if copy is layer)
     is_one_of_many = isinstance(stored.value, Seq) and not stored.value.items.exact
     return is_one_of_many and not t.near(Loaded, layer) and any(map(t.is_fresh, originals))
+
+
+def _is_one_of_a_stack(t: Training, stored: Stored) -> bool:
+    """The whole program is in sight, and lists several layers. One alone may be hidden on purpose."""
+    is_many = isinstance(stored.value, Seq) and (
+        not stored.value.items.exact or len(stored.value.items.values) > 1
+    )
+    return is_many and t.is_whole_program and bool(t.passes)
 
 
 def _is_a_given_layer(stored: Stored, module: Obj) -> bool:

@@ -103,6 +103,8 @@ def _may_clear(t: Training, zero: Zeroed, optimizer: Obj) -> bool:
         return t.may_clear(zero, optimizer)
     if other in t.above(optimizer) or optimizer in t.above(other) or other.is_module:
         return True
+    if {each.site for each in t.steps(other)} & {each.site for each in t.steps(optimizer)}:
+        return True  # one wraps the other
     owners = (each.owner for setting in t.settings(other) for each in setting.parameters)
     is_any_item = "[?" in other.label + optimizer.label
     return is_any_item or any(t.holds(optimizer, each) >= Holds.SOME for each in owners)

@@ -23,8 +23,9 @@ from gradlint.analysis.libraries import kinds, tensors
 from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import may, must
-from gradlint.checks.queries.training import Training
+from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import check
+from gradlint.core import facts
 
 
 @check("GL504", unless=Does.STEP)
@@ -34,7 +35,10 @@ def missing_step(t: Training) -> Iterator[Fault]:
             yield fault("manual", mark.site, SOMETIMES, *((each.site, each.says) for each in t.passes[-1:]))
     if t.history.every(Engine) or t.reads_tensor_gradients or t.uses("hooks-gradients"):
         return
+    yield from _forgotten(t)
     for optimizer, zero in _cleared_in_vain(t):
+        if not facts.words("step").isdisjoint(optimizer.attrs):
+            continue  # the method has been replaced
         this = t.history.round_of(zero.time)
         start, end = (this.start, this.end) if this else (0, float("inf"))
         for backward in t.history.between(BackwardPass, start, end):
@@ -59,6 +63,26 @@ def missing_step(t: Training) -> Iterator[Fault]:
                     "missing", made[0].site if made else zero.site, SOMETIMES if is_sure else UNSETTLED, *way
                 )
                 yield found if this else replace(found, unless=ANYTHING)
+                break
+
+
+def _forgotten(t: Training) -> Iterator[Fault]:
+    """An object makes an optimizer and trains its model, and none of its methods steps or clears it."""
+    stepping = [each for each in t.optimizers if t.steps(each)]
+    for optimizer in t.optimizers:
+        if optimizer in stepping or t.on(Zeroed, optimizer) or not _is_set_by_its_class(t, optimizer):
+            continue
+        if not (kinds.is_optimizer(optimizer) and updates.is_left_by_its_class(t, optimizer, Does.STEP)):
+            continue
+        if updates.may_be_done_unseen(t, Does.STEP, optimizer, 0, float("inf")) or t.history.every(GradRead):
+            continue
+        for backward in (each for each in t.passes if updates.is_plain(t, each)):
+            this = t.history.round_of(backward.time)
+            trained = [each for each in t.sources(backward.loss) if t.holds(optimizer, each) >= Holds.SOME]
+            starved = (each for each in trained if not (t.held(each, stepping) or t.may_be_frozen(each)))
+            if (stepping or (this and this.repeats)) and any(starved):
+                made = t.settings(optimizer)[0].site
+                yield fault("missing", made, SOMETIMES, (backward.site, backward.says))
                 break
 
 

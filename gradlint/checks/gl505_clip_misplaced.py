@@ -36,8 +36,11 @@ def _misplaced(t: Training, clip: Clipped) -> Iterator[Fault]:
     elif backward:
         for step in history.between(Stepped, backward.time, clip.time):
             is_own = any(t.holds(step.optimizer, each) >= Holds.SOME for each in clip.modules)
-            if must(step, backward, clip) and (
-                is_own or (not steps and updates.bears_on(t, step.optimizer, clip))
+            is_a_detour = bool(steps) and not must(backward, clip)  # a branch has trained by itself
+            if (
+                must(step, backward, clip)
+                and not is_a_detour
+                and (is_own or (not steps and updates.bears_on(t, step.optimizer, clip)))
             ):
                 yield fault("after-step", clip.site, SOMETIMES, (step.site, updates.STEPS))
                 return

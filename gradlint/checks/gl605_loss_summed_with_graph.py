@@ -44,8 +44,9 @@ def _summed(t: Training) -> Iterator[Fault]:
         ):
             continue
         for backward in t.history.between(BackwardPass, this.start, this.end):
-            shared = (each for each in t.certain.shared(mark.node, backward.loss) if each.is_term)
-            whole = (each for each in graph.summands(mark.node) if _is_the_loss(t, each, backward))
+            summands = graph.summands(mark.node)  # an unknown method may make a number of a loss
+            shared = (n for n in t.certain.shared(mark.node, backward.loss) if n.is_term and n in summands)
+            whole = (each for each in summands if _is_the_loss(t, each, backward))
             if may(backward, mark) and any(each.time in this for each in chain(shared, whole)):
                 yield fault("summed", mark.site, SOMETIMES, (backward.site, backward.says))
 

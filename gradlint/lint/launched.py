@@ -53,7 +53,8 @@ class Launched:
             is_taken = taken.get(_place(claim), len(Severity)) <= Severity.WARNING.rank
             if is_taken or claim.alone_in or not (is_covered and claim.finding.fails):
                 return claim
-            doubted = claim._replace(finding=replace(claim.finding, severity=Severity.POSSIBLE, fix=None))
+            finding = replace(claim.finding, severity=Severity.POSSIBLE, fix=None)
+            doubted = claim._replace(finding=finding, is_untaken=True)
             return _with(doubted, runs[0][0], "no launch has settings that lead to it")
 
         news = (

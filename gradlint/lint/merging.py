@@ -15,12 +15,16 @@ def findings(outcomes: list[Outcome]) -> Iterator[Finding]:
     yield from (claim.finding for claim in claims if claim.finding.code.startswith("GL0"))
     callers = Callers([visit for outcome in outcomes for visit in outcome.visits])
     claims = [each for each in claims if not (each.finding.code.startswith("GL0") or callers.overrule(each))]
-    told = {
-        place for each in claims if each.alone_in not in callers.followed for place in _places(each.finding)
+    outermost = [each for each in claims if each.alone_in not in callers.followed]
+    told = {place for each in outermost for place in _places(each.finding)}
+    # A caller's doubt about other code does not weaken what a function shows by itself.
+    settled = {
+        p for each in outermost if each.finding.fails or each.is_untaken for p in _places(each.finding)
     }
     by_line: dict[object, list[Claim]] = {}
     for claim in claims:
-        if claim.alone_in not in callers.followed or told.isdisjoint(_places(claim.finding)):
+        known = settled if claim.finding.fails else told
+        if claim.alone_in not in callers.followed or known.isdisjoint(_places(claim.finding)):
             by_line.setdefault(claim.finding.span.order[:3], []).append(claim)
     yield from map(_gravest, by_line.values())
 

@@ -42,6 +42,7 @@ class Claim(NamedTuple):
     yields_to: int | None = (
         None  # a caller that follows both decides: always, or if it sees one of these actions
     )
+    is_untaken: bool = False  # it is only `possible` because no launch leads to it
 
 
 class Visit(NamedTuple):

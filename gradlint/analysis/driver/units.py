@@ -11,7 +11,7 @@ from gradlint.analysis.domain.history import History
 from gradlint.analysis.domain.summary import ANYTHING, ON_TENSORS, SETS_UP, TRAINS, Does, may_train
 from gradlint.analysis.domain.values import Class, Const, Func, Namespace, Obj, clock
 from gradlint.analysis.driver import lone_functions
-from gradlint.analysis.driver.index import Index, Unit
+from gradlint.analysis.driver.index import NEAR, Index, Unit
 from gradlint.analysis.driver.source import SourceFile
 from gradlint.analysis.libraries import signs, zero_stage
 from gradlint.analysis.python import imports
@@ -23,6 +23,7 @@ SCRIPT_STEPS = 12_000
 TRAINING_STEPS = 3_000  # for a function that trains
 HAS_WEIGHTS = Does.WEIGHTS | Does.BUILD | Does.TRAINER
 OTHER_STEPS = 150
+MOST_FRUITLESS = 4  # units of one file that use up a training budget and come to no backward pass
 STEPS_PER_OWN_STATEMENT = 4  # so that a long unit has enough for its own loops
 
 
@@ -37,6 +38,8 @@ class Judge:
     review: Callable[[History, Unit], None]
     failures: list[Exception] = field(default_factory=list)
     followed: set[tree.FunctionDef] = field(default_factory=set)  # by a caller, to their end
+
+    fruitless: int = 0
 
     def judge(self, as_script: bool) -> None:
         m, source = self.m, self.index.source(self.file)
@@ -132,7 +135,7 @@ class Judge:
         initialiser, concerns = cls.cells.get("__init__"), signs.union(map(self.concerns, units))
         trains = may_train(self.index.summary(self.file, name))
         cares_about = ANYTHING if trains else (concerns & SETS_UP) | Does.BUILD
-        _allow(m, cares_about, (initialiser if isinstance(initialiser, Func) else method).node)
+        self._allow(cares_about, (initialiser if isinstance(initialiser, Func) else method).node)
         if any(Does.BACKWARD in each.own for each in units):
             m.limit = m.budget = max(m.budget, TRAINING_STEPS)
         holder = lone_functions.instance(m, cls, method.node)
@@ -154,6 +157,7 @@ class Judge:
 
     def _review(self, unit: Unit) -> None:
         history = self.m.history
+        self.fruitless += self.m.steps > TRAINING_STEPS and not history.passes
         self.review(history, unit)
         self.followed.update(
             function for function, visits in history.visits.items() if not visits.is_cut_short
@@ -184,7 +188,7 @@ class Judge:
     def _run(self, function: Func, holder: Obj | None, unit: Unit, has_a_caller: bool = False) -> None:
         m = self.m
         start, length = m.state.checkpoint(), len(m.history)
-        _allow(m, self._cares(unit), function.node)
+        self._allow(self._cares(unit), function.node)
         lone_functions.run(m, function, holder)
         if not has_a_caller:
             m.history.visits.pop(function.node, None)
@@ -192,18 +196,20 @@ class Judge:
         m.state.undo(start)
         m.history.rewind(length)
 
+    def _allow(self, cares_about: Does, function: tree.FunctionDef) -> None:
+        m, size = self.m, function.later.outline.size if function.later else 0
+        m.steps, m.cares_about = 0, cares_about
+        trains = m.is_training and (self.fruitless < MOST_FRUITLESS or self._trains_nearby(function))
+        m.limit = m.budget = TRAINING_STEPS + STEPS_PER_OWN_STATEMENT * size if trains else OTHER_STEPS + size
+
+    def _trains_nearby(self, function: tree.FunctionDef) -> bool:
+        """In a large library, nearly every function may come to a backward pass in the end."""
+        return not function.later or may_train(self.index.near_summary(self.file, key_of(function), NEAR))
+
 
 def key_of(function: tree.FunctionDef) -> str:
     """Its name within its file."""
     return function.later.outline.name if function.later else f"<nested>.{function.name}"
-
-
-def _allow(m: Machine, cares_about: Does, function: tree.FunctionDef) -> None:
-    size = function.later.outline.size if function.later else 0
-    m.steps, m.cares_about = 0, cares_about
-    m.limit = m.budget = (
-        TRAINING_STEPS + STEPS_PER_OWN_STATEMENT * size if m.is_training else OTHER_STEPS + size
-    )
 
 
 def _callers_first(functions: list[Func]) -> Iterable[list[Func]]:

@@ -262,6 +262,11 @@ def _makes_a_module(m: Machine, value: Value) -> bool:
 
 
 def _annotated(m: Machine, annotation: tree.Node | None) -> Value:
+    match annotation:
+        case tree.Subscript(tree.Name("Optional") | tree.Attribute(name="Optional"), inner):
+            annotation = inner
+        case tree.Operation("BitOr", [inner, tree.Literal(None)]):
+            annotation = inner
     kind = m.evaluate(annotation) if isinstance(annotation, (tree.Name, tree.Attribute)) else None
     if isinstance(kind, Class):
         return instance(m, kind, Source.COMPUTED)

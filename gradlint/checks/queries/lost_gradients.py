@@ -437,7 +437,8 @@ class LossReview:
                     for node in self.t.attached(self.root)
                 )
                 if not is_scored and any(map(self._is_trained, self._severed(cut))):
-                    yield self._blame("unscored", [cut], SOMETIMES)
+                    is_optional = any(_is_a_threshold(*each) for each in cut.path - self.mark.path)
+                    yield self._blame("unscored", [cut], UNSETTLED if is_optional else SOMETIMES)
 
     def _sum_with_its_worth(self, draw: Node) -> Node | None:
         """Where the loss adds what another model makes of the draw, as an actor's adds a critic's value."""
@@ -496,6 +497,11 @@ def _is_a_lost_scalar(cut: Node) -> bool:
 def _is_computed(cut: Node) -> bool:
     """Whether what is cut is more than a count, or a sum of what was given."""
     return any(each.effect in ("compute", "layer", "loss") for each in (cut, *graph.attached(*cut.inputs)))
+
+
+def _is_a_threshold(claim: object, truth: bool) -> bool:
+    """As `if samples > 1`, which as a rule only sampling and evaluation pass."""
+    return truth and type(claim) is tuple and str(claim[0]).startswith("GreaterThan")
 
 
 def _is_setting(claim: object) -> bool:
