@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.joins import ONE_OF_MANY
 from gradlint.analysis.domain.marks import (
     BackwardPass,
     BadHook,
@@ -139,6 +140,8 @@ def _is_wasted(t: Training, optimizer: Obj, zero: Zeroed, backward: BackwardPass
 def _may_stand_in(t: Training, stepped: Obj, idle: Obj, trained: list[Obj]) -> bool:
     """Whether what is stepped may be the idle optimizer itself, its wrapper, or one for the same weights."""
     if stepped in t.above(idle) or idle in t.above(stepped) or stepped.is_module:
+        return True
+    if any(ONE_OF_MANY in structure.lineage(each)[0].attrs for each in (stepped, idle)):
         return True
     is_cleared = bool(t.on(Zeroed, stepped))
     if t.settings(stepped) and (kinds.is_optimizer(stepped) or is_cleared):

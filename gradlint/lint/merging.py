@@ -17,13 +17,13 @@ def findings(outcomes: list[Outcome]) -> Iterator[Finding]:
     claims = [each for each in claims if not (each.finding.code.startswith("GL0") or callers.overrule(each))]
     outermost = [each for each in claims if each.alone_in not in callers.followed]
     told = {place for each in outermost for place in _places(each.finding)}
-    # A caller's doubt about other code does not weaken what a function shows by itself.
+    # A caller's doubt about other code does not weaken a fault that no caller could make right.
     settled = {
         p for each in outermost if each.finding.fails or each.is_untaken for p in _places(each.finding)
     }
     by_line: dict[object, list[Claim]] = {}
     for claim in claims:
-        known = settled if claim.finding.fails else told
+        known = settled if claim.yields_to == 0 else told
         if claim.alone_in not in callers.followed or known.isdisjoint(_places(claim.finding)):
             by_line.setdefault(claim.finding.span.order[:3], []).append(claim)
     yield from map(_gravest, by_line.values())

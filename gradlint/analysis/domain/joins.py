@@ -8,6 +8,7 @@ from typing import Any
 
 from gradlint.analysis.domain.values import (
     CONSTANT,
+    NONE,
     PLAIN,
     REST,
     Ambient,
@@ -33,6 +34,7 @@ from gradlint.core.events import Site
 MOST_OPTIONS = 5
 MOST_ITEMS = 40
 MOST_CUTS = 6
+ONE_OF_MANY = object()  # on the unknown that stands for too many options
 
 
 def unwrapped(value: Value) -> Value:
@@ -158,4 +160,6 @@ def _any_of(values: list[Value]) -> Obj:
         return part
     nodes = [each.node for each in objects if each.node]
     lost = Node("given", source=unknown())
-    return Obj(Source.COMPUTED, node=_one_of(*nodes, lost) if nodes else None)
+    merged = Obj(Source.COMPUTED, node=_one_of(*nodes, lost) if nodes else None)
+    merged.attrs[ONE_OF_MANY] = NONE
+    return merged

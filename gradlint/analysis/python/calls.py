@@ -263,7 +263,7 @@ def _makes_a_module(m: Machine, value: Value) -> bool:
 
 def _annotated(m: Machine, annotation: tree.Node | None) -> Value:
     match annotation:
-        case tree.Subscript(tree.Name("Optional") | tree.Attribute(name="Optional"), inner):
+        case tree.Subscript(generic, inner) if m.evaluate(generic) == Ref("typing.Optional"):
             annotation = inner
         case tree.Operation("BitOr", [inner, tree.Literal(None)]):
             annotation = inner

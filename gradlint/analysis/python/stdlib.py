@@ -17,7 +17,6 @@ from gradlint.analysis.domain.values import (
     Class,
     Cond,
     Const,
-    Either,
     Grad,
     Items,
     Manager,
@@ -25,11 +24,9 @@ from gradlint.analysis.domain.values import (
     Obj,
     Param,
     Partial,
-    Ref,
     Seq,
     Source,
     Super,
-    Tensor,
     Value,
     data,
 )
@@ -37,6 +34,7 @@ from gradlint.analysis.python import (
     conditions,
     containers,
     generators,
+    instances,
     managers,
     members,
     name_tests,
@@ -45,7 +43,6 @@ from gradlint.analysis.python import (
 from gradlint.analysis.python.machine import Arguments, Machine
 
 SCALAR_TYPES = frozenset({"builtins.int", "builtins.float", "builtins.str", "builtins.bool"})
-CONTAINER_TYPES = frozenset(Ref(f"builtins.{name}") for name in ("list", "tuple", "dict", "set"))
 TEXT_METHODS = {"lower": (0,), "upper": (0,), "strip": (0, 1), "split": (0, 1)}  # with counts of arguments
 
 
@@ -142,29 +139,10 @@ def text_method(text: str, name: str, args: Arguments) -> Value | None:
 
 def _reflection(m: Machine, name: str, args: Arguments) -> Value | None:
     match name, args.positional:
-        case "isinstance", [Obj(cls=None) as unknown, Ref(asked)] if m.libraries.is_module(asked):
-            unknown.attrs[structure.MAY_BE_A_MODULE] = NONE
-        case "isinstance", [Obj(cls=None) as unknown, kind] if any(
-            isinstance(each, Ref) and m.libraries.is_tensor(each.name) for each in flattened([kind])
-        ):
-            unknown.attrs[structure.MAY_BE_A_TENSOR] = NONE
-    match name, args.positional:
-        case "isinstance", [Grad() as value, _]:
-            return conditions.has_grad(value.parameter)
-        case "isinstance", [Seq() as value, kind] if value.lazy and {*flattened([kind])} <= CONTAINER_TYPES:
-            return Const(False)
-        case "isinstance", [Obj(is_module=True) | Seq() | Map() as value, Ref(asked)] if (
-            m.libraries.is_tensor(asked) and _is_no_tensor(value)
-        ):
-            return Const(False)
-        case "isinstance", [Obj() as value, kind] if (answer := _is_instance(value, kind)) is not None:
-            return Const(answer)
-        case "isinstance", [Obj(wraps=Obj(), type=made), Ref(named)] if _last(made) == _last(named):
-            return Const(True)
-        case "isinstance", [Either() as value, kind]:
-            return conditions.narrowed(value, (name, value, kind), lambda each: _is_instance(each, kind))
-        case "isinstance" | "issubclass", [value, kind]:
-            return conditions.about((name, object() if isinstance(value, Tensor) else value, kind))
+        case "isinstance", [value, kind]:
+            return instances.test(m, value, kind)
+        case "issubclass", [value, kind]:
+            return conditions.about((name, value, kind))
         case "hasattr", [Obj(cls=Class() as cls), Const(str() as attribute)] if cls.defines(attribute):
             return Const(True)
         case "getattr", [holder, Const(str() as attribute), *_]:
@@ -179,34 +157,6 @@ def _reflection(m: Machine, name: str, args: Arguments) -> Value | None:
             members.write(m, holder, attribute, value, args.site)
             return NONE
     return None
-
-
-def _is_no_tensor(value: Obj | Seq | Map) -> bool:
-    """An unknown that was used as a module on one branch may be a tensor on another."""
-    return not isinstance(value, Obj) or value.source in (Source.BUILT, Source.LOADED) or bool(value.cls)
-
-
-def _is_instance(value: Value, kind: Value) -> bool | None:
-    """Known only where the classes that are asked for are the project's own."""
-    kinds = kind.items.values if isinstance(kind, Seq) and kind.items.exact else (kind,)
-    if (
-        isinstance(value, Obj)
-        and value.type
-        and not value.cls
-        and value.source is Source.BUILT
-        and not value.wraps
-    ):
-        return False if all(isinstance(each, Class) for each in kinds) and not value.parent else None
-    if not (isinstance(value, Obj) and value.cls):
-        return None
-    if any(each in (value.cls, *value.cls.ancestors) for each in kinds):
-        return True
-    is_exact = value.source is Source.BUILT and value.cls.type == "" and not value.cls.is_foreign
-    return False if is_exact and all(isinstance(each, Class) for each in kinds) else None
-
-
-def _last(qualified: str) -> str:
-    return qualified.rpartition(".")[2]
 
 
 def _iteration(m: Machine, name: str, args: Arguments) -> Value | None:

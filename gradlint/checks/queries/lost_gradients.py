@@ -167,8 +167,14 @@ class LossReview:
             certainty = ALWAYS if is_sure else SOMETIMES
             if self.mark.off and not self.mark.path <= culprits[0].path:
                 certainty = UNSETTLED  # a step that also evaluates may skip its backward pass then
+            if self._is_a_bootstrapped_target(culprits[0]):
+                certainty = UNSETTLED  # then it is the prediction whose graph is out of sight
             if is_sure or may(culprits[0], self.mark):
                 yield self._blame("whole", culprits, certainty, *forced[:1])
+
+    def _is_a_bootstrapped_target(self, cut: Node) -> bool:
+        is_switched_off = cut.cut is not None and cut.cut.kind is CutKind.NO_GRAD
+        return is_switched_off and cut not in graph.predictions(self.root)
 
     def _dead_on_a_branch(self) -> Iterator[Blame]:
         """A branch cuts the whole loss, and the backward follows whichever branch is taken."""
