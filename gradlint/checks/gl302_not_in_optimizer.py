@@ -24,6 +24,8 @@ def not_in_optimizer(t: Training) -> Iterator[Fault]:
 
 
 def _lost_groups(t: Training) -> Iterator[Fault]:
+    if t.uses(optimizers.REGROUPS):
+        return
     settings = t.history.every(Optimizes)
     given = {group: setting for setting in settings for group in setting.groups}
     lists = {group.cells.get(optimizers.PARAMS) for group in given}

@@ -25,7 +25,7 @@ from gradlint.checks.queries import bare_tensors, readers
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import Need, check
 from gradlint.core import facts
-from gradlint.syntax import tree
+from gradlint.syntax import outline, tree
 
 TAKES_CARE = Does.PARAMETERS | Does.FREEZE | Does.OPTIMIZE
 
@@ -77,6 +77,13 @@ def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
         _hands_out(each, stored.name) or each.has(facts.words("register")) for each in using
     ):
         return False
+    is_replaced = any(each.name == "forward" and stored.name + outline.SET in each.words for each in using)
+    if (
+        is_replaced
+        and all(each.type == structure.PARAMETER for each in layers)
+        and isinstance(stored.value, Seq)
+    ):
+        return False  # they only hold the place of the inputs
     users = [signs.of_words({*each.words} - {"requires_grad"}) for each in using]  # set, not only read
     if isinstance(stored.value, Tensor):
         return not any(does & (Does.FREEZE | Does.OPTIMIZE) for does in users)

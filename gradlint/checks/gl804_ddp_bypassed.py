@@ -29,7 +29,7 @@ from gradlint.checks.registry import check
 
 @check("GL804", unless=ANYTHING)
 def ddp_bypassed(t: Training) -> Iterator[Fault]:
-    if _may_average_by_hand(t):
+    if _may_average_by_hand(t) or _only_measures(t):
         return
     for wrap, module in wrappers.of_kind(t, "ddp"):
         yield from _bypassed(t, wrap, module)
@@ -39,6 +39,14 @@ def ddp_bypassed(t: Training) -> Iterator[Fault]:
         is_hidden = is_hidden or bool(t.on(WrapperCalled, module))
         if t.on(Unwrapped, module) and not (is_hidden or t.on(Engine, module)):
             yield from _bypassed(t, wrap, module)
+
+
+def _only_measures(t: Training) -> bool:
+    """A script that makes its passes outside any loop, and never steps, times or tests them."""
+    history = t.history
+    return history.is_script and not (
+        history.every(Stepped) or any(history.round_of(p.time) for p in t.passes)
+    )
 
 
 def _may_average_by_hand(t: Training) -> bool:

@@ -175,6 +175,16 @@ def test_tensor_constructors(fact):
         assert not construct([x.sum(), x.mean()]).requires_grad, name
 
 
+def test_nested_tensor(fact):
+    """It copies, unlike `as_nested_tensor`."""
+    x = live()
+    for nest in called(fact).values():
+        assert not nest([x * 2, x * 3], layout=torch.jagged).requires_grad
+        leaf = nest([x * 2, x * 3], layout=torch.jagged, **{keyword(fact, "trainable"): True})
+        assert leaf.requires_grad and not reaches(leaf.values(), x)
+    assert torch.nested.as_nested_tensor([x * 2, x * 3], layout=torch.jagged).requires_grad
+
+
 def test_packing(fact):
     """`data` is a field that keeps the graph, also after a recurrent layer."""
     x = torch.randn(3, 2, 4, requires_grad=True)

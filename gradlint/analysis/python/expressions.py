@@ -15,6 +15,7 @@ from gradlint.analysis.domain.values import (
     NEVER,
     PLAIN,
     REST,
+    Class,
     Cond,
     Const,
     Either,
@@ -29,6 +30,7 @@ from gradlint.analysis.domain.values import (
     Ref,
     Scope,
     Seq,
+    Source,
     Tensor,
     Value,
     data,
@@ -37,6 +39,7 @@ from gradlint.analysis.domain.values import (
 )
 from gradlint.analysis.python import (
     aliases,
+    calls,
     conditions,
     containers,
     definitions,
@@ -135,6 +138,9 @@ def _arguments(
     return arguments
 
 
+SPECIAL_METHODS = {"add": "__add__", "sub": "__sub__", "mul": "__mul__", "div": "__truediv__"}
+
+
 def _operation(m: Machine, node: tree.Operation) -> Value:
     operands = [evaluate(m, operand) for operand in node.operands]
     match node.name.rstrip("_"), operands:
@@ -149,6 +155,15 @@ def _operation(m: Machine, node: tree.Operation) -> Value:
         case "add", [Obj() as layers, Seq() | Obj() as more] if structure.contents(layers):
             m.method(layers, "extend", Arguments(node, [more]))  # a container module registers them
             return layers
+        case "add", [Obj(parent=Obj(is_module=True), node=None) as held, Seq()] if node.name == "add_":
+            m.method(held, "extend", Arguments(node, operands[1:]))  # it may be such a module
+            return held
+        case "add" | "sub" | "mul" | "div" as name, [Obj(cls=Class() as cls) as left, right] if cls.defines(
+            method := SPECIAL_METHODS[name]
+        ):
+            result = m.method(left, method, Arguments(node, [right]))
+            is_unknown = isinstance(result, Obj) and not result.cls  # as a rule it is another of its kind
+            return calls.instance(m, cls, Source.COMPUTED) if is_unknown else result
         case "add", [left, right] if any(isinstance(o, Seq) for o in options(left) + options(right)):
             return containers.concatenate(m, [left, right])
         case "mul", [Seq() as repeated, _]:

@@ -44,7 +44,7 @@ def _freed(t: Training, first: BackwardPass, second: BackwardPass) -> Iterator[F
         return
     for node in t.certain.shared(first.loss, second.loss):
         if node.time < first.time and saves_tensors(t, node) and not _may_have_been_off(t, node):
-            if _may_be_reset(t, node, second) or _may_cut(t, node):
+            if _may_be_reset(t, node, second) or _may_cut(t, node) or _may_have_separate_parts(t, node):
                 return
             this = t.history.round_of(node.time, first.time)
             if (
@@ -88,6 +88,14 @@ def _may_have_been_off(t: Training, node: Node) -> bool:
     switches = (each for each in t.history.every(Futile) if each.how == "enabled")
     first = next(switches, None)
     return not t.history.is_script and first is not None and node.time < first.time
+
+
+def _may_have_separate_parts(t: Training, call: Node) -> bool:
+    """Whether it runs an unknown model whose parts, such as an actor and a critic, have an optimizer each."""
+    model = call.source
+    if not model or model.type or model.cls:
+        return False
+    return sum(t.holds(each, model) is Holds.SOME for each in t.optimizers) > 1
 
 
 def _may_cut(t: Training, call: Node) -> bool:

@@ -1,0 +1,108 @@
+"""A loss that trains nothing at all, always or on one branch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.analysis.domain import paths
+from gradlint.analysis.domain.marks import (
+    Altered,
+)
+from gradlint.analysis.domain.values import Node, Obj, Source
+from gradlint.checks.faults import ALWAYS, SOMETIMES, UNSETTLED, fault
+from gradlint.checks.queries import graph
+from gradlint.checks.queries.loss_review import Blame, LossReview
+from gradlint.checks.queries.moments import may, must
+from gradlint.core.events import CutKind
+from gradlint.syntax import tree
+
+
+class WholeLoss(LossReview):
+    def dead_loss(self) -> Iterator[Blame]:
+        sources = [node for node in self.t.attached(self.root) if self.t.may_require_grad(node, self.mark)]
+        revived = {mark.node for mark in self.t.history.every(Altered) if mark.how == "leaf"}
+        revived -= {each for node in sources for each in node.inputs}
+        if not revived.isdisjoint(graph.boundary(self.root)):
+            return  # it was made to require grad under another name
+        if any(node.source and self._is_left_out(node.source) for node in sources):
+            return  # the optimizer is to blame
+        culprits = self._culprits(self.root)
+        if not culprits and all(node.effect == "leaf" for node in sources):
+            models_cut = (c for c in self._cuts(self.root) if any(map(self._is_model, self._severed(c))))
+            culprits = list(models_cut)
+        if not (culprits or sources):  # whatever lies behind it, the backward pass raises
+            culprits = [
+                cut for cut in self._cuts(self.root) if cut in graph.summands(self.root) and cut.inputs
+            ]
+        if culprits:
+            forced = [
+                (node.site, "this hides the error, and trains nothing")
+                for node in sources
+                if node.effect == "leaf"
+            ]
+            is_sure = must(culprits[0], self.mark) and len(forced) == len(sources)
+            certainty = ALWAYS if is_sure else SOMETIMES
+            if self.mark.off and not self.mark.path <= culprits[0].path:
+                certainty = UNSETTLED  # a step that also evaluates may skip its backward pass then
+            if self._is_a_bootstrapped_target(culprits[0]):
+                certainty = UNSETTLED  # then it is the prediction whose graph is out of sight
+            if is_sure or may(culprits[0], self.mark):
+                yield self._blame("whole", culprits, certainty, *forced[:1])
+
+    def _is_a_bootstrapped_target(self, cut: Node) -> bool:
+        is_switched_off = cut.cut is not None and cut.cut.kind is CutKind.NO_GRAD
+        return is_switched_off and cut not in graph.predictions(self.root)
+
+    def dead_on_a_branch(self) -> Iterator[Blame]:
+        """A branch cuts the whole loss, and the backward follows whichever branch is taken."""
+        branches = {cut.path: cut for cut in graph.boundary(self.root) if not must(cut, self.mark)}
+        for path, cut in branches.items():
+            is_taken = may(cut, self.mark) and must(self.mark, cut) and (paths.TRAINING, False) not in path
+            is_chosen = all(_is_setting(claim) for claim, _ in path - self.mark.path)
+            is_gather = cut.cut and cut.cut.kind is CutKind.GATHER
+            if not (is_taken and (is_chosen or is_gather)):
+                continue
+            reached = graph.attached_on(path, self.root)
+            if is_chosen and not any(map(self._may_learn, reached)):
+                yield self._blame("whole", [cut], SOMETIMES)
+            elif is_gather:
+                yield from self._starved_by_gather(cut, [node.source for node in reached if node.source])
+
+    def _starved_by_gather(self, cut: Node, reached: list[Obj]) -> Iterator[Blame]:
+        """A gather is often skipped on one process, where all then trains."""
+        t = self.t
+        if t.is_whole_program and all(each.site is self.mark.site for each in t.passes):
+            modules = [node.source for node in self._severed(cut) if node.source and self._is_trained(node)]
+            if modules and not any(t.overlap(one, other) for one in modules for other in reached):
+                above = (m for m in t.above(modules[0]) if not any(t.overlap(m, other) for other in reached))
+                whole = [modules[0], *(m for m in above if m.is_module)][-1]
+                yield self._blame("starved", [cut], SOMETIMES, what=t.name(whole))
+
+    def _is_left_out(self, module: Obj) -> bool:
+        t = self.t
+        stepping = [each for each in t.optimizers if t.steps(each)] or t.optimizers
+        return t.is_fresh(module) and not (t.may_be_frozen(module) or t.held(module, stepping))
+
+    def _is_model(self, node: Node) -> bool:
+        is_called = node.effect in ("layer", "weight", "leaf") or (
+            node.effect == "unknown" and bool(node.inputs)
+        )
+        return is_called and node.source is not None and not self.t.freeze(node.source, node)
+
+    def forced(self) -> Iterator[Blame]:
+        """On a loss with a graph the assignment raises, and on one without it only hides the error."""
+        for node, _ in self._spine():
+            is_the_loss = node.is_term or node is self.root
+            if node.effect == "leaf" and node.inputs and is_the_loss and not self.t.reads_tensor_gradients:
+                sources = graph.attached(*node.inputs)
+                if any(self.t.may_require_grad(each, self.mark) for each in sources if each.effect != "leaf"):
+                    if isinstance(node.site, tree.Attribute) and must(node, self.mark):
+                        yield None, fault("forced", node.site, SOMETIMES, (self.mark.site, self.mark.says))
+                    elif not any(map(self.t.requires_grad, sources)):
+                        yield None, fault("forced", node.site, UNSETTLED, (self.mark.site, self.mark.says))
+
+
+def _is_setting(claim: object) -> bool:
+    """Whether a test is of something that comes from outside, and so holds for a whole run."""
+    subject = claim.subject if isinstance(claim, paths.Equals) else claim
+    return isinstance(subject, Obj) and subject.source is Source.GIVEN and subject.parent is not None

@@ -1,0 +1,160 @@
+"""A term that is added to a loss, and trains nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.analysis.domain import paths
+from gradlint.analysis.domain.marks import (
+    BackwardPass,
+    Returned,
+)
+from gradlint.analysis.domain.values import Node
+from gradlint.checks.faults import SOMETIMES, UNSETTLED
+from gradlint.checks.queries import constants, factors, graph
+from gradlint.checks.queries.loss_review import Blame, LossReview
+from gradlint.core import facts
+from gradlint.core.events import CutKind
+from gradlint.syntax import tree
+
+
+class Terms(LossReview):
+    def dead_terms(self) -> Iterator[Blame]:
+        spine = list(self._spine())
+        terms = {
+            term: node
+            for node, is_scalar in spine
+            if node.effect in facts.SUMS and not node.cut and self.learns(node) and not self._is_sifted(node)
+            for term in (_without_factors(each) for each in node.inputs if not self._is_sifted(each))
+            if (is_scalar or (_is_term(term) and not _centres(node, term))) and self._is_constant(term)
+        }
+        live = {node for node, _ in spine if not (node.cut or self._is_constant(node))} if terms else set()
+        if any(set(graph.values(term)) & live & dict(self._spine(term.path)).keys() for term in terms):
+            return  # a straight-through estimate: one term gives the value, and another the gradient
+        in_use = self._constants_in_use(live, set(terms)) if terms else set()
+        for term, total in terms.items():
+            culprits = [cut for cut in graph.summands(term) if self._ends_a_loss(cut)] or self._culprits(term)
+            culprits = culprits or [cut for cut in self._cuts(term) if self._ends_a_loss(cut)]
+            culprits = culprits or [cut for cut in graph.boundary(term) if self._ends_a_live_call(cut)]
+            culprits = [
+                cut for cut in culprits if not constants.is_meant(self.t, self.mark, total, term, cut)
+            ]
+            if not in_use.isdisjoint(culprits):
+                culprits = self._comparison(term, in_use)
+            if culprits:
+                is_guess = isinstance(self.mark, Returned) and not self._is_a_loss(
+                    self.mark, total, culprits[0]
+                )
+                if is_guess and not _is_computed(culprits[0]):
+                    continue
+                certainty = UNSETTLED if is_guess else SOMETIMES
+                yield self._blame("term", culprits, certainty, (total.site, "added to the loss here"))
+
+    def _is_constant(self, term: Node) -> bool:
+        learning = filter(self._may_learn, self.t.attached(term))
+        t, mark = self.t, self.mark
+        return all(factors.is_setting(t, each, mark) or factors.is_data(t, each, mark) for each in learning)
+
+    def _ends_a_live_call(self, cut: Node) -> bool:
+        """Whether it cuts off a result of the very call that the other terms train."""
+        if not isinstance(self.mark, BackwardPass) or paths.contradicts(cut.path, self.training):
+            return False
+        calls = (
+            each for each in graph.behind(cut) if each.effect == "unknown" and each.source and each.inputs
+        )
+        is_switched_off = cut.cut and cut.cut.kind is CutKind.NO_GRAD
+        return bool(is_switched_off) and not set(self.t.attached(self.root)).isdisjoint(calls)
+
+    def _is_sifted(self, node: Node) -> bool:
+        return any(
+            isinstance(claim, paths.TermFilter) and truth for claim, truth in node.path - self.mark.path
+        )
+
+    def _ends_a_loss(self, cut: Node) -> bool:
+        """Whether it detaches a scalar that may have had a graph."""
+        if (
+            cut.cut is None
+            or cut.cut.kind is not CutKind.DETACH
+            or paths.contradicts(cut.path, self.training)
+        ):
+            return False
+        severed = self._severed(cut)
+        if self.optimizers and not any(map(self._may_be_optimized, severed)):
+            return False  # the loss of a reference model
+        return _is_a_lost_scalar(cut) and any(self.t.may_require_grad(each, self.mark) for each in severed)
+
+    def _is_a_loss(self, returned: Returned, total: Node, cut: Node) -> bool:
+        """Whether a returned sum is meant to be back-propagated. A metric mixes no number with a graph."""
+        if returned.is_hook and returned.is_loss:
+            return True
+        called = {each.source for each in self._severed(cut) if each.effect != "given"}
+        if total.effect == "subtract" and called and called.isdisjoint(self.t.sources(total)):
+            return False  # the loss of a reference model
+        if not (cut.cut and cut.cut.kind is CutKind.DETACH and _is_a_lost_scalar(cut)):
+            return False
+        effects = {each.effect for each in graph.behind(total)}
+        if cut.name == "detach" and not called:  # it may be made of a teacher's output
+            return any(each.effect == "loss" for each in graph.summands(*cut.inputs))
+        return (
+            returned.is_hook
+            or "loss" in effects
+            or (_is_computed(cut) and all(map(_is_term, map(_without_factors, total.inputs))))
+        )
+
+    def _may_be_optimized(self, node: Node) -> bool:
+        return node.effect == "leaf" or bool(node.source and self.t.held(node.source, self.t.optimizers))
+
+    def _constants_in_use(self, live: set[Node], terms: set[Node]) -> set[Node]:
+        """What a live term also uses, as a divergence uses the teacher whose entropy is its constant part."""
+        ends = [node for node in live if live.isdisjoint(node.inputs) and terms.isdisjoint(node.inputs)]
+        weights = (
+            each for node in live if node.effect == "scale" for each in node.inputs if each not in live
+        )
+        return {
+            node
+            for node in graph.behind(*ends, *(each for each in weights if not _is_term(each)))
+            if node.cut
+        }
+
+    def _comparison(self, term: Node, in_use: set[Node]) -> list[Node]:
+        """Where a term compares such a constant with a model that no live term uses, its own last cuts."""
+        calls = (cut for cut in self._cuts(term) if cut.source and cut.inputs and cut not in in_use)
+        is_with_another = any(
+            not self._is_trained(each) and (each.effect == "layer" or not self._culprits(each))
+            for each in calls
+        )
+        own = (cut for cut in graph.boundary(term) if cut not in in_use)
+        return [cut for cut in own if self._culprits(cut)] if is_with_another else []
+
+
+def _is_a_lost_scalar(cut: Node) -> bool:
+    """To make a new tensor of a computed one is as sure a sign as to make a number of it."""
+    is_rewrapped = cut.name == "tensor" and (
+        _is_computed(cut)
+        or any(each.effect == "unknown" and each.inputs for each in graph.attached(*cut.inputs))
+    )
+    if isinstance(cut.site, tree.Call) and cut.site.called == "int":
+        return False  # a count
+    return cut.name == "item" or is_rewrapped or any(map(_is_term, cut.inputs))
+
+
+def _is_computed(cut: Node) -> bool:
+    """Whether what is cut is more than a count, or a sum of what was given."""
+    return any(each.effect in ("compute", "layer", "loss") for each in (cut, *graph.attached(*cut.inputs)))
+
+
+def _is_term(node: Node) -> bool:
+    return node.is_term or (node.effect == "join" and any(each.is_term for each in node.inputs))
+
+
+def _centres(total: Node, term: Node) -> bool:
+    """Whether a statistic is taken from each of many values."""
+    return total.effect == "subtract" and not total.is_term and term.effect == "reduce"
+
+
+def _without_factors(term: Node) -> Node:
+    """An unknown that multiplies a scalar is its weight."""
+    known = [each for each in term.inputs if each.effect != "given"]
+    if term.effect == "scale" and not term.cut and len(known) == 1 and _is_term(known[0]):
+        return _without_factors(known[0])
+    return term
