@@ -1,4 +1,4 @@
-"""What the questions about one loss share: what it trains, what it is a sum of, and which cuts lie behind it."""
+"""What the questions about one loss share: what it trains, what it sums, and which cuts lie behind it."""
 
 from __future__ import annotations
 
