@@ -24,8 +24,6 @@ def not_in_optimizer(t: Training) -> Iterator[Fault]:
 
 
 def _lost_groups(t: Training) -> Iterator[Fault]:
-    if t.uses(optimizers.REGROUPS):
-        return
     settings = t.history.every(Optimizes)
     given = {group: setting for setting in settings for group in setting.groups}
     lists = {group.cells.get(optimizers.PARAMS) for group in given}
@@ -39,6 +37,8 @@ def _lost_groups(t: Training) -> Iterator[Fault]:
             for each in marks
             if each.call_began == mark.call_began and each.group in given and may(each, mark)
         ]
-        has_parameters = any(isinstance(each, Param) for each in flattened([listed]))
-        if beside and has_parameters and all(each.time > mark.time for each in beside):
+        # They may have been put into other groups.
+        lost = {each.identity for each in flattened([listed]) if isinstance(each, Param)}
+        lost -= {each.identity for setting in beside for each in setting.parameters}
+        if beside and lost and all(each.time > mark.time and not each.is_open for each in beside):
             yield fault("group", mark.site, SOMETIMES, (beside[0].site, holdings.MADE))

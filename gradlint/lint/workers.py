@@ -151,7 +151,7 @@ def serve() -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_AS, (MOST_MEMORY, MOST_MEMORY))
-    gc.set_threshold(1_000_000, 4, 4)  # most objects stay, or die with no cycle
+    gc.set_threshold(1_000_000, 1_000)  # most objects stay, or die young, so each is looked at only once
     try:
         on_a_deep_stack(_perform_tasks)
     finally:

@@ -33,7 +33,6 @@ from gradlint.core import facts
 from gradlint.syntax import tree
 
 PARAMS = "params"
-REGROUPS = "regroups"  # the trait of a history that reads the parameters of a group again
 DISABLED = object()  # on a scaler
 PRESUMED_STEP, PRESUMED_SETTING = object(), object()  # on what may be an optimizer
 ACCUMULATES = object()  # on an accelerator

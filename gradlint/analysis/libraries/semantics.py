@@ -161,8 +161,6 @@ class LibrarySemantics:
         return optimizers.listed_in(m, holder)
 
     def item(self, m: Machine, holder: Value, key: Hashable, site: tree.Node) -> Value | None:
-        if key == optimizers.PARAMS and not isinstance(holder, Obj):
-            m.history.traits.add(optimizers.REGROUPS)
         match holder:
             case Obj() if isinstance(key, str) and configured.SECTION in holder.attrs:
                 return m.read(holder, key, site)
