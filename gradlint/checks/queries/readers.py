@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.queries.training import Training
-from gradlint.syntax import tree
+from gradlint.syntax import outline, tree
 
 
 def may_be_read(t: Training, holder: Obj, name: str) -> bool:
@@ -40,7 +40,10 @@ def users(t: Training, holder: Obj, name: str) -> Iterator[tree.FunctionDef]:
     """The methods that name it, and the helpers that read it from one of their arguments."""
     methods = structure.methods(holder)
     yield from (each for each in methods if name in each.words)
-    called = frozenset(word for each in methods for word in each.words)
+    if not (
+        called := frozenset(word for each in filter(_may_pass_itself_on, methods) for word in each.words)
+    ):
+        return
     for file in t.files():
         for top in (node for piece in t.code.code_with(file, name) for node in piece.block):
             is_class = isinstance(top, tree.ClassDef)
@@ -49,6 +52,10 @@ def users(t: Training, holder: Obj, name: str) -> Iterator[tree.FunctionDef]:
                     given = {parameter.name for parameter in each.parameters[is_class:]}
                     if any(_receiver(read) in given for read in _reads(each, name)):
                         yield each
+
+
+def _may_pass_itself_on(method: tree.FunctionDef) -> bool:
+    return not method.later or outline.ANY_MEMBER in method.later.outline.mentions.members
 
 
 def _receiver(read: tree.Node) -> str | None:

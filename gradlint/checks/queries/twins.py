@@ -20,13 +20,19 @@ def passed_over(t: Training) -> Iterator[Fault]:
         return
     layers = {name: each for name, each in structure.children(module) if building.has_weights(each)}
     methods = structure.methods(module)
+    if any(map(_picks_by_name, methods)):
+        return
     for name, layer in layers.items():
         if any(readers.reads_its_own(each, name) for each in methods) or t.may_be_frozen(layer):
             continue
-        alike = (other for other, each in layers.items() if spelling_of(each) == spelling_of(layer))
+        alike = (
+            other
+            for other, each in layers.items()
+            if each is not layer and spelling_of(each) == spelling_of(layer)
+        )
         calls = (_calls_in_a_row(readers.users(t, module, other), other) for other in alike)
         busy = next((each for each in calls if len(each) > 1), None)
-        if busy and not readers.may_be_read(t, module, name) and not any(map(_picks_by_name, methods)):
+        if busy and not readers.may_be_read(t, module, name):
             way = ((each, "a layer just like it is called here") for each in busy[:2])
             yield fault("twin", layer.owners[module].site, SOMETIMES, *way, name=name)
 
