@@ -39,14 +39,14 @@ class Cache:
             )
         except (OSError, UnicodeError):
             return None
-        return content.split("\n") if seal and seal == digest(_edition(), *key, content) else None
+        return content.split("\n") if seal and seal == digest(edition(), *key, content) else None
 
     def put(self, slot: str, rows: list[str], *key: str) -> None:
         """Each row is JSON, in ASCII and on one line."""
         if self._folder is None:
             return
         content = "\n".join(rows)
-        sealed = f"{digest(_edition(), *key, content)}\n{content}".encode()
+        sealed = f"{digest(edition(), *key, content)}\n{content}".encode()
         with suppress(OSError):
             self._make(self._folder)
             write_atomically(self._folder / ENTRIES / digest(slot), sealed, is_precious=False)
@@ -69,7 +69,7 @@ def digest(*texts: str) -> str:
 
 
 @cache
-def _edition() -> str:
+def edition() -> str:
     """Changes with gradlint's code and rules, with Python, and with the libraries that read files."""
     own = [*data.PACKAGE.rglob("*.py"), *data.RULES.rglob("*.toml"), *data.RULES.rglob("*.json")]
     others = [Path(spec.origin) for name in READERS if (spec := find_spec(name)) and spec.origin]

@@ -21,6 +21,7 @@ from typing import Any
 from gradlint.core import facts
 from gradlint.core.survey import Progress
 from gradlint.lint import processes
+from gradlint.lint.cache import edition
 from gradlint.lint.stack import on_a_deep_stack
 from gradlint.lint.tasks import Claim, Outcome, Setting, Task
 from gradlint.sources.reading import Unreadable, refusal
@@ -123,6 +124,7 @@ def _load_for_all() -> None:
     import_module("gradlint.lint.judging")
     import_module("gradlint.syntax.parsing")
     facts.built_in()
+    edition()
     gc.freeze()  # so that no collection makes a worker copy the pages that it shares
     gc.enable()
 

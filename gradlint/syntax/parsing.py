@@ -17,17 +17,23 @@ INDENT = re.compile(r"^[ \t]+", re.MULTILINE)
 DO_NOTHING: Any = {}.update  # it takes any keywords, and is quicker than a function of Python's
 # A fifth of a parse would go into validating the parser's own nodes. No user's program runs beside this.
 cst.CSTNode.__post_init__ = DO_NOTHING  # type: ignore[method-assign]
-# Over half of a tree's nodes are these. Only positions need their fields.
-LAYOUT: tuple[type, ...] = (
-    *(cst.SimpleWhitespace, cst.ParenthesizedWhitespace, cst.TrailingWhitespace),
-    *(cst.Newline, cst.EmptyLine, cst.Dot, cst.Comma, cst.AssignEqual),
-    *(cst.Comment, cst.LeftSquareBracket, cst.RightSquareBracket),
-)
+# Over half of a tree's nodes are these. Only positions need them.
+LAYOUT = {
+    kind.__name__: kind
+    for kind in (
+        *(cst.SimpleWhitespace, cst.ParenthesizedWhitespace, cst.TrailingWhitespace, cst.Newline),
+        *(cst.EmptyLine, cst.Comment, cst.Dot, cst.Comma, cst.AssignEqual, cst.Colon),
+        *(cst.LeftSquareBracket, cst.RightSquareBracket, cst.LeftParen, cst.RightParen),
+        *(cst.LeftCurlyBrace, cst.RightCurlyBrace),
+    )
+}
 # Most of the rest are these. As frozen dataclasses they take three times as long to make.
 COMMON: tuple[type, ...] = (
     *(cst.Name, cst.Attribute, cst.Arg, cst.Call, cst.SimpleString, cst.Integer, cst.Param),
     *(cst.SimpleStatementLine, cst.Assign, cst.AssignTarget, cst.IndentedBlock, cst.If, cst.Expr),
     *(cst.Subscript, cst.SubscriptElement, cst.Index, cst.Element, cst.BinaryOperation),
+    *(cst.FunctionDef, cst.Parameters, cst.Annotation, cst.Comparison, cst.ComparisonTarget, cst.Return),
+    *(cst.Tuple, cst.List, cst.DictElement, cst.FormattedStringText, cst.ImportAlias),
 )
 
 
@@ -80,11 +86,9 @@ def _with_spaces(text: str) -> str:
 
 
 def _parse_without_layout(text: str) -> cst.Module:
-    usual = [kind.__init__ for kind in LAYOUT]  # type: ignore[misc]
+    """The parser looks each class up in libcst's namespace, and so puts None in the place of these."""
     try:
-        for kind in LAYOUT:
-            kind.__init__ = DO_NOTHING  # type: ignore[misc]
+        vars(cst).update(dict.fromkeys(LAYOUT, DO_NOTHING))
         return cst.parse_module(text)
     finally:
-        for kind, own in zip(LAYOUT, usual, strict=True):
-            kind.__init__ = own  # type: ignore[misc]
+        vars(cst).update(LAYOUT)
