@@ -42,8 +42,7 @@ def _left_uncleared_by_a_call(t: Training, step: Stepped) -> str | None:
     outlives_it = call and (
         optimizer.born < call.start or optimizer.source is Source.GIVEN or optimizer.parent
     )
-    others = [each for each in t.optimizers if t.steps(each)]
-    clears_others = any(t.clears(zero, each) for zero in zeroes for each in others)
+    clears_others = any(t.clears(zero, each) for zero in zeroes for each in t.stepping)
     is_cleared_elsewhere = updates.is_done_by_its_class(t, optimizer, Does.ZERO, only_by_name=True)
     return "one" if outlives_it and clears_others and not is_cleared_elsewhere else None
 

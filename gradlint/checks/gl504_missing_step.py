@@ -69,9 +69,8 @@ def missing_step(t: Training) -> Iterator[Fault]:
 
 def _forgotten(t: Training) -> Iterator[Fault]:
     """An object makes an optimizer and trains its model, and none of its methods steps or clears it."""
-    stepping = [each for each in t.optimizers if t.steps(each)]
     for optimizer in t.optimizers:
-        if optimizer in stepping or t.on(Zeroed, optimizer) or not _is_set_by_its_class(t, optimizer):
+        if optimizer in t.stepping or t.on(Zeroed, optimizer) or not _is_set_by_its_class(t, optimizer):
             continue
         if not (kinds.is_optimizer(optimizer) and updates.is_left_by_its_class(t, optimizer, Does.STEP)):
             continue
@@ -80,8 +79,8 @@ def _forgotten(t: Training) -> Iterator[Fault]:
         for backward in (each for each in t.passes if updates.is_plain(t, each)):
             this = t.history.round_of(backward.time)
             trained = [each for each in t.sources(backward.loss) if t.holds(optimizer, each) >= Holds.SOME]
-            starved = (each for each in trained if not (t.held(each, stepping) or t.may_be_frozen(each)))
-            if (stepping or (this and this.repeats)) and any(starved):
+            starved = (each for each in trained if not (t.held(each, t.stepping) or t.may_be_frozen(each)))
+            if (t.stepping or (this and this.repeats)) and any(starved):
                 made = t.settings(optimizer)[0].site
                 yield fault("missing", made, SOMETIMES, (backward.site, backward.says))
                 break
@@ -122,7 +121,7 @@ def _is_wasted(t: Training, optimizer: Obj, zero: Zeroed, backward: BackwardPass
         return False  # the pass is for an input
     if (sources and not trained) or (is_read and not is_only_measured):
         return False
-    if any(_may_stand_in(t, each, optimizer, trained) for each in t.optimizers if t.steps(each)):
+    if any(_may_stand_in(t, each, optimizer, trained) for each in t.stepping):
         return False
 
     def counts(mark: Mark) -> bool:

@@ -54,9 +54,9 @@ def _summed(t: Training) -> Iterator[Fault]:
 def _is_the_loss(t: Training, node: Node, backward: BackwardPass) -> bool:
     """Or the loss but for a factor. The node of an unknown call does not tell its results apart."""
     loss = backward.loss
-    if loss and loss.effect == "scale" and node in loss.inputs:
+    if loss and loss.effect == "scale" and loss.inputs[:1] == (node,):
         calls = (each for each in t.attached(loss) if each.effect != "given" and each.source)
-        loss = node if set(calls) <= set(t.attached(node)) and node is loss.inputs[0] else loss
+        loss = node if set(calls) <= set(t.attached(node)) else loss
     is_computed = node is loss and node.effect in ("scale", "add", "subtract", "join")
     return not node.cut and (is_computed or node.site is backward.site)
 

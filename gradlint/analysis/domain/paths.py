@@ -65,7 +65,7 @@ def may_contradict(one: Path, other: Path) -> bool:
         compared = ((getattr(c.constant, "value", None), truth) for c, truth in path if type(c) is Equals)
         return {(text, truth) for text, truth in compared if isinstance(text, str)}
 
-    return any((text, not truth) in texts(other) for text, truth in texts(one))
+    return not texts(other).isdisjoint((text, not truth) for text, truth in texts(one))
 
 
 def subjects(claim: object) -> Iterator[object]:

@@ -46,7 +46,7 @@ def is_abstract(m: Machine, function: Func) -> bool:
     """Whether it only stands for a subclass's method, and so may hold that one's backward pass."""
     if function.kind != "abstract" or function.receiver is not m.history.instance:
         return False
-    return not any(isinstance(each, tree.Call) for each in tree.descend(function.node.body))
+    return not any(tree.calls(function.node.body))
 
 
 def limit_for(m: Machine, function: Func, args: Arguments) -> int | None:

@@ -80,7 +80,7 @@ class WholeLoss(LossReview):
 
     def _is_left_out(self, module: Obj) -> bool:
         t = self.t
-        stepping = [each for each in t.optimizers if t.steps(each)] or t.optimizers
+        stepping = t.stepping or t.optimizers
         return t.is_fresh(module) and not (t.may_be_frozen(module) or t.held(module, stepping))
 
     def _is_model(self, node: Node) -> bool:

@@ -107,7 +107,7 @@ class LossReview:
 
     def _has_an_unknown_multiplier(self, product: Node, others: list[Node]) -> bool:
         """Whether the unknown factor may be what learns, since the others have only unknowns to learn by."""
-        learning = [each for other in others for each in self.t.attached(other) if each.source]
+        learning = (each for other in others for each in self.t.attached(other) if each.source)
         has_one = product.name.startswith("mul") and any(each.effect == "given" for each in product.inputs)
         return has_one and all(each.effect in ("given", "unknown") and not each.is_term for each in learning)
 

@@ -120,10 +120,11 @@ class Parts(LossReview):
         if any(each.distribution in draw.inputs for each in t.history.every(Scored)):
             return True
         calls = [node for node in self._severed(draw) if node.source and self._is_trained(node)]
-        learns_elsewhere = all(self._is_ever_reached(node.source) for node in calls if node.source)
+        if not all(self._is_ever_reached(node.source) for node in calls if node.source):
+            return False
         readers = {each.source for each in t.attached(self.root) if draw in graph.boundary(*each.inputs)}
         is_fed_back = all(each.source in readers for each in calls)
-        return learns_elsewhere and (is_fed_back or set(calls).isdisjoint(t.attached(self.root)))
+        return is_fed_back or set(calls).isdisjoint(t.attached(self.root))
 
 
 def _is_a_threshold(claim: object, truth: bool) -> bool:

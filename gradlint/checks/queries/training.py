@@ -254,6 +254,11 @@ class Training:
             each for each in dict.fromkeys(mark.optimizer for mark in marks) if not self._is_a_schedule(each)
         ]
 
+    @cached_property
+    def stepping(self) -> list[Obj]:
+        """The optimizers that step."""
+        return [each for each in self.optimizers if self.steps(each)]
+
     def _is_a_schedule(self, stepped: Obj) -> bool:
         """It is of unknown make and is never cleared, beside a real optimizer that is cleared itself."""
         if self.settings(stepped) or stepped.is_module or kinds.is_optimizer(stepped):
