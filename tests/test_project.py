@@ -11,9 +11,19 @@ from gradlint import checks
 from gradlint.core.catalog import rules
 
 LAYERS = ["core", "sources", "syntax", "analysis", "checks", "fixes", "lint", "trace", "confirm", "report"]
-
-
 ROOMS = ["domain", "python", "libraries", "driver"]  # of analysis
+TRACE_ROOMS = [
+    *("startup", "lines", "hooks", "records", "provenance", "run", "keepers", "symptoms", "tiers", "tracer"),
+    *("state", "replay"),
+]
+
+
+def test_each_room_of_the_tracer_imports_only_those_above_it():
+    folder = ROOT / "gradlint/trace"
+    for path in set(folder.rglob("*.py")) - {folder / "__init__.py"}:
+        position = TRACE_ROOMS.index(path.relative_to(folder).with_suffix("").parts[0])
+        used = {name[2] for name in imports(path) if name[:2] == ["gradlint", "trace"]}
+        assert used <= set(TRACE_ROOMS[: position + 1]), path
 
 
 def test_each_room_of_the_analysis_imports_only_those_above_it():

@@ -11,7 +11,7 @@ from types import FrameType, ModuleType
 
 from gradlint.core.data import PACKAGE
 from gradlint.sources.documents import Unreadable
-from gradlint.trace.frames import CellSource, package_of
+from gradlint.trace.lines.frames import CellSource, package_of
 
 # What `accelerate launch` exports, as the options that it was given.
 EXPORTS = {

@@ -17,7 +17,7 @@ from traitlets.config import Config
 from gradlint.sources import documents, notebooks, reading
 from gradlint.sources.notebooks import CodeCell
 from gradlint.sources.reading import Unreadable
-from gradlint.trace.frames import CellSource
+from gradlint.trace.lines.frames import CellSource
 
 IGNORED_MAGICS = frozenset({"gradcheck", "matplotlib", "autosave", "clear"})
 

@@ -24,7 +24,7 @@ from gradlint.lint import isolated
 from gradlint.lint.policy import Policy
 from gradlint.lint.request import Request
 from gradlint.sources import documents
-from gradlint.trace.frames import CellSource, mentions
+from gradlint.trace.lines.frames import CellSource, mentions
 
 OWN_LINES = re.compile(r"^[ \t]*%(gradcheck|(re|un)?load_ext[ \t]+gradlint)\b.*", re.MULTILINE)
 TRAINING_WORDS = frozenset({"backward", "grad", "zero_grad"})  # torch's names

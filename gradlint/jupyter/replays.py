@@ -51,7 +51,7 @@ class CellReplayer:
         show(self.history.sift(judge(survey, trace)), trace, remarks)
 
     def _replay_cell(self, cell: ExecutedCell, survey: Survey, steps: int) -> tuple[Trace, list[str]]:
-        from gradlint.trace.intercept import wrap
+        from gradlint.trace.hooks.patches import wrap
         from gradlint.trace.replay.halt import CannotReplay
         from gradlint.trace.replay.run import replay
 

@@ -12,18 +12,18 @@ from torch.optim import Optimizer
 
 from gradlint.core.finding import Finding, Span
 from gradlint.core.observation import Trace
-from gradlint.trace import intercept
-from gradlint.trace.frames import CellFinder, Frames
-from gradlint.trace.intercept import Patches, TorchCall
-from gradlint.trace.ledger import BackwardRecord, LeafEntry, Ledger, OptimizerRecord
-from gradlint.trace.log import ObservationLog
-from gradlint.trace.meter import Meter, Readings
-from gradlint.trace.models import Models, every
-from gradlint.trace.provenance import Provenance
+from gradlint.trace.hooks import internals
+from gradlint.trace.hooks.patches import Patches, wrap
+from gradlint.trace.lines.frames import CellFinder, Frames
+from gradlint.trace.provenance.switches import GradSwitchTracker
+from gradlint.trace.provenance.tags import LossRecord, TorchCall
+from gradlint.trace.provenance.timeline import Timeline
+from gradlint.trace.provenance.tracker import Provenance
+from gradlint.trace.records.ledger import BackwardRecord, LeafEntry, Ledger, OptimizerRecord
+from gradlint.trace.records.log import ObservationLog
+from gradlint.trace.records.meter import Meter, Readings
+from gradlint.trace.records.models import Models, every
 from gradlint.trace.startup import own_fault
-from gradlint.trace.switches import GradSwitchTracker
-from gradlint.trace.tags import LossRecord
-from gradlint.trace.timeline import Timeline
 
 
 class OptimizerStep(NamedTuple):
@@ -93,7 +93,7 @@ class Run:
         if not self.is_observing:
             return None
         try:
-            with torch._C.DisableTorchFunction():
+            with internals.unseen_by_modes():
                 return observe(*args, **kwargs)
         except Exception as error:
             self.give_up(error)
@@ -131,7 +131,7 @@ class Run:
             return original(*args, **kwargs)
 
         if hasattr(owner, name):  # older releases of torch lack some
-            intercept.wrap(self.cheap, owner, name, around)
+            wrap(self.cheap, owner, name, around)
 
     def after(self, owner: Any, name: str, observe: Callable[..., Any]) -> None:
         """The same once the call has returned. `observe` gets its result first."""
@@ -142,7 +142,7 @@ class Run:
             return result
 
         if hasattr(owner, name):
-            intercept.wrap(self.cheap, owner, name, around)
+            wrap(self.cheap, owner, name, around)
 
 
 class Watcher:

@@ -12,10 +12,10 @@ from torch.nn.parameter import Parameter, is_lazy
 from torch.optim import Optimizer
 
 from gradlint.core.observation import ParameterState, Status
-from gradlint.trace import tree
-from gradlint.trace.ledger import is_deepspeeds
-from gradlint.trace.meter import Meter, Readings, spread
-from gradlint.trace.zero_starts import WeightState, behind_gates
+from gradlint.trace.hooks import internals, tree
+from gradlint.trace.keepers.zero_starts import WeightState, behind_gates
+from gradlint.trace.records.ledger import is_deepspeeds
+from gradlint.trace.records.meter import Meter, Readings, spread
 
 Rates = dict[int, float]  # the learning rate, by a parameter's id
 LONGEST_STEP = 11  # in learning rates; RMSprop's first step takes 10
@@ -53,7 +53,7 @@ def states(model: object) -> list[ParameterState]:
         if key not in gradients:
             is_passed_over = any(not gradients.keys().isdisjoint(held) for held in peers or [largest])
             return Status.UNREACHED if is_passed_over and _size(parameter) else Status.UNKNOWN
-        is_whole = key in largest and not hasattr(parameter, "_local_tensor")
+        is_whole = key in largest and internals.local_shard(parameter) is None
         is_fresh = any(not nonzero.isdisjoint(held) for held in peers) if peers else bool(nonzero)
         return Status.ZERO if is_whole and is_fresh and key not in waiting else Status.UNKNOWN
 

@@ -25,22 +25,25 @@ from torch.autograd import grad_mode
 from torch.compiler import is_compiling
 from torch.nn import Module
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from gradlint.core.finding import Finding, Span
 from gradlint.core.text import counted
-from gradlint.trace import intercept, scalers, symptoms
-from gradlint.trace.bookkeeper import Bookkeeper
-from gradlint.trace.compilers import CompiledCodeDetector, never_compile_our_frames
-from gradlint.trace.frames import CellFinder, outwards
-from gradlint.trace.ledger import bits_of, grad_of, is_torchs_own, parameters_of
-from gradlint.trace.losses import LossWatcher, terms_of
-from gradlint.trace.mode import DeepTierMode
-from gradlint.trace.replicas import Replicas
+from gradlint.trace import symptoms
+from gradlint.trace.hooks import internals, scalers
+from gradlint.trace.hooks.calls import tensors_in, tensors_inside
+from gradlint.trace.hooks.compilers import CompiledCodeDetector, never_compile_our_frames
+from gradlint.trace.hooks.modes import finish_dispatch
+from gradlint.trace.hooks.patches import add_hook, wrap
+from gradlint.trace.keepers.bookkeeper import Bookkeeper
+from gradlint.trace.keepers.losses import LossWatcher, terms_of
+from gradlint.trace.lines.frames import CellFinder, outwards
+from gradlint.trace.records.ledger import bits_of, grad_of, is_torchs_own, parameters_of
 from gradlint.trace.run import OptimizerStep, Run, Watcher
-from gradlint.trace.schedule import DEEP_PASSES
 from gradlint.trace.startup import Stop, insisting
-from gradlint.trace.tiers import TierSwitcher
+from gradlint.trace.tiers.mode import DeepTierMode
+from gradlint.trace.tiers.replicas import Replicas
+from gradlint.trace.tiers.schedule import DEEP_PASSES
+from gradlint.trace.tiers.switcher import TierSwitcher
 
 STEPS_PER_WAIT = 16  # for the cheap tier's readings
 _running: set[Tracer] = set()
@@ -63,7 +66,9 @@ class Tracer:
         self._mode = DeepTierMode(run)
         self._replicas = Replicas(run, self._mode)
         self._tiers = TierSwitcher(run, self._mode, self._replicas, self._before_forward)
-        self._compiled = CompiledCodeDetector(run, self._tiers.step_aside, self._tiers.step_back)
+        self._compiled = CompiledCodeDetector(
+            run.cheap, run.contained, self._tiers.step_aside, self._tiers.step_back
+        )
         self._stop_after, self._most_idle_passes = stop_after, most_idle_passes
         self._reached = self._idle_passes = self._updates = self._counted_at = 0
         self._has_halted = self._in_scaler = False
@@ -94,12 +99,12 @@ class Tracer:
         run = self.run
         try:
             if error is not None and not isinstance(error, Exception):
-                run.contained(intercept.finish_dispatch, error)
+                run.contained(finish_dispatch, error)
             self.remove()
         finally:
             self.remove()  # in case an interrupt or a fault cut the first short
         if isinstance(error, KeyboardInterrupt):  # one inside `no_grad`'s own code leaves it on
-            torch._C._set_grad_enabled(self._was_recording)
+            internals.set_grad_mode(self._was_recording)
         run.is_cut_short = error is not None and not isinstance(error, SystemExit)
         run.safely(self._conclude, error)
         run.is_observing = False
@@ -115,16 +120,16 @@ class Tracer:
     def _hook_steps(self) -> None:
         """All that it takes to stop a program in time."""
         patches = self.run.cheap
-        intercept.add_hook(patches, _global_optimizer_pre_hooks, self._before_step)
-        intercept.add_hook(patches, _global_optimizer_post_hooks, self._after_step)
-        intercept.wrap(patches, torch.autograd, "backward", self._backward)
-        intercept.wrap(patches, torch.amp.GradScaler, "step", self._scaled_step)
+        add_hook(patches, internals.BEFORE_STEPS, self._before_step)
+        add_hook(patches, internals.AFTER_STEPS, self._after_step)
+        wrap(patches, torch.autograd, "backward", self._backward)
+        wrap(patches, torch.amp.GradScaler, "step", self._scaled_step)
         never_compile_our_frames()
 
     def _hook_the_rest(self) -> None:
         run = self.run
-        intercept.wrap(run.cheap, Optimizer, "zero_grad", self._mode.unwatched)
-        intercept.wrap(run.cheap, weakref, "getweakrefs", self._references_of_others)
+        wrap(run.cheap, Optimizer, "zero_grad", self._mode.unwatched)
+        wrap(run.cheap, weakref, "getweakrefs", self._references_of_others)
         self._compiled.watch()
         run.before(grad_mode.set_grad_enabled, "__init__", self._switching)
         run.before(grad_mode.inference_mode, "__enter__", self._entering_inference)
@@ -161,7 +166,7 @@ class Tracer:
     def _note_call(self, module: Module, runs_hooks: FrameType) -> None:
         run, replicas = self.run, self._replicas
         self._mode.is_updating, original = False, replicas.original(module)
-        if torch._C._current_graph_task_id() == -1:  # or else a checkpoint is being computed again
+        if not internals.is_in_autograd():  # or else a checkpoint is being computed again
             if original is not None:
                 replicas.begin(module)
             if threading.get_ident() == run.thread or (original is not None and not replicas.is_aside()):
@@ -170,7 +175,7 @@ class Tracer:
                     run.timeline.mark(call)
             elif original is not None:
                 return replicas.note_call_aside(original)
-            elif module.training and module._parameters.keys() and torch.is_grad_enabled():
+            elif module.training and internals.own_parameters(module).keys() and torch.is_grad_enabled():
                 run.log.gap("a forward pass ran on another thread")
         run.models.note_call(
             module if original is None else original, run.timeline.latest or self.trace.start
@@ -206,14 +211,14 @@ class Tracer:
             run.contained(self._halt, self._idle_passes, "backward pass", " with no optimizer step")
 
     def _before_backward(self, tensors: Any, inputs: Any) -> list[torch.Tensor]:
-        roots = intercept.tensors_in([tensors])
+        roots = tensors_in([tensors])
         if not self.run.in_backward:
             self._reached = 0
             self._tell("before_backward", roots)
         if self.run.is_deep:
             for root in roots:
                 self._reached |= self.run.provenance.reach.of_loss(root)
-        given = intercept.tensors_inside(list(inputs) if isinstance(inputs, Iterator) else inputs)
+        given = tensors_inside(list(inputs) if isinstance(inputs, Iterator) else inputs)
         if named := {self.run.ledger.bit(each) for each in given if each.is_leaf}:
             self._reached &= sum(named)  # no other leaf gets a gradient
         return roots
@@ -290,7 +295,7 @@ class Tracer:
         gradients, scaler = list(map(grad_of, parameters)), kwargs.get("grad_scaler")
         scale = scalers.scale_on(scaler, optimizer) if scaler else getattr(optimizer, "grad_scale", None)
         scale = None if is_done else scale  # the step takes it off in place
-        scaling = scale, getattr(optimizer, "found_inf", None), scalers.scale_of(scaler) is not None
+        scaling = scale, getattr(optimizer, "found_inf", None), internals.loss_scale(scaler) is not None
         self._tell(
             "on_step", OptimizerStep(optimizer, record, parameters, record.entries, gradients, [], *scaling)
         )

@@ -19,7 +19,7 @@ from gradlint.core.observation import Trace
 from gradlint.core.survey import Survey
 from gradlint.jupyter import answer
 from gradlint.report import words
-from gradlint.trace.meter import Meter
+from gradlint.trace.records.meter import Meter
 
 NO_VERDICT = "this run has no verdict"
 

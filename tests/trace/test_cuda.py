@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gradlint
-from gradlint.trace.meter import Meter
+from gradlint.trace.records.meter import Meter
 
 from .replay.replaying import replay
 from .runs import mlp

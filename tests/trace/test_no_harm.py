@@ -16,7 +16,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import gradlint
-from gradlint.trace.provenance import Provenance
+from gradlint.trace.provenance.tracker import Provenance
 from gradlint.trace.startup import Stop
 from gradlint.trace.tracer import Tracer
 

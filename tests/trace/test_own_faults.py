@@ -16,10 +16,10 @@ from torch.utils.checkpoint import checkpoint
 import gradlint.api
 import gradlint.trace
 from gradlint.trace import symptoms
-from gradlint.trace.bookkeeper import Bookkeeper
-from gradlint.trace.frames import outwards
-from gradlint.trace.ledger import Ledger
-from gradlint.trace.losses import LossWatcher
+from gradlint.trace.keepers.bookkeeper import Bookkeeper
+from gradlint.trace.keepers.losses import LossWatcher
+from gradlint.trace.lines.frames import outwards
+from gradlint.trace.records.ledger import Ledger
 from gradlint.trace.run import Watcher
 from gradlint.trace.startup import Stop
 from gradlint.trace.tracer import Tracer
@@ -36,7 +36,8 @@ DOORS = {
     "_before_step _after_step _scaled_step",
     "run": "safely contained around hook",
     "mode": "__torch_function__ _follow unwatched _variable _unseen _checkpoint",
-    "intercept": "wrapper has_torch_function has_any_hook",
+    "patches": "wrapper has_any_hook",
+    "modes": "has_torch_function",
     "compilers": "_compile _switch _export",
     "bookkeeper": "set_attribute",
     "grad_reads": "read",
@@ -179,7 +180,7 @@ def test_a_tracer_that_cannot_be_imported(tmp_path):
     """As with a release of torch that lacks something. It is imported inside the program's `import torch`."""
     text = """
     import sys
-    sys.modules["gradlint.trace.tiers"] = None
+    sys.modules["gradlint.trace.tiers.switcher"] = None
     import torch
     print("went on")
     """

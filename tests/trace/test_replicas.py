@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gradlint
-from gradlint.trace.replicas import Replicas
+from gradlint.trace.tiers.replicas import Replicas
 
 from .leftovers import changes, process_state
 from .runs import adam, plain

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gradlint
-from gradlint.trace.provenance import Provenance
+from gradlint.trace.provenance.tracker import Provenance
 from gradlint.trace.tracer import Tracer
 
 LOSSES = {

@@ -12,7 +12,7 @@ from functools import partial
 from typing import IO, Any
 
 from gradlint.core import facts
-from gradlint.trace.frames import outwards
+from gradlint.trace.lines.frames import outwards
 from gradlint.trace.replay import known
 from gradlint.trace.replay.halt import ReplayStopper, calling_module
 

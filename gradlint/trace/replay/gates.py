@@ -20,8 +20,8 @@ from typing import Any
 
 import torch
 
-from gradlint.trace.frames import is_library_file
-from gradlint.trace.intercept import Patches, patch, wrap
+from gradlint.trace.hooks.patches import Patches, patch, wrap
+from gradlint.trace.lines.frames import is_library_file
 from gradlint.trace.replay import known, trackers
 from gradlint.trace.replay.halt import ReplayStopper, calling_module
 from gradlint.trace.replay.proxies import Barrier, CallGate

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from gradlint.core.finding import Span
-from gradlint.trace.frames import Frames, outwards, package_of
-from gradlint.trace.intercept import Patches
+from gradlint.trace.hooks.patches import Patches
+from gradlint.trace.lines.frames import Frames, outwards, package_of
 from gradlint.trace.startup import Stop, handling, insisting
 
 

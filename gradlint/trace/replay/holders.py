@@ -12,7 +12,7 @@ from itertools import chain
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
-from gradlint.trace.releases import script_attributes
+from gradlint.trace.hooks.internals import script_attributes
 from gradlint.trace.replay import known
 
 EMPTY = object()  # a slot or a closure's variable that is not set

@@ -9,7 +9,7 @@ from types import MemberDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 from gradlint.core import data, facts
-from gradlint.trace.frames import is_library_file
+from gradlint.trace.lines.frames import is_library_file
 
 LISTS = data.read(data.RULES / "replay.toml")
 IMMUTABLE_TYPE, HEAP_TYPE = 1 << 8, 1 << 9  # flags of a class; the second says that it was made at run time

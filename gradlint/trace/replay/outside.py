@@ -13,9 +13,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from gradlint.trace.frames import outwards
-from gradlint.trace.intercept import patch, wrap
-from gradlint.trace.releases import iterate_here
+from gradlint.trace.hooks.internals import iterate_here
+from gradlint.trace.hooks.patches import patch, wrap
+from gradlint.trace.lines.frames import outwards
 from gradlint.trace.replay import known
 from gradlint.trace.replay.halt import CannotReplay, ReplayStopper, calling_module
 

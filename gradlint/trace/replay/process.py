@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 
-from gradlint.trace.intercept import MISSING
-from gradlint.trace.releases import default_device
+from gradlint.trace.hooks import internals
+from gradlint.trace.hooks.internals import default_device
+from gradlint.trace.hooks.patches import MISSING
 from gradlint.trace.replay import known
 
 Undo = Callable[[], object]
@@ -34,9 +35,7 @@ def settings() -> list[Undo]:
         (torch.get_default_dtype, torch.set_default_dtype),
         (default_device, torch.set_default_device),
         (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
-        (torch._C._get_float32_matmul_precision, torch.set_float32_matmul_precision),
-        (torch._C._get_cudnn_benchmark, torch._C._set_cudnn_benchmark),
-        (torch._C._get_cudnn_deterministic, torch._C._set_cudnn_deterministic),
+        *internals.SWITCHES,
         (lambda: dict(os.environ), _set_environment),
     ]
     # The replay itself handles the other two.

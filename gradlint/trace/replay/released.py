@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from gradlint.trace.hooks import internals
 from gradlint.trace.replay.tensors import is_leaf
 
 REST = 10  # between searches, as a multiple of the time that one takes
@@ -56,10 +57,10 @@ class ReleasedTensors:
             return references == self._floors[place]
         tensor = self._objects[place]
         # A graph holds the parameters that it was computed from, but needs no value that it has not saved.
-        is_in_use = tensor._use_count() - self._views[place] > 1 and not (
+        is_in_use = internals.use_count(tensor) - self._views[place] > 1 and not (
             is_leaf(tensor) and tensor.requires_grad
         )
-        by_torch = _references_by_torch() if tensor._use_count() > 1 else 0
+        by_torch = _references_by_torch() if internals.use_count(tensor) > 1 else 0
         return not is_in_use and references - by_torch == self._floors[place]
 
     def _bury(self, place: int) -> list[int]:
@@ -71,7 +72,7 @@ class ReleasedTensors:
             self._floors[each] += self._floors[each] > 0
         if place in self._tensors:
             self._tensors.remove(place)
-            if (base := self._places.get(id(dead._base))) is not None:
+            if (base := self._places.get(id(internals.base_of(dead)))) is not None:
                 self._views[base] += 1
                 held.append(base)
             if is_leaf(dead) and (grad := self._places.get(id(dead.grad))) is not None:
@@ -86,4 +87,4 @@ def _references_by_torch() -> int:
     tensor = torch.zeros(1, device="cpu")
     alone = sys.getrefcount(tensor)
     view = tensor.view(1)
-    return sys.getrefcount(tensor) - alone if view._is_view() else 0
+    return sys.getrefcount(tensor) - alone if internals.is_view(view) else 0

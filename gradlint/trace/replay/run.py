@@ -21,8 +21,8 @@ import torch
 from gradlint.core import facts
 from gradlint.core.finding import Finding, Span
 from gradlint.core.observation import Trace
-from gradlint.trace import tree
-from gradlint.trace.frames import CellFinder, outwards
+from gradlint.trace.hooks import internals, tree
+from gradlint.trace.lines.frames import CellFinder, outwards
 from gradlint.trace.replay import trackers
 from gradlint.trace.replay.disk import DiskGuard
 from gradlint.trace.replay.gates import CallGates
@@ -76,12 +76,14 @@ def replay(
 ) -> ReplayResult:
     """`hidden` names the shell's own variables."""
     _check_room_for_copies(code, namespace)
-    importlib.import_module("torch._dynamo")  # the first optimizer would, and compiled code is to run eagerly
+    importlib.import_module(
+        internals.DYNAMO
+    )  # the first optimizer would, and compiled code is to run eagerly
     tracer = Tracer(suspected, steps, MOST_IDLE_PASSES, find_cell, start)
     halt, outcome = ReplayStopper(tracer.frames), ReplayResult(tracer.trace)
     gates, disk = CallGates(halt), DiskGuard(halt)
     gates.add(io.open, disk.open)
-    with _or_no_replay(), torch._C.DisableTorchFunction():
+    with _or_no_replay(), internals.unseen_by_modes():
         gates.search()
         snapshot = Snapshot(halt, gates, code, namespace, hidden)
     interrupts = _InterruptHandler()

@@ -22,7 +22,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from gradlint.trace.frames import nested_code
+from gradlint.trace.lines.frames import nested_code
 from gradlint.trace.replay import arrays, holders, known, process
 from gradlint.trace.replay.gates import CallGates
 from gradlint.trace.replay.halt import CannotReplay, ReplayStopper

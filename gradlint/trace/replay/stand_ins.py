@@ -29,9 +29,9 @@ from types import (
 from typing import Any
 
 import torch
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from gradlint.trace.releases import batches_from_the_start
+from gradlint.trace.hooks import internals
+from gradlint.trace.hooks.internals import batches_from_the_start
 from gradlint.trace.replay import arrays, disk, holders, known, tensors, trackers
 from gradlint.trace.replay.gates import CallGates
 from gradlint.trace.replay.halt import ReplayStopper
@@ -100,7 +100,7 @@ class StandIns:
         special: dict[Any, Choice] = {
             (type, ModuleType, FunctionType, CellType, torch.Generator, torch.ScriptModule): self._saved,
             torch.Tensor: lambda tensor: tensors.with_own_history(self._saved(tensor)),
-            _BaseDataLoaderIter: self._batches,
+            internals.LoaderIterator: self._batches,
             GeneratorType: self._generator,
             (io.BytesIO, io.StringIO): self._copy,
             io.IOBase: self._file,

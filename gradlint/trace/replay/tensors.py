@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlint.trace import graph
-from gradlint.trace.releases import set_version
+from gradlint.trace.hooks import internals
+from gradlint.trace.hooks.internals import HOOK_TABLES, set_version
+from gradlint.trace.provenance import graph
 from gradlint.trace.replay.copies import Copies, write_back
 from gradlint.trace.replay.halt import CannotReplay
 
-HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
-SHARD_MARKS = ("ds_id", "_hp_mapping", "_fsdp_flattened", "_local_tensor", "_local_shard")
+SHARD_MARKS = ("ds_id", "_hp_mapping", *internals.SHARD_MARKS)
 OLDER_GRAPH = "gradlint: older graph"  # marks the node that leads to one
 
 
@@ -59,7 +59,7 @@ class SavedTensor:
         self.requires_grad = tensor.requires_grad
         self.grad = tensor.grad if self.was_leaf else None
         self.tables = [getattr(tensor, name) for name in HOOK_TABLES]
-        self.version = None if tensor.is_inference() else tensor._version
+        self.version = None if tensor.is_inference() else internals.version_of(tensor)
         is_odd = tensor.is_quantized or tensor.is_conj() or tensor.is_neg() or tensor.is_inference()
         self.layout = _layout(tensor) if memory and not is_odd else None
         # What no layout describes is kept as a second handle on the same parts.
@@ -94,7 +94,7 @@ class SavedTensor:
         for name, before in zip(HOOK_TABLES, self.tables, strict=True):
             if before is None and getattr(tensor, name):
                 getattr(tensor, name).clear()
-        if self.version is not None and tensor._version != self.version:
+        if self.version is not None and internals.version_of(tensor) != self.version:
             if self.memory and self.memory.copy is None:
                 raise RuntimeError("a tensor was changed by a write that gradlint did not see coming")
             set_version(tensor, self.version)  # a graph that saved it before the replay is good again
@@ -111,7 +111,7 @@ def with_own_history(tensor: Tensor) -> Tensor:
         return tensor
     try:
         with torch.enable_grad():
-            twin: Tensor = torch.ops.aten._unsafe_view(tensor, tensor.shape)
+            twin: Tensor = internals.unlinked_view(tensor, tensor.shape)
     except RuntimeError:  # a view that autograd no longer accepts
         return tensor
     node: Any = twin.grad_fn

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from gradlint.trace.intercept import patch
+from gradlint.trace.hooks.patches import patch
 from gradlint.trace.replay import known
 from gradlint.trace.replay.halt import ReplayStopper
 from gradlint.trace.replay.proxies import Sink

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradlint.trace.hooks import internals
 from gradlint.trace.replay import arrays, known
 from gradlint.trace.replay.copies import Copies, write_back
 from gradlint.trace.replay.halt import CannotReplay, ReplayStopper
@@ -49,7 +50,7 @@ class SavedValues:
             self._memories[id(storage)] = SavedStorage(storage)
         saved = self._tensors[id(tensor)] = SavedTensor(tensor, self._memories.get(id(storage)))
         numbers = tensor.detach().values() if tensor.layout in COMPRESSED else None
-        return [saved.grad, *saved.tables, tensor._base, numbers]
+        return [saved.grad, *saved.tables, internals.base_of(tensor), numbers]
 
     def add_array(self, whole: Any) -> None:
         if whole.size and whole.itemsize and (whole.flags.writeable or whole.base is None):
@@ -89,7 +90,7 @@ class SavedValues:
                 yield from (saved.tensor, saved.grad)
             yield from _leaves(list(known.variables(saved.tensor).values()))  # the parts of a subclass
         for each in trained:
-            yield from _leaves([known.variables(each).get(name) for name in ("_buffers", "state")])
+            yield from _leaves([known.variables(each).get(name) for name in (internals.BUFFERS, "state")])
 
     def watch(self, objects: Iterable[Any], references: Counter[int]) -> None:
         """Until the replay ends. `references` counts those to the objects from the rest of the snapshot."""

@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 
-from gradlint.trace.intercept import Patches, RemovableMode, is_inplace, name_of, tensors_in, wrap
+from gradlint.trace.hooks import internals
+from gradlint.trace.hooks.calls import is_inplace, name_of, tensors_in
+from gradlint.trace.hooks.modes import RemovableMode
+from gradlint.trace.hooks.patches import Patches, wrap
 from gradlint.trace.replay.tensors import reach_older_graph
 
 # Calls that only read, and that torch's table of operators does not know by these names.
@@ -33,7 +36,7 @@ class WriteDetector(RemovableMode):
         self._before_write, self._before_call = before_write, before_call
 
     def watch(self, patches: Patches) -> None:
-        wrap(patches, torch.autograd, "_engine_run_backward", self._backward)
+        wrap(patches, *internals.RUNS_BACKWARD, self._backward)
         for scripted in (torch.ScriptFunction, torch.ScriptMethod):
             wrap(patches, scripted, "__call__", self._scripted)
         patches.callback(self.take_off)
@@ -42,7 +45,7 @@ class WriteDetector(RemovableMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.active and not torch.compiler.is_compiling():
-            with torch._C.DisableTorchFunction():
+            with internals.unseen_by_modes():
                 self._before_call(False)
                 for tensor in _written(func, args, kwargs):
                     self._before_write(tensor)
@@ -57,7 +60,7 @@ class WriteDetector(RemovableMode):
         self, run: Any, /, roots: Any, grads: Any, keeps_graph: bool, *args: Any, **kwargs: Any
     ) -> Any:
         """It must not use up a graph from before the replay. And hooks may write, so the mode goes along."""
-        with torch._C.DisableTorchFunction():
+        with internals.unseen_by_modes():
             self._before_call(True)
             keeps_graph = keeps_graph or reach_older_graph(tensors_in([roots]))
         with self:
@@ -80,7 +83,7 @@ def _written(function: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Ten
 def _only_reads(name: str) -> bool:
     if name.startswith("__"):
         return name in PLAIN_OPERATORS or not name.startswith("__i")
-    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}") if name.isidentifier() else []
+    schemas = internals.schemas_of(f"aten::{name}") if name.isidentifier() else []
     written = (
         each
         for schema in schemas

@@ -1,6 +1,7 @@
 """The watchers: each starts from one family of symptoms, and names the user's line."""
 
-from gradlint.trace.coverage import CoverageWatcher
+from gradlint.trace.keepers.coverage import CoverageWatcher
+from gradlint.trace.keepers.zero_starts import ZeroStartWatcher
 from gradlint.trace.symptoms.adapters import AdapterWatcher
 from gradlint.trace.symptoms.clipping import ClippingWatcher
 from gradlint.trace.symptoms.closures import ClosureWatcher
@@ -21,7 +22,6 @@ from gradlint.trace.symptoms.strays import StrayParameterWatcher
 from gradlint.trace.symptoms.unreached import UnreachedWatcher
 from gradlint.trace.symptoms.updates import UpdateWatcher
 from gradlint.trace.symptoms.zeros import ZeroGradientWatcher
-from gradlint.trace.zero_starts import ZeroStartWatcher
 
 # Those with the more exact causes come first, and claim the parameters that they explain.
 WATCHERS = (

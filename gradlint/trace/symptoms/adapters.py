@@ -11,11 +11,11 @@ from gradlint.core import facts
 from gradlint.core.finding import Severity, Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted, listed
-from gradlint.trace import tree
-from gradlint.trace.intercept import TorchCall
-from gradlint.trace.ledger import BackwardRecord, LeafEntry
-from gradlint.trace.log import BACKWARD, named
-from gradlint.trace.models import Models, named_parameters
+from gradlint.trace.hooks import tree
+from gradlint.trace.provenance.tags import TorchCall
+from gradlint.trace.records.ledger import BackwardRecord, LeafEntry
+from gradlint.trace.records.log import BACKWARD, named
+from gradlint.trace.records.models import Models, named_parameters
 from gradlint.trace.run import Run, Watcher
 
 

@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
-from gradlint.trace import scalers, tree
-from gradlint.trace.frames import mentions
-from gradlint.trace.ledger import BackwardRecord, LeafEntry, grad_of, parameters_of
+from gradlint.trace.hooks import internals, scalers, tree
+from gradlint.trace.lines.frames import mentions
+from gradlint.trace.records.ledger import BackwardRecord, LeafEntry, grad_of, parameters_of
 from gradlint.trace.run import OptimizerStep, Run, Watcher
 
 ONLY_MEASURES = 1e4  # a limit this high is there to get the norm
@@ -34,7 +33,7 @@ class ClippingWatcher(Watcher):
 
     def start(self) -> None:
         # `clip_grad_norm_` looks this up when it runs, so it is seen however the program imported it.
-        self.run.before(clip_grad, "_clip_grads_with_norm_", self._clipping)
+        self.run.before(*internals.CLIPS_BY_NORM, self._clipping)
         self.run.before(torch.nn.utils, "clip_grad_value_", self._clipping_values)
         self.run.before(torch.amp.GradScaler, "unscale_", self._unscaling)
         self.run.before(torch.amp.GradScaler, "step", self._unscaling)
@@ -66,9 +65,7 @@ class ClippingWatcher(Watcher):
         else:
             self._open[at] = entries
             fates["knows-scale"] += mentions(frame, frozenset({"get_scale"}))
-            fates["shard"] += (
-                is_norm and any(hasattr(each, "_fsdp_flattened") for each in parameters) and self._is_split()
-            )
+            fates["shard"] += is_norm and any(map(internals.is_flattened, parameters)) and self._is_split()
 
     def _is_split(self) -> bool:
         wrappers = (

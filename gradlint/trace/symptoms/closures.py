@@ -8,7 +8,7 @@ from torch.optim import LBFGS, Optimizer
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
-from gradlint.trace.ledger import grad_of, parameters_of
+from gradlint.trace.records.ledger import grad_of, parameters_of
 from gradlint.trace.run import Run, Watcher
 
 

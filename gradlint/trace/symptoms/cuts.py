@@ -11,10 +11,10 @@ from gradlint.core.events import CutKind
 from gradlint.core.finding import Severity, Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
-from gradlint.trace.ledger import BackwardRecord, LeafEntry, bits_of
-from gradlint.trace.log import BACKWARD, SWITCHED_OFF, named, part
+from gradlint.trace.provenance.tags import LossRecord, Term, TracedCut
+from gradlint.trace.records.ledger import BackwardRecord, LeafEntry, bits_of
+from gradlint.trace.records.log import BACKWARD, SWITCHED_OFF, named, part
 from gradlint.trace.run import Watcher
-from gradlint.trace.tags import LossRecord, Term, TracedCut
 
 FORCED = "this hides the error, and trains nothing"
 STOP_GRADIENTS = (CutKind.DETACH, CutKind.NO_GRAD, CutKind.INFERENCE_CALL)  # how teachers are run

@@ -12,11 +12,11 @@ import torch
 from gradlint.core.catalog import CUT_CODES
 from gradlint.core.events import CutKind
 from gradlint.core.finding import Span
-from gradlint.trace.intercept import DIFFERENTIATE, TorchCall
-from gradlint.trace.log import SWITCHED_OFF
+from gradlint.trace.hooks.calls import DIFFERENTIATE
+from gradlint.trace.provenance.switches import GradSwitch
+from gradlint.trace.provenance.tags import GRAD_OFF, TorchCall, TracedCut
+from gradlint.trace.records.log import SWITCHED_OFF
 from gradlint.trace.run import Run, Watcher
-from gradlint.trace.switches import GradSwitch
-from gradlint.trace.tags import GRAD_OFF, TracedCut
 
 NO_GRAPH = "does not require grad and does not have a grad_fn"
 NOT_RETAINED = "can't retain_grad on Tensor that has requires_grad=False"

@@ -12,10 +12,10 @@ from torch.nn import Module
 from gradlint.core.finding import Severity, Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
-from gradlint.trace import tree
-from gradlint.trace.ledger import BackwardRecord, LeafEntry, parameters_of
-from gradlint.trace.log import named, part
-from gradlint.trace.models import named_parameters
+from gradlint.trace.hooks import internals, tree
+from gradlint.trace.records.ledger import BackwardRecord, LeafEntry, parameters_of
+from gradlint.trace.records.log import named, part
+from gradlint.trace.records.models import named_parameters
 from gradlint.trace.run import OptimizerStep, Run, Watcher
 
 NOTHING_LEFT = "nothing is left to train here"
@@ -29,7 +29,7 @@ class FreezeWatcher(Watcher):
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
         recent = self.run.models.recent() if self.run.is_deep else []
-        weighted = (module for module in reversed(recent) if module._parameters.keys())
+        weighted = (module for module in reversed(recent) if internals.own_parameters(module).keys())
         if (last := next(weighted, None)) is not None:
             self._last_layer = [self.ledger.entry(parameter) for parameter in tree.parameters(last)]
 

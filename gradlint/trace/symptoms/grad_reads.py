@@ -18,10 +18,12 @@ from gradlint.core import facts
 from gradlint.core.finding import Severity, Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted, listed
-from gradlint.trace import graph, intercept
-from gradlint.trace.frames import mentions
-from gradlint.trace.intercept import TorchCall
-from gradlint.trace.ledger import BackwardRecord, grad_of, is_deepspeeds
+from gradlint.trace.hooks import internals
+from gradlint.trace.hooks.patches import patch
+from gradlint.trace.lines.frames import mentions
+from gradlint.trace.provenance import graph
+from gradlint.trace.provenance.tags import TorchCall
+from gradlint.trace.records.ledger import BackwardRecord, grad_of, is_deepspeeds
 from gradlint.trace.run import Run, Watcher
 
 READ = re.compile(r"(?<![\w.])(\w+)\.grad\b")
@@ -74,7 +76,7 @@ class GradReadWatcher(Watcher):
                 run.safely(self._read, parameter, value is None, frame)
             return value
 
-        intercept.patch(run.cheap, Parameter, "grad", property(read, inner.__set__, inner.__delete__))
+        patch(run.cheap, Parameter, "grad", property(read, inner.__set__, inner.__delete__))
         for owner in (Optimizer, Module):
             run.before(owner, "zero_grad", self._clearing)
 
@@ -179,7 +181,7 @@ class GradReadWatcher(Watcher):
         return None
 
     def _reason_of_tensor(self, tensor: torch.Tensor) -> NoGradientReason:
-        if getattr(tensor._base, "_is_flat_param", False):
+        if internals.is_flat(internals.base_of(tensor)):
             return NoGradientReason(
                 "GL405", "flattened", "`.grad` was None on a view of FSDP's flat parameter"
             )
@@ -211,7 +213,7 @@ class GradReadWatcher(Watcher):
             return NoGradientReason("GL402", "crash", evidence, cause)
         if not is_frozen and len(missing) == len(parameters) and (reason := self._out_of_time()):
             return reason
-        if any(id(each) == parameter and hasattr(each, "_fsdp_flattened") for _, each in trainable):
+        if any(id(each) == parameter and internals.is_flattened(each) for _, each in trainable):
             return NoGradientReason(
                 "GL405", "flattened", "`.grad` was None on a parameter that FSDP has flattened"
             )

@@ -10,10 +10,10 @@ import torch
 
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
-from gradlint.trace import tree
-from gradlint.trace.intercept import TorchCall
-from gradlint.trace.ledger import BackwardRecord, LeafEntry
-from gradlint.trace.log import named
+from gradlint.trace.hooks import tree
+from gradlint.trace.provenance.tags import TorchCall
+from gradlint.trace.records.ledger import BackwardRecord, LeafEntry
+from gradlint.trace.records.log import named
 from gradlint.trace.run import Run, Watcher
 
 ALIKE = 0.85

@@ -7,17 +7,17 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from torch.compiler import is_compiling
-from torch.nn.modules.module import _global_forward_pre_hooks
 
 from gradlint.core.finding import Span
 from gradlint.core.text import counted
-from gradlint.trace import intercept
-from gradlint.trace.conditions import is_scheduled
-from gradlint.trace.frames import outwards
-from gradlint.trace.ledger import LeafEntry
-from gradlint.trace.log import named, part
+from gradlint.trace.hooks import internals
+from gradlint.trace.hooks.patches import Patches, add_hook
+from gradlint.trace.lines.conditions import is_scheduled
+from gradlint.trace.lines.frames import outwards
+from gradlint.trace.lines.written import FramePosition
+from gradlint.trace.records.ledger import LeafEntry
+from gradlint.trace.records.log import named, part
 from gradlint.trace.run import OptimizerStep, Run, Watcher
-from gradlint.trace.written import FramePosition
 
 Way = list[FramePosition]  # the user's frames, the outermost first
 
@@ -53,7 +53,7 @@ class LateFreezeWatcher(Watcher):
         self._setters: dict[tuple[tuple[int, int], ...], RequiresGradSetter] = {}
         self._frozen_by: dict[LeafEntry, RequiresGradSetter] = {}
         self._new: set[RequiresGradSetter] = set()  # since the last step
-        self._listening = intercept.Patches()
+        self._listening = Patches()
 
     def start(self) -> None:
         self.run.on_set_trainable.append(self._set)
@@ -80,7 +80,7 @@ class LateFreezeWatcher(Watcher):
         if was_trainable and not setter.next_step and setter not in self._new:
             self._new.add(setter)
             if not self.run.is_compiled:  # a new hook would have it compiled again
-                intercept.add_hook(self._listening, _global_forward_pre_hooks, self._before_forward)
+                add_hook(self._listening, internals.BEFORE_MODULES, self._before_forward)
 
     def _before_forward(self, module: object, args: object) -> None:
         if not is_compiling():

@@ -10,10 +10,10 @@ from torch.nn import Parameter
 
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
-from gradlint.trace import tree
-from gradlint.trace.intercept import TorchCall
-from gradlint.trace.ledger import is_deepspeeds
-from gradlint.trace.meter import Readings, sample
+from gradlint.trace.hooks import tree
+from gradlint.trace.provenance.tags import TorchCall
+from gradlint.trace.records.ledger import is_deepspeeds
+from gradlint.trace.records.meter import Readings, sample
 from gradlint.trace.run import Run, Watcher
 
 MOST_WRITES = 16

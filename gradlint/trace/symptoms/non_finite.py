@@ -12,13 +12,13 @@ import torch
 
 from gradlint.core.finding import Span
 from gradlint.core.text import counted
-from gradlint.trace import scalers
-from gradlint.trace.intercept import TorchCall
-from gradlint.trace.ledger import LeafEntry, grad_of, parameters_of
-from gradlint.trace.log import BACKWARD, named
-from gradlint.trace.meter import Readings, are_finite
-from gradlint.trace.probes import NonFiniteSearch
+from gradlint.trace.hooks import internals, scalers
+from gradlint.trace.provenance.tags import TorchCall
+from gradlint.trace.records.ledger import LeafEntry, grad_of, parameters_of
+from gradlint.trace.records.log import BACKWARD, named
+from gradlint.trace.records.meter import Readings, are_finite
 from gradlint.trace.run import OptimizerStep, Run, Watcher
+from gradlint.trace.symptoms.probes import NonFiniteSearch
 
 PROBED_STEPS = 3
 HUGE_SCALE = 2.0**64  # a smaller one overflows only float16
@@ -116,7 +116,7 @@ class NonFiniteWatcher(Watcher):
             streak.entries = list(map(self.ledger.entry, parameters))
             run.meter.largest(list(map(grad_of, parameters)), partial(_note_spoilt, streak, streak.entries))
         then = partial(self._scaled, streak, id(scaler), run.backward_at, self._search)
-        run.meter.largest([scalers.scale_of(scaler), *overflows], then)
+        run.meter.largest([internals.loss_scale(scaler), *overflows], then)
 
     def _scaled(
         self, streak: SkipStreak, scaler: int, at: Span, search: NonFiniteSearch, readings: Readings

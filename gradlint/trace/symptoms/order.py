@@ -14,9 +14,11 @@ from gradlint.core import facts
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
-from gradlint.trace.intercept import TorchCall, has_zero
-from gradlint.trace.ledger import BackwardRecord, OptimizerRecord, grad_of, parameters_of
-from gradlint.trace.log import BACKWARD, named
+from gradlint.trace.hooks import internals
+from gradlint.trace.hooks.calls import has_zero
+from gradlint.trace.provenance.tags import TorchCall
+from gradlint.trace.records.ledger import BackwardRecord, OptimizerRecord, grad_of, parameters_of
+from gradlint.trace.records.log import BACKWARD, named
 from gradlint.trace.run import OptimizerStep, Run, Watcher
 
 CLEARS = ("zero_", "_foreach_zero_", "fill_", "copy_", "grad=", "data=")
@@ -197,4 +199,4 @@ def _is_gradient(target: torch.Tensor, parameter: torch.Tensor) -> bool:
     if target is parameter or target is gradient:
         return True
     is_plain = gradient is not None and type(gradient) is type(target) is torch.Tensor
-    return is_plain and torch._C._is_alias_of(target, gradient)  # type: ignore[attr-defined]
+    return is_plain and internals.shares_memory(target, gradient)

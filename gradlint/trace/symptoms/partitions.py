@@ -12,10 +12,11 @@ from gradlint.core import facts
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted, listed
-from gradlint.trace import frames, tree
-from gradlint.trace.intercept import TorchCall
+from gradlint.trace.hooks import tree
+from gradlint.trace.lines import frames
+from gradlint.trace.provenance.tags import TorchCall
+from gradlint.trace.records.weak import WeakTable
 from gradlint.trace.run import Run, Watcher
-from gradlint.trace.weak import WeakTable
 
 # These are not uses of its values, or not yet: only the linter can tell what becomes of the result.
 HARMLESS_ALONE = facts.words("convert") - {"clone"} | {"data", "detach", "__repr__", "__format__"}
@@ -87,7 +88,7 @@ class PartitionWatcher(Watcher):
             module = str(frame.f_globals.get("__name__"))
             if frames.package_of(frame) not in OWN_FRAMES and not raised:
                 return  # DeepSpeed, or a library that knows about it
-            is_call = is_call or frame.f_code.co_name == "_call_impl"
+            is_call = is_call or frame.f_code.co_name == frames.MODULE_CALL
             is_direct = is_direct and not module.startswith(
                 ("torch.nn.modules", "torch.nn.utils", "torch.optim")
             )

@@ -15,13 +15,14 @@ from torch.nn.parallel import DistributedDataParallel
 from gradlint.core.finding import Severity, Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
-from gradlint.trace import tree
-from gradlint.trace.frames import package_of
-from gradlint.trace.intercept import REDUCTIONS, TorchCall
-from gradlint.trace.ledger import BackwardRecord, LeafEntry, OptimizerRecord
-from gradlint.trace.log import BACKWARD, named, part
+from gradlint.trace.hooks import internals, tree
+from gradlint.trace.hooks.calls import REDUCTIONS
+from gradlint.trace.lines.frames import package_of
+from gradlint.trace.provenance.tags import TorchCall
+from gradlint.trace.records.ledger import BackwardRecord, LeafEntry, OptimizerRecord
+from gradlint.trace.records.log import BACKWARD, named, part
+from gradlint.trace.records.weak import WeakTable
 from gradlint.trace.run import OptimizerStep, Run, Watcher
-from gradlint.trace.weak import WeakTable
 
 WRAPPED = "the model is wrapped here"
 UNFINISHED = "Expected to have finished reduction in the prior iteration"
@@ -50,7 +51,7 @@ class DistributedWatcher(Watcher):
 
     def start(self) -> None:
         self.run.after(DistributedDataParallel, "__init__", self._wrapped)
-        self.run.before(DistributedDataParallel, "_pre_forward", self._called)
+        self.run.before(*internals.STARTS_DDP_FORWARD, self._called)
 
     def _wrapped(self, _: None, model: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
         entries = {

@@ -11,11 +11,12 @@ import torch
 from gradlint.core import facts
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
-from gradlint.trace import graph
-from gradlint.trace.intercept import TorchCall
-from gradlint.trace.ledger import BackwardRecord
-from gradlint.trace.log import BACKWARD
-from gradlint.trace.provenance import DETACHED
+from gradlint.trace.hooks import internals
+from gradlint.trace.provenance import graph
+from gradlint.trace.provenance.tags import TorchCall
+from gradlint.trace.provenance.tracker import DETACHED
+from gradlint.trace.records.ledger import BackwardRecord
+from gradlint.trace.records.log import BACKWARD
 from gradlint.trace.run import OptimizerStep, Run, Watcher
 
 FREED = "Trying to backward through the graph a second time"
@@ -47,7 +48,7 @@ class GraphReuseWatcher(Watcher):
         target, here = call.operands[0], self.timeline.latest
         if here and not (target.tensor.is_inference() or target.tensor.is_nested):
             maker = target.node.name() if target.node else ""
-            shape, version = tuple(target.tensor.shape), target.tensor._version
+            shape, version = tuple(target.tensor.shape), internals.version_of(target.tensor)
             self._writes.append(InPlaceWrite(here, shape, version, maker, self.timeline.made_at(target.node)))
 
     def on_call(self, call: TorchCall) -> None:
@@ -82,7 +83,7 @@ class GraphReuseWatcher(Watcher):
             earlier for node in graph.walk(roots) if not is_old(node) for earlier in graph.inputs_of(node)
         )
         found = {node for node in (*edges, *map(graph.node_of, roots)) if is_old(node)}
-        return sorted(found, key=lambda node: -node._sequence_nr())
+        return sorted(found, key=lambda node: -internals.number_of(node))
 
     def _carried(self, roots: list[torch.Tensor], done: BackwardRecord, symptom: str) -> bool:
         """A result of the last iteration: the line that made it has run again since."""

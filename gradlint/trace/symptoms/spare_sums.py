@@ -7,7 +7,7 @@ from functools import partial
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
-from gradlint.trace.intercept import TorchCall
+from gradlint.trace.provenance.tags import TorchCall
 from gradlint.trace.run import Run, Watcher
 
 

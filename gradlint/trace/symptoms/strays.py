@@ -7,9 +7,9 @@ from typing import NamedTuple
 from gradlint.core.finding import Severity, Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
-from gradlint.trace.frames import CallOrigin
-from gradlint.trace.ledger import BackwardRecord, LeafEntry, OptimizerRecord
-from gradlint.trace.log import BACKWARD, named, part
+from gradlint.trace.lines.frames import CallOrigin
+from gradlint.trace.records.ledger import BackwardRecord, LeafEntry, OptimizerRecord
+from gradlint.trace.records.log import BACKWARD, named, part
 from gradlint.trace.run import Watcher
 
 

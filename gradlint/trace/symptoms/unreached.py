@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from gradlint.core.finding import Severity, Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
-from gradlint.trace.ledger import LeafEntry
-from gradlint.trace.log import named, part
+from gradlint.trace.records.ledger import LeafEntry
+from gradlint.trace.records.log import named, part
 from gradlint.trace.run import Watcher
 
 ENOUGH_STEPS = 3

@@ -12,8 +12,7 @@ from torch.optim import Optimizer
 
 from gradlint.core.finding import Span
 from gradlint.core.text import counted
-from gradlint.trace import rounding
-from gradlint.trace.ledger import (
+from gradlint.trace.records.ledger import (
     BackwardRecord,
     LeafEntry,
     OptimizerRecord,
@@ -21,9 +20,10 @@ from gradlint.trace.ledger import (
     is_torchs_own,
     parameters_of,
 )
-from gradlint.trace.log import named
-from gradlint.trace.meter import Readings, sample, spread
+from gradlint.trace.records.log import named
+from gradlint.trace.records.meter import Readings, sample, spread
 from gradlint.trace.run import OptimizerStep, Run, Watcher
+from gradlint.trace.symptoms import rounding
 from gradlint.trace.symptoms.unreached import ENOUGH_STEPS
 
 FEW = 0.1  # of the values that have a gradient

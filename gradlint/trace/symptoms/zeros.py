@@ -10,10 +10,11 @@ import torch
 
 from gradlint.core.finding import Severity, Span
 from gradlint.core.text import counted
-from gradlint.trace import graph
-from gradlint.trace.ledger import LeafEntry, OptimizerRecord, bits_of
-from gradlint.trace.log import BACKWARD, named, part
-from gradlint.trace.meter import Readings
+from gradlint.trace.hooks import internals
+from gradlint.trace.provenance import graph
+from gradlint.trace.records.ledger import LeafEntry, OptimizerRecord, bits_of
+from gradlint.trace.records.log import BACKWARD, named, part
+from gradlint.trace.records.meter import Readings
 from gradlint.trace.run import OptimizerStep, Run, Watcher
 from gradlint.trace.symptoms.unreached import ENOUGH_STEPS, has_learning_kin
 from gradlint.trace.symptoms.updates import moves
@@ -61,7 +62,7 @@ class ZeroGradientWatcher(Watcher):
                     and graph.inputs_of(node)
                 ):
                     leaves = [reach.of_node(earlier) if earlier else 0 for earlier in graph.sources(node)]
-                    is_weight = node.name().startswith("Mul") and not node._input_metadata[0].shape
+                    is_weight = node.name().startswith("Mul") and not internals.results_of(node)[0].shape
                     run.probe(
                         node,
                         partial(self._flow_read, ZeroingOperation(span, node.name(), 0, is_weight), leaves),

@@ -1,0 +1,1 @@
+"""Getting into torch and out again. Only `internals` uses torch's private API."""

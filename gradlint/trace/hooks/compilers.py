@@ -1,0 +1,118 @@
+"""Keeping out of the way of `torch.compile`, TorchScript and `torch.func`."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from functools import cache
+from types import CodeType, ModuleType
+from typing import Any
+
+import torch
+
+from gradlint.trace.hooks.internals import (
+    DYNAMO,
+    SWITCHES_DYNAMO,
+    has_transforms,
+    is_compiled_call,
+    is_jit_tracing,
+    never_compile,
+)
+from gradlint.trace.hooks.patches import Patches, wrap
+from gradlint.trace.lines.frames import nested_code, outwards, package_of
+
+
+def is_transforming() -> bool:
+    """Whether torch's calls are being recorded or rewritten, so that a look at a tensor would be too."""
+    return is_jit_tracing() or has_transforms() or torch.compiler.is_compiling()
+
+
+class CompiledCodeDetector:
+    """Tells when compiled code starts and ends. With a mode on the stack, Dynamo would build other graphs."""
+
+    def __init__(
+        self,
+        patches: Patches,
+        contained: Callable[..., Any],
+        on_start: Callable[[bool], None],
+        on_end: Callable[[], None],
+    ) -> None:
+        """`on_start` is told whether the code is compiled, and not only exported."""
+        self._patches, self._contained = patches, contained
+        self._on_start, self._on_end = on_start, on_end
+        self._running: dict[int, int] = {}  # by thread, the id of the outermost compiled call's frame
+        self._is_watching = False
+
+    def watch(self) -> None:
+        wrap(self._patches, torch, "compile", self._compile)
+        wrap(self._patches, torch.export, "export", self._export)
+        self._watch_dynamo()
+
+    def _watch_dynamo(self) -> None:
+        module = sys.modules.get(DYNAMO)
+        if not self._is_watching and hasattr(module, SWITCHES_DYNAMO):
+            self._is_watching = True
+            wrap(self._patches, module, SWITCHES_DYNAMO, self._switch)
+
+    def _compile(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        compiled = original(*args, **kwargs)
+        self._contained(self._watch_dynamo)
+        return compiled
+
+    def _switch(self, original: Callable[[Any], Any], callback: Any) -> Any:
+        self._contained(self._note_switch, callback)
+        return original(callback)
+
+    def _note_switch(self, callback: Any) -> None:
+        """A compiled function calls that once to turn Dynamo on, and once to put it back."""
+        caller = next(frame for frame in outwards(sys._getframe()) if package_of(frame) != "gradlint")
+        thread = threading.get_ident()
+        if self._running.get(thread) == id(caller):
+            del self._running[thread]
+            self._on_end()
+        elif callback and thread not in self._running and is_compiled_call(caller, sys.modules[DYNAMO]):
+            self._running[thread] = id(caller)
+            self._on_start(True)
+
+    def _export(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        thread = threading.get_ident()
+        if thread in self._running:
+            return original(*args, **kwargs)
+        try:
+            self._running[thread] = 0
+            self._contained(self._on_start, False)
+            return original(*args, **kwargs)
+        finally:
+            del self._running[thread]
+            self._contained(self._on_end)
+
+
+def never_compile_our_frames() -> None:
+    """Where compiled code falls back to Python, Dynamo compiles each function that is called from there.
+
+    It would compile the function mode for one operation, and then run that code for all others.
+    """
+    _never_compile_below(sys.modules["gradlint.trace"])
+
+
+def _never_compile_below(package: ModuleType) -> None:
+    for each in list(vars(package).values()):
+        if isinstance(each, ModuleType) and each.__name__.startswith(f"{package.__name__}."):
+            (_never_compile_below if hasattr(each, "__path__") else _never_compile_module)(each)
+
+
+@cache
+def _never_compile_module(module: ModuleType) -> None:
+    for code in _code_in(vars(module), module.__name__):
+        never_compile(code, nor_its_callees=code.co_name == "safely")  # others go on to the program's code
+
+
+def _code_in(namespace: Any, module: str) -> Iterator[CodeType]:
+    for value in (getattr(each, "fget", each) for each in list(namespace.values())):
+        if getattr(value, "__module__", None) != module:
+            continue
+        if isinstance(value, type):
+            yield from _code_in(vars(value), module)
+        elif isinstance(code := getattr(value, "__code__", None), CodeType):
+            yield from nested_code(code)

@@ -1,0 +1,1 @@
+"""The watchers that keep the records. They report no fault."""

@@ -1,0 +1,1 @@
+"""The cuts that a tensor comes from, and a loss's terms."""

@@ -1,0 +1,1 @@
+"""What happened to each parameter, optimizer and model, and what the run has shown so far."""

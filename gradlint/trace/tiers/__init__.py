@@ -1,0 +1,1 @@
+"""The deep tier: how it sees torch's calls, and when it runs."""
