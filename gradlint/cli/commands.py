@@ -7,6 +7,7 @@ import sys
 import click
 
 from gradlint.cli.check import check
+from gradlint.cli.merge import merge
 from gradlint.cli.options import settings_options
 from gradlint.cli.output import Output, output_options
 from gradlint.cli.status import INTERRUPTED
@@ -47,6 +48,7 @@ def command() -> None:
 
 
 command.add_command(check)
+command.add_command(merge)
 
 
 @command.command(context_settings={"allow_interspersed_args": False})

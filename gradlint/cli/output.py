@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,17 @@ class Output:
     def write(self, findings: Sequence[Finding], trace: Trace | None = None) -> None:
         self.put(self.render(findings, trace))
 
+    def of_rank(self, rank: int) -> Output:
+        file = self.file
+        return replace(self, file=file.with_stem(f"{file.stem}.rank{rank}")) if file and rank else self
+
+    def draft(self, findings: Sequence[Finding], trace: Trace) -> None:
+        """What is left if the process is killed. A pipe cannot be written twice, and the last write will tell
+        of any trouble."""
+        with suppress(OSError):
+            if self.file and not self.file.is_symlink() and (self.file.is_file() or not self.file.exists()):
+                _save(self.file, self.render(findings, trace))
+
     def render(self, findings: Sequence[Finding], trace: Trace | None = None) -> str:
         return FORMATS[self.format](findings, trace)
 
@@ -50,11 +63,21 @@ class Output:
             _print(text, self.to_stderr)
             return
         try:
-            self.file.parent.mkdir(parents=True, exist_ok=True)
-            self.file.write_text(click.unstyle(text) + "\n", encoding="utf-8")
+            _save(self.file, text)
         except OSError as error:
             _print(text, self.to_stderr)  # the run behind it may have been costly
             raise click.UsageError(f"cannot write {self.file}: {error.strerror}") from error
+
+
+def rank_of(report: Path) -> int:
+    """The rank that wrote it, by the name that `Output.of_rank` gives."""
+    found = re.search(r"\.rank(\d{1,6})$", report.stem)
+    return int(found[1]) if found else 0
+
+
+def _save(file: Path, text: str) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(click.unstyle(text) + "\n", encoding="utf-8")
 
 
 def _print(text: str, to_stderr: bool) -> None:

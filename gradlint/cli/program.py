@@ -9,9 +9,14 @@ import traceback
 from pathlib import Path
 from types import FrameType, ModuleType
 
+import click
+
+from gradlint.cli.job import Terminated
 from gradlint.core.data import PACKAGE
 from gradlint.sources.documents import Unreadable
 from gradlint.trace.lines.frames import CellSource, package_of
+from gradlint.trace.lines.stacks import drop_our_frames
+from gradlint.trace.startup import Stop
 
 # What `accelerate launch` exports, as the options that it was given.
 EXPORTS = {
@@ -29,7 +34,7 @@ class Program:
     def __init__(self, name: str, args: tuple[str, ...], is_module: bool) -> None:
         self.name, self.args, self.is_module = name, args, is_module
         self.source = self._find_source()
-        self._notebook = None
+        self._real_path, self._notebook = os.path.realpath(name), None
         if not is_module and name.lower().endswith(".ipynb"):
             from gradlint.jupyter.headless import NotebookRunner
 
@@ -71,8 +76,29 @@ class Program:
             main.__file__ = os.path.abspath(self.name)
             exec(compile(Path(self.name).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
 
+    def show_ending(self, error: BaseException | None) -> bool:
+        """Say how it ended, as Python would, and whether that is a failure."""
+        if error is None:
+            return False
+        if isinstance(error, Stop | Terminated):
+            click.echo(f"gradlint: stopped {error if isinstance(error, Stop) else 'by SIGTERM'}", err=True)
+            return isinstance(error, Terminated)
+        if isinstance(error, SystemExit):
+            if not isinstance(error.code, int | None):
+                click.echo(error.code, err=True)
+            return bool(error.code)
+        self.show_traceback(error)
+        return True
+
+    def is_started_by(self, args: list[str]) -> bool:
+        """Whether Python would run it, given these arguments."""
+        if self.is_module:
+            return args[:2] in (["-m", self.name], ["-m", f"{self.name}.__main__"])
+        return bool(args) and os.path.realpath(args[0]) == self._real_path
+
     def show_traceback(self, error: BaseException) -> None:
         """As Python would, so without the frames that only run the program. This shortens the traceback."""
+        drop_our_frames(error)
         entries = []
         entry = error.__traceback__
         while entry:

@@ -99,7 +99,7 @@ def _settled(finding: Finding, seen: Observation) -> Finding:
 
 
 def _confirmed(finding: Finding, observation: Observation) -> Finding:
-    return replace(finding, verdict=Verdict.CONFIRMED, evidence=observation.evidence)
+    return replace(finding, verdict=Verdict.CONFIRMED, evidence=observation.evidence, ranks=observation.ranks)
 
 
 def _with_freeze(observation: Observation, survey: Survey) -> Finding:

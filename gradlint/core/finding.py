@@ -97,6 +97,7 @@ class Finding:
     verdict: Verdict = Verdict.SUSPECTED
     evidence: str | None = None
     fix: Fix | None = None
+    ranks: tuple[int, ...] = ()  # on which it was seen, in a run of several
 
     @property
     def spans(self) -> tuple[Span, ...]:

@@ -7,6 +7,8 @@ from enum import Enum
 
 from gradlint.core.finding import Finding, Span
 
+SPAWNED = "the tracer does not see the processes that `torch.multiprocessing` started"
+
 
 class Weight(Enum):
     """What an observation shows, strongest first."""
@@ -26,6 +28,7 @@ class Observation:
     finding: Finding | None = None  # what to report for a fault that the linter did not see
     through: Span | None = None  # a symptom counts only for a finding whose way leads through here
     subject: str = ""  # with no spans, it counts only for a finding that names this
+    ranks: tuple[int, ...] = ()  # that saw it, in a run of several
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -77,6 +80,8 @@ class Trace:
     steps: int = 0
     gaps: list[str] = field(default_factory=list)  # what could not be traced
     is_judged: bool = False  # a backward pass was seen in depth, and the tracer lasted to the end
+    ran_eagerly: bool = False  # compiled code ran as it is written, so that its lines could be seen
+    rank: int | None = None  # in torch's process group, if it is one of several
     start: Span = field(default_factory=lambda: Span(""))  # the place that a gap is reported at
 
     @property
@@ -99,5 +104,6 @@ class Trace:
             steps=sum(trace.steps for trace in traces),
             gaps=[gap for trace in traces for gap in trace.gaps] + blank * (len(blank) < len(traces)),
             is_judged=any(trace.is_judged for trace in traces),
+            ran_eagerly=any(trace.ran_eagerly for trace in traces),
             start=traces[-1].start,
         )

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import signal
+import sys
 import threading
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +16,8 @@ from gradlint.core.observation import Trace, Weight
 from gradlint.core.survey import Survey
 from gradlint.jupyter.answer import show
 from gradlint.jupyter.history import CellHistory, has_code
-from gradlint.trace.startup import after_torch_is_imported, handling, noting_faults
+from gradlint.trace.lines.stacks import drop_our_frames
+from gradlint.trace.startup import AfterImport, handling, noting_faults
 
 if TYPE_CHECKING:
     from gradlint.trace.tracer import Tracer
@@ -91,8 +94,10 @@ class LiveTracer:
 
     def _begin(self, number: int, survey: Survey | None) -> None:
         run = self._run = CellTracing(Span(KERNEL, number), survey)
-        start = noting_faults(run.gaps)(lambda: self._start_tracer(run))
-        run.waiting.enter_context(after_torch_is_imported(start))
+        waiting = AfterImport("torch", noting_faults(run.gaps)(lambda _: self._start_tracer(run)))
+        run.waiting.callback(waiting.stop)
+        run.waiting.enter_context(_clean_tracebacks(self.history.shell))
+        waiting.start()
 
     def _start_tracer(self, run: CellTracing) -> None:
         from gradlint.trace.tracer import Tracer
@@ -103,6 +108,24 @@ class LiveTracer:
                 suspected, find_cell=self.history.find, start=run.start, earlier=self._earlier
             )
             run.tracer.start()
+
+
+@contextmanager
+def _clean_tracebacks(shell: Any) -> Iterator[None]:
+    """IPython shows an error before it tells of the cell's end, with the tracer's frames still in it."""
+    show, own = shell.showtraceback, vars(shell).get("showtraceback")
+
+    def show_clean(*args: Any, **kwargs: Any) -> None:
+        drop_our_frames(sys.exc_info()[1])
+        show(*args, **kwargs)
+
+    shell.showtraceback = show_clean
+    try:
+        yield
+    finally:
+        if shell.showtraceback is show_clean:
+            del shell.showtraceback
+            vars(shell).update({"showtraceback": own} if own else {})
 
 
 def _uninterrupted() -> AbstractContextManager[bool]:

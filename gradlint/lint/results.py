@@ -38,7 +38,9 @@ def key_of(settings: Settings) -> str:
     return digest(repr(replace(settings, codes=frozenset())), *facts)
 
 
-def finding_of(severity: str, span: Any, related: Any, fix: Any, verdict: str, **texts: Any) -> Finding:
+def finding_of(
+    severity: str, span: Any, related: Any, fix: Any, verdict: str, ranks: Any, **texts: Any
+) -> Finding:
     if fix:
         edits = tuple(Edit(Span(**edit["span"]), edit["content"]) for edit in fix["edits"])
         fix = Fix(fix["message"], fix["is_safe"], edits)

@@ -1,4 +1,4 @@
-"""Findings as one JSON array, with ruff's keys and three more."""
+"""Findings as one JSON array, with ruff's keys and a few more."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ def _finding(finding: Finding) -> dict[str, object]:
         "verdict": finding.verdict.value,
         "evidence": finding.evidence,
         "related": [{**_place(step.span), "message": step.message} for step in finding.related],
+        **({"ranks": list(finding.ranks)} if finding.ranks else {}),
     }
 
 

@@ -43,6 +43,12 @@ def concise(findings: Sequence[Finding], trace: Trace | None = None) -> str:
     return "\n".join([*lines, words.summary(findings, trace)])
 
 
+def notice(finding: Finding, step: int) -> str:
+    """For a fault that is confirmed while the run goes on."""
+    seen = shown(finding.evidence or "")
+    return f"gradlint, after step {step}: {shown(words.place(finding.span))}: {_headline(finding)} ({seen})"
+
+
 def statistics(findings: Sequence[Finding]) -> str:
     """A row for each rule, and the summary."""
     tallies = tally.by_rule(findings)

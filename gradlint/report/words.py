@@ -51,6 +51,9 @@ def position(span: Span) -> str:
     return f"{cell}{span.row}:{span.column}"
 
 
+EAGER = "Compiled code ran eagerly, so that its lines could be seen."
+
+
 def grade(finding: Finding) -> str:
     """Such as "error" or "error, confirmed"."""
     traced = finding.verdict is not Verdict.SUSPECTED
@@ -109,9 +112,8 @@ def summary(findings: Sequence[Finding], trace: Trace | None = None) -> str:
     doubt = (
         "" if any(each.fails and each.verdict is Verdict.CONFIRMED for each in findings) else _doubt(trace)
     )
-    return " ".join(
-        filter(None, [f"Traced {traced}.", found, doubt, "" if found or doubt else "No fault found."])
-    )
+    result = [found, doubt] if found or doubt else ["No fault found."]
+    return " ".join(filter(None, [f"Traced {traced}.", EAGER if trace.ran_eagerly else "", *result]))
 
 
 def _doubt(trace: Trace) -> str:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,16 +17,20 @@ from gradlint.core.finding import Finding, Span
 from gradlint.core.observation import Trace
 from gradlint.trace.hooks import internals
 from gradlint.trace.hooks.patches import Patches, wrap
-from gradlint.trace.lines.frames import CellFinder, Frames
+from gradlint.trace.lines.frames import CellFinder, Frames, outwards
+from gradlint.trace.lines.untaken import ways_to_the_loss
 from gradlint.trace.provenance.switches import GradSwitchTracker
 from gradlint.trace.provenance.tags import LossRecord, TorchCall
 from gradlint.trace.provenance.timeline import Timeline
 from gradlint.trace.provenance.tracker import Provenance
+from gradlint.trace.records.arrivals import Arrivals
 from gradlint.trace.records.ledger import BackwardRecord, LeafEntry, Ledger, OptimizerRecord
 from gradlint.trace.records.log import ObservationLog
 from gradlint.trace.records.meter import Meter, Readings
 from gradlint.trace.records.models import Models, every
-from gradlint.trace.startup import own_fault
+from gradlint.trace.startup import AfterImport, own_fault
+
+DEEP_STEPS = 3  # with warm-up, LoRA's A gets its first gradient in the third
 
 
 class OptimizerStep(NamedTuple):
@@ -31,14 +38,17 @@ class OptimizerStep(NamedTuple):
 
     optimizer: Optimizer
     record: OptimizerRecord
-    parameters: list[torch.Tensor]
-    entries: list[LeafEntry]
-    gradients: list[torch.Tensor | None]
+    parameters: list[torch.Tensor]  # that it holds
+    entries: list[LeafEntry]  # that it trains
+    gradients: list[torch.Tensor | None]  # of these; for a managed one, only the peak of what arrived
+    shards: list[torch.Tensor | None]  # if any is managed, the gradients that the optimizer was really given
+    fed: list[bool]  # whether each is trainable and has a gradient
     # These get each gradient's largest value when it is known, unless the step was skipped.
     on_measured: list[Callable[[Readings], None]]
-    scale: torch.Tensor | None  # a fused optimizer is given gradients that are still multiplied by this
+    scale: torch.Tensor | None  # the gradients are still multiplied by this, as a fused optimizer's are
     overflow: torch.Tensor | None  # and skips the step by itself if this is not zero
     checks_itself: bool  # in the older way it is given the scaler, and looks for an overflow too
+    is_late: bool  # it was taken in compiled code, which may have cleared the gradients since
 
 
 class Run:
@@ -52,26 +62,32 @@ class Run:
         self.trace = Trace(start=start or self.frames.here() or Span(""))
         self.log = ObservationLog(self.trace)
         self.ledger, self.meter = Ledger(), Meter()
+        self.arrivals = Arrivals()
         self.timeline, self.switches = Timeline(self.frames), GradSwitchTracker(self.frames)
         self.models = Models(self.ledger, self.frames)
         self.provenance = Provenance(self.frames, self.timeline, self.ledger, self.switches)
         self.cheap, self.deep = Patches(), Patches()
         self.losses: dict[BackwardRecord, LossRecord] = defaultdict(LossRecord)
         self.on_set_trainable: list[Callable[[LeafEntry, bool], None]] = []  # also told what it was before
+        self.last_operations: list[Any] = []  # of the loss, while a backward pass is being announced
         self.last_pass: BackwardRecord | None = None
         self.is_observing = self.is_deep = self.wants_depth = False
+        self.is_due_deep = False  # it would be deep, were it not for compiled code
         self.thread = 0  # that the trace started on
         self.window = 0  # how often the deep tier has begun
         self.steps = 0  # unlike the trace's count, with those that a fused optimizer skipped
+        self.last_step: int | None = None  # after which the program is to be stopped
+        self.changed_at = 0  # the step that was unlike the others, if that is why the deep tier has come back
         self.has_scaler = False  # a loss has been scaled
         self.is_skipping = False  # a scaler, at the latest step that has been read
         self.hopeless_skips = 0  # how many steps it has skipped in a row, once it is clear that it will go on
         self.draws = 0  # from generators other than the default ones, in the deep tier
         self.in_backward = 0  # how many passes are open; reentrant checkpoints nest them
-        self.by_deepspeed = False  # whose optimizers hold copies, and which clears `.grad` itself
+        self.by_deepspeed = False  # which clears `.grad` and steps by itself
         self.follows_weights = False  # through every call, since a partitioned one may be about
         self.is_cut_short = False  # by gradlint, an interrupt or an error
-        self.is_compiled = self.has_replicas = False
+        self.is_going_on = False  # a conclusion is only for the time being
+        self.is_compiled = self.has_compiled_steps = self.has_replicas = False
 
     def find_optimizers(self) -> None:
         """Add the older ones that have not stepped in this run."""
@@ -82,8 +98,42 @@ class Run:
     def backward_at(self) -> Span:
         return self.last_pass.span if self.last_pass else self.trace.start
 
+    @property
+    def when(self) -> str:
+        """How evidence opens for what the deep tier first sees now."""
+        if self.changed_at:
+            return f"from step {self.changed_at}, "
+        return f"by step {self.steps + 1}, " if self.window > 1 else ""
+
     def here(self) -> Span:
         return self.frames.here() or self.trace.start
+
+    def call_deep_tier(self, step: int) -> None:
+        """Something has been different since that step."""
+        self.wants_depth, self.changed_at = True, self.changed_at or step
+
+    @contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """For a conclusion that leaves no mark, since later steps may overturn it."""
+        blamed = [(loss, dict(loss.blamed)) for loss in self.losses.values()]
+        self.is_going_on = self.is_cut_short = True
+        try:
+            with self.log.tentatively():
+                yield
+        finally:
+            self.is_going_on = self.is_cut_short = False
+            for loss, before in blamed:
+                loss.blamed = before
+
+    def untaken(self, is_wanted: Callable[[str], bool], seen: Iterable[Span]) -> Span | None:
+        """The one line on the way to the loss that has such a method, apart from those that were seen."""
+        running = [frame.f_code for frame in outwards(sys._getframe()) if self.frames.is_user(frame)]
+        lines = ways_to_the_loss(
+            self.frames, dict.fromkeys([*running, *self.timeline.functions()]), is_wanted
+        )
+        seen = list(seen)
+        lines = [line for line in lines if not any(map(line.shares_a_row, seen))]
+        return lines[0] if len(lines) == 1 else None
 
     def flagged(self, code: str) -> list[Finding]:
         return [finding for finding in self.suspected if finding.code == code]
@@ -122,6 +172,11 @@ class Run:
                 self.safely(self.meter.largest, [*received, *passed_on], partial(split, len(received)))
 
         node.register_hook(hook)
+
+    def after_import(self, name: str, patch: Callable[[ModuleType], object]) -> None:
+        waiting = AfterImport(name, partial(self.contained, patch))
+        self.cheap.callback(waiting.stop)
+        waiting.start()
 
     def before(self, owner: Any, name: str, observe: Callable[..., Any]) -> None:
         """Show each call of a function to `observe`, for the whole run."""
@@ -179,4 +234,5 @@ class Watcher:
     def on_error(self, error: BaseException, at: Span) -> None:
         """The program raised. `at` is the user's innermost line in the traceback."""
 
-    def conclude(self) -> None: ...
+    def conclude(self) -> None:
+        """At the end, and now and then before it, when it must change nothing but the log."""

@@ -62,44 +62,41 @@ def handling(number: int | None, handler: Any) -> Iterator[bool]:
         signal.signal(number, before)
 
 
-@contextmanager
-def after_torch_is_imported(action: Callable[[], None]) -> Iterator[None]:
-    """Leave the import to the program, which may first set variables such as OMP_NUM_THREADS."""
-    if "torch" in sys.modules:
-        action()
-        yield
-        return
-    finder = _Finder(action)
-    sys.meta_path.insert(0, finder)
-    try:
-        yield
-    finally:
-        if finder in sys.meta_path:
-            sys.meta_path.remove(finder)
+class AfterImport(MetaPathFinder):
+    """Acts once a module has been imported. That is left to the program, which may not need the module, or
+    may first set variables such as OMP_NUM_THREADS."""
 
+    def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
+        self._name, self._action = name, action
+        self._is_searching = False
 
-class _Finder(MetaPathFinder):
-    def __init__(self, action: Callable[[], None]) -> None:
-        self.action = action
-        self.searching = False
+    def start(self) -> None:
+        if module := sys.modules.get(self._name):
+            self._action(module)
+        else:
+            sys.meta_path.insert(0, self)
+
+    def stop(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if fullname != "torch" or self.searching:
+        if fullname != self._name or self._is_searching:
             return None
-        self.searching = True
+        self._is_searching = True
         try:
             spec = find_spec(fullname)
         finally:
-            self.searching = False
+            self._is_searching = False
         if spec is None or spec.loader is None:
             return None
         loader: Any = spec.loader
         execute = loader.exec_module
 
         def execute_then_act(module: ModuleType) -> None:
-            del loader.exec_module
             execute(module)
-            self.action()
+            if self in sys.meta_path and module.__name__ == self._name:  # a loader may serve others too
+                self._action(module)
 
         loader.exec_module = execute_then_act
         return spec

@@ -16,6 +16,8 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import tee
 from types import FrameType
 from typing import Any
@@ -27,18 +29,24 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from gradlint.core.finding import Finding, Span
+from gradlint.core.observation import Trace
 from gradlint.core.text import counted
 from gradlint.trace import symptoms
 from gradlint.trace.hooks import internals, scalers
-from gradlint.trace.hooks.calls import tensors_in, tensors_inside
-from gradlint.trace.hooks.compilers import CompiledCodeDetector, never_compile_our_frames
+from gradlint.trace.hooks.calls import tensors_in
+from gradlint.trace.hooks.compilers import CompiledCodeDetector, never_compile_our_frames, run_eagerly
 from gradlint.trace.hooks.modes import finish_dispatch
 from gradlint.trace.hooks.patches import add_hook, wrap
 from gradlint.trace.keepers.bookkeeper import Bookkeeper
 from gradlint.trace.keepers.losses import LossWatcher, terms_of
+from gradlint.trace.keepers.reach import Reach
+from gradlint.trace.keepers.steps import describe_step
 from gradlint.trace.lines.frames import CellFinder, outwards
-from gradlint.trace.records.ledger import bits_of, grad_of, is_torchs_own, parameters_of
-from gradlint.trace.run import OptimizerStep, Run, Watcher
+from gradlint.trace.lines.stacks import drop_our_frames, show_warning
+from gradlint.trace.provenance import graph
+from gradlint.trace.records.ledger import bits_of, is_torchs_own
+from gradlint.trace.records.log import diagnosis
+from gradlint.trace.run import Run, Watcher
 from gradlint.trace.startup import Stop, insisting
 from gradlint.trace.tiers.mode import DeepTierMode
 from gradlint.trace.tiers.replicas import Replicas
@@ -58,20 +66,28 @@ class Tracer:
         find_cell: CellFinder | None = None,
         start: Span | None = None,
         earlier: Tracer | None = None,
+        on_progress: Callable[[Trace], None] | None = None,
     ) -> None:
-        """`earlier` traced the code just before, and knows which lines made the models and optimizers."""
+        """With `stop_after` the run is a diagnosis, in which compiled code runs eagerly.
+
+        `earlier` traced the code just before, and knows which lines made the models and optimizers.
+        `on_progress` is given, now and then, the trace as it would be if the run were stopped there.
+        """
         self.run = run = Run(suspected, find_cell, start)
         self.frames, self.trace = run.frames, run.trace
         self._watchers: list[Watcher] = []
         self._mode = DeepTierMode(run)
+        self._reach = Reach(run)
         self._replicas = Replicas(run, self._mode)
-        self._tiers = TierSwitcher(run, self._mode, self._replicas, self._before_forward)
-        self._compiled = CompiledCodeDetector(
-            run.cheap, run.contained, self._tiers.step_aside, self._tiers.step_back
+        self._tiers = TierSwitcher(
+            run, self._mode, self._replicas, self._before_forward, self._count_compiled_steps
         )
-        self._stop_after, self._most_idle_passes = stop_after, most_idle_passes
-        self._reached = self._idle_passes = self._updates = self._counted_at = 0
-        self._has_halted = self._in_scaler = False
+        self._compiled = CompiledCodeDetector(run.cheap, run.contained, self._tiers)
+        run.last_step, self._most_idle_passes, self._on_progress = stop_after, most_idle_passes, on_progress
+        self._outline = self._idle_passes = self._updates = self._counted_at = 0
+        self._has_halted, self._told_in = False, 0  # the window of the deep tier
+        self._scaler: object = None  # that is taking a step
+        self._compiled_steps: list[Optimizer] = []  # not yet counted
         if earlier:
             run.contained(run.ledger.inherit, earlier.run.ledger)
 
@@ -81,6 +97,7 @@ class Tracer:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.stop(error)
+        self.run.contained(drop_our_frames, error)
 
     def start(self) -> None:
         run = self.run
@@ -125,12 +142,16 @@ class Tracer:
         wrap(patches, torch.autograd, "backward", self._backward)
         wrap(patches, torch.amp.GradScaler, "step", self._scaled_step)
         never_compile_our_frames()
+        if self.run.last_step:
+            self.run.after_import(internals.DYNAMO_PACKAGE, partial(run_eagerly, patches))
 
     def _hook_the_rest(self) -> None:
         run = self.run
-        wrap(run.cheap, Optimizer, "zero_grad", self._mode.unwatched)
+        wrap(run.cheap, Optimizer, "zero_grad", self._clearing)
+        wrap(run.cheap, *internals.SHOWS_WARNING, show_warning)
         wrap(run.cheap, weakref, "getweakrefs", self._references_of_others)
-        self._compiled.watch()
+        self._compiled.watch_export()
+        run.after_import(internals.DYNAMO_PACKAGE, self._compiled.watch_dynamo)
         run.before(grad_mode.set_grad_enabled, "__init__", self._switching)
         run.before(grad_mode.inference_mode, "__enter__", self._entering_inference)
         self._watchers = [watcher(run) for watcher in (Bookkeeper, LossWatcher, *symptoms.WATCHERS)]
@@ -189,6 +210,8 @@ class Tracer:
     def _backward(self, backward: Callable[..., None], /, tensors: Any, *args: Any, **kwargs: Any) -> None:
         """Reentrant checkpoints nest passes, on the device's thread under CUDA; the outermost counts."""
         run = self.run
+        if self._compiled_steps:
+            run.contained(self._count_compiled_steps)
         inputs = kwargs.get("inputs")
         if isinstance(inputs, Iterator):  # such as `model.parameters()`, which torch must still get whole
             inputs, kwargs["inputs"] = tee(inputs)
@@ -213,14 +236,11 @@ class Tracer:
     def _before_backward(self, tensors: Any, inputs: Any) -> list[torch.Tensor]:
         roots = tensors_in([tensors])
         if not self.run.in_backward:
-            self._reached = 0
+            self.run.timeline.begin_pass(self.run.is_deep)
+            self.run.last_operations, self._outline = graph.last_operations(roots)
             self._tell("before_backward", roots)
-        if self.run.is_deep:
-            for root in roots:
-                self._reached |= self.run.provenance.reach.of_loss(root)
-        given = tensors_inside(list(inputs) if isinstance(inputs, Iterator) else inputs)
-        if named := {self.run.ledger.bit(each) for each in given if each.is_leaf}:
-            self._reached &= sum(named)  # no other leaf gets a gradient
+            self.run.last_operations = []
+        self._reach.add(roots, inputs)
         return roots
 
     def _after_backward(self, roots: list[torch.Tensor], error: Exception | None) -> None:
@@ -228,13 +248,12 @@ class Tracer:
         if threading.get_ident() != run.thread:
             run.log.gap("a backward pass ran on another thread")
             roots = []
-        # The graph may lead to a parameter that has been frozen since, and autograd then passes it by.
-        reached = [entry for entry in run.ledger.among(self._reached) if entry.trainable or not entry.frozen]
-        run.last_pass = run.ledger.pass_at(run.here(), bits_of(reached) if run.is_deep else None)
+        reached = self._reach.take()
+        run.last_pass = run.ledger.pass_at(run.here(), bits_of(reached) if run.is_due_deep else None)
         for entry in reached:
             entry.reached = True
         self._tell("after_backward", roots, run.last_pass, error)
-        self._tiers.schedule.note_size(run.timeline.end_pass())
+        self._tiers.schedule.note_graph(run.timeline.end_pass(), self._outline)
         run.models.end_pass()
         run.provenance.escapes.latest.clear()
 
@@ -245,23 +264,42 @@ class Tracer:
             self.run.contained(self._begin_step, optimizer, args, kwargs)
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not is_compiling():
+        if is_compiling():
+            # Dynamo repeats this after each run of its graph. A call of ours would break the graph in two.
+            self._compiled_steps.append(optimizer)
+        else:
             self.run.contained(self._finish_step, optimizer, args, kwargs)
             self.run.contained(self._between_steps)
+            self.run.contained(self._halt_if_due)
+
+    def _clearing(self, zero_grad: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        if self._compiled_steps:
+            self.run.contained(self._count_compiled_steps)
+        self._mode.unwatched(zero_grad, *args, **kwargs)
+
+    def _count_compiled_steps(self) -> None:
+        """At the first chance after them, so that their gradients are still there."""
+        while self._compiled_steps:
+            optimizer, self.run.has_compiled_steps = self._compiled_steps.pop(0), True
+            self.run.safely(self._tell, "before_update", optimizer)
+            self.run.safely(self._note_step, optimizer, {}, True)
+            self.run.safely(self._tell, "after_update", optimizer)
+            self._between_steps()
 
     def _scaled_step(
         self, step: Callable[..., Any], scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """A step that is skipped reaches no hook, unless the optimizer is fused."""
-        was_in_scaler = self._in_scaler
+        outer = self._scaler
         try:
-            self._in_scaler = True
+            self._scaler = scaler
             result = step(scaler, optimizer, *args, **kwargs)
         finally:
-            self._in_scaler = was_in_scaler
+            self._scaler = outer
         self.run.safely(self._tell, "after_scaler", scaler, optimizer)
+        self.run.contained(self._between_steps)
         try:
-            self.run.contained(self._between_steps)
+            self.run.contained(self._halt_if_due)
         except Stop:  # `update` will not run, and a program that swallows this must get to its next step
             self.run.contained(scalers.forget_step, scaler)
             raise
@@ -290,15 +328,10 @@ class Tracer:
         record = ledger.optimizer_record(optimizer)
         if record.last_pass == passes and passes:
             return
-        record.stepped_at, parameters = self.run.here(), parameters_of(optimizer)
+        record.stepped_at = self.run.here()
         ledger.take_stock(optimizer, record)
-        gradients, scaler = list(map(grad_of, parameters)), kwargs.get("grad_scaler")
-        scale = scalers.scale_on(scaler, optimizer) if scaler else getattr(optimizer, "grad_scale", None)
-        scale = None if is_done else scale  # the step takes it off in place
-        scaling = scale, getattr(optimizer, "found_inf", None), internals.loss_scale(scaler) is not None
-        self._tell(
-            "on_step", OptimizerStep(optimizer, record, parameters, record.entries, gradients, [], *scaling)
-        )
+        given = kwargs.get("grad_scaler")
+        self._tell("on_step", describe_step(self.run, optimizer, record, given, self._scaler, is_done))
         record.steps, record.last_pass = record.steps + 1, passes
         record.pending.clear()
         self.run.steps, self.trace.steps = (
@@ -309,19 +342,31 @@ class Tracer:
 
     def _between_steps(self) -> None:
         """A fused step counts until its reading shows that it was skipped, so the last one waits for that."""
-        run, trace, last = self.run, self.trace, self._stop_after or math.inf
-        if self._in_scaler:
+        run, trace, last = self.run, self.trace, self.run.last_step or math.inf
+        if self._scaler:
             return
         if not run.is_observing and (self._idle_passes or not trace.backward_passes):
             trace.steps += 1  # no record is kept after a fault, and stopping depends on this
         self._updates, self._idle_passes = self._updates + 1, 0
-        if run.is_deep or run.is_skipping or trace.steps >= last or not self._updates % STEPS_PER_WAIT:
+        if run.is_due_deep or run.is_skipping or trace.steps >= last or not self._updates % STEPS_PER_WAIT:
             run.safely(run.meter.flush)
         run.contained(self._tiers.choose)
-        if trace.steps >= last:
-            self._halt(trace.steps, "optimizer step")
-        if self._stop_after and run.hopeless_skips:
-            self._halt(run.hopeless_skips, "skipped step", " in a row")
+        has_looked = not run.is_due_deep and self._told_in != run.window
+        if (
+            self._on_progress
+            and (has_looked or run.log.has_news or self._updates == 1)
+            and trace.steps < last
+        ):
+            self._told_in = run.window if has_looked else self._told_in
+            run.safely(self._tell_progress, self._on_progress)
+
+    def _halt_if_due(self) -> None:
+        run = self.run
+        if run.last_step and not self._scaler:
+            if self.trace.steps >= run.last_step:
+                self._halt(self.trace.steps, "optimizer step")
+            if run.hopeless_skips:
+                self._halt(run.hopeless_skips, "skipped step", " in a row")
 
     def _halt(self, count: int, noun: str, more: str = "") -> None:
         when = f"after {counted(count, noun)}{more}"
@@ -333,6 +378,12 @@ class Tracer:
 
     # The end
 
+    def _tell_progress(self, listener: Callable[[Trace], None]) -> None:
+        with self.run.tentatively():
+            self._conclude(None)
+            so_far = replace(self.trace)
+        listener(so_far)
+
     def _conclude(self, error: BaseException | None) -> None:
         run, trace = self.run, self.trace
         if error is not None and (entry := self.frames.innermost(error)):
@@ -343,7 +394,9 @@ class Tracer:
         trace.terms = terms_of(run)
         trace.ran = [span for span, _ in run.timeline.ran.values()]
         if run.is_compiled:
-            run.log.gap("the tracer does not see inside `torch.compile`")
+            run.log.gap(
+                f"the tracer sees inside `torch.compile` only under {diagnosis(0)}, which runs it eagerly"
+            )
 
 
 def _has_closure(args: Any, kwargs: Any) -> bool:

@@ -70,7 +70,7 @@ def watched(*programs):
 
 @pytest.mark.parametrize(
     "program",
-    [only_forward, with_a_backward_that_raises, on_a_thread, compiled, in_a_child, with_a_broken_tracer],
+    [only_forward, with_a_backward_that_raises, on_a_thread, in_a_child, with_a_broken_tracer],
 )
 def test_every_format_says_so(program):
     report = watched(program)
@@ -82,7 +82,7 @@ def test_every_format_says_so(program):
         report.assert_healthy()
 
 
-@pytest.mark.parametrize("program", [on_a_thread, in_a_child])
+@pytest.mark.parametrize("program", [on_a_thread, compiled, in_a_child])
 def test_a_run_that_was_seen_in_part(program):
     report = watched(train, program)
     assert NO_VERDICT not in str(report)

@@ -1,9 +1,10 @@
-"""Correct training programs for several ranks. Under torchrun, it runs them all and pickles the outcomes."""
+"""Training programs for several ranks. Under torchrun, it runs them all and pickles the outcomes."""
 
 import os
 import pickle
 import sys
 import traceback
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,9 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
+import gradlint
+
+from . import planted
 from .runs import STEPS, adam, batch_loss, loop, mlp, outcome
 
 
@@ -63,12 +67,16 @@ def fsdp2(run):
     return optimizer
 
 
-def zero(run, stage):
+def engine_of(model, optimizer, stage, **more):
     buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), 1000)  # 2 GB by default
     section = {"stage": stage, "stage3_param_persistence_threshold": 0, **buckets}
     config = {"train_micro_batch_size_per_gpu": 6, "gradient_clipping": 0.5, "zero_optimization": section}
+    return deepspeed.initialize(None, model, optimizer, config=config | more)[:2]
+
+
+def zero(run, stage):
     model = mlp()
-    engine, optimizer, _, _ = deepspeed.initialize(None, model, adam(model), config=config)
+    engine, optimizer = engine_of(model, adam(model), stage)
     run.start(model)
     for x in own_batches():
         engine.backward(batch_loss(run, engine, x))
@@ -82,15 +90,57 @@ RECIPES = {"ddp": ddp, "fsdp1": fsdp1, "fsdp2": fsdp2} | {
 }
 
 
+def planted_in_zero(model, is_faulty, device, stage, **more):
+    engine, _ = engine_of(model, planted.make_optimizer(model, is_faulty), stage, **more)
+    for x in planted.batches(dist.get_rank()):
+        engine.backward(engine(x.to(device, model.head.weight.dtype)))
+        engine.step()
+
+
+def planted_in_fsdp1(model, is_faulty, device, **options):
+    """Without `use_orig_params`, what is frozen or left out must be a unit of its own."""
+    for name in () if options.get("use_orig_params") else ("frozen", "gain"):
+        setattr(model, name, FullyShardedDataParallel(getattr(model, name), device_id=torch.device(device)))
+    model = FullyShardedDataParallel(model, device_id=torch.device(device), **options)
+    planted.train(model, planted.make_optimizer(model, is_faulty), dist.get_rank(), device)
+
+
+def planted_in_fsdp2(model, is_faulty, device):
+    mesh = dist.init_device_mesh(device, (dist.get_world_size(),))
+    for module in (model.body, model.head, model):
+        fully_shard(module, mesh=mesh)
+    planted.train(model, planted.make_optimizer(model, is_faulty), dist.get_rank(), device)
+
+
+SHARDED = {
+    **{f"zero{n}": partial(planted_in_zero, stage=n) for n in (1, 2, 3)},
+    "zero2-bfloat16": partial(planted_in_zero, stage=2, bf16={"enabled": True}),
+    "fsdp1": planted_in_fsdp1,
+    "fsdp1-original-parameters": partial(planted_in_fsdp1, use_orig_params=True),
+    "fsdp2": planted_in_fsdp2,
+}
+
+
+def sharded(recipe, device, kind):
+    """The findings and the parameters of planted.py, and the collectives that this rank started."""
+    started = dist.group.WORLD._get_sequence_number_for_group
+    before = started()
+    with nullcontext(gradlint.Report()) if kind == "untraced" else gradlint.watch() as report:
+        recipe(planted.Net(kind == "planted"), kind == "planted", device)
+    return report.findings, report.parameters, started() - before
+
+
 def main(folder, device):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute of compiling, for speed only
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group({"cpu": "gloo", "cuda": "nccl"}[device], timeout=timedelta(seconds=120))
     for kind in ("untraced", "traced", "planted"):
-        for name, recipe in RECIPES.items():
+        works = {name: partial(outcome, each, device, folder / name / kind) for name, each in RECIPES.items()}
+        works |= {f"sharded-{name}": partial(sharded, each, device) for name, each in SHARDED.items()}
+        for name, work in works.items():
             try:
-                result = outcome(recipe, device, folder / name / kind, kind)
+                result = work(kind)
             except Exception:  # the other recipes still get their turn
                 result = traceback.format_exc()
             (folder / f"{name}-{kind}-{os.environ['RANK']}").write_bytes(pickle.dumps(result))

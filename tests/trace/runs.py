@@ -6,6 +6,7 @@ from collections import deque
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import Enum
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -147,3 +148,16 @@ def loop(run, model, optimizer, batches=(None,) * STEPS):
 def save(run, model, optimizer):
     torch.save([model.state_dict(), optimizer.state_dict()], run.folder / "checkpoint.pt")
     return optimizer
+
+
+def planted_faults():
+    """The codes of planted.py, each with its row."""
+    lines = enumerate(Path(__file__).with_name("planted.py").read_text().splitlines(), 1)
+    return sorted((line[-5:], row) for row, line in lines if line[-7:-3] == "# GL")
+
+
+def statuses(parameters):
+    """By layer, whatever the wrappers add to a name."""
+    return sorted(
+        {("".join(each.name.split(".")[-2:-1]), each.status.value, each.size) for each in parameters}
+    )

@@ -11,6 +11,9 @@ import torch
 from lint.programs import marks, read_cases
 
 import gradlint
+from gradlint.trace.tracer import Tracer
+
+from .runs import statuses
 
 PRELUDE = """
 import copy, math, numpy as np, torch, torch.nn.functional as F
@@ -36,20 +39,32 @@ def fit(loss, *modules, steps=4):
 CASES = [pytest.param(files, id=name) for name, files in read_cases(Path(__file__).parent)]
 
 
-@pytest.mark.parametrize("files", CASES)
-@pytest.mark.filterwarnings("ignore")
-def test_case(files, device, tmp_path):
+pytestmark = [pytest.mark.parametrize("files", CASES), pytest.mark.filterwarnings("ignore")]
+
+
+def run(files, device, tmp_path, context):
     text, namespace = files["train.py"], {"__name__": "__main__"}
     torch.manual_seed(0)
     raising = (
         suppress(RuntimeError, AttributeError, TypeError) if text.startswith("# raises") else nullcontext()
     )
     placing = nullcontext() if device == "cpu" else torch.device(device)
-    with torch.enable_grad(), placing, raising, gradlint.watch() as report:
+    with torch.enable_grad(), placing, raising, context as result:
         for name, source in {"prelude.py": PRELUDE, "train.py": text}.items():
             (tmp_path / name).write_text(source)
             exec(compile(source, tmp_path / name, "exec"), namespace)
+    return result
+
+
+def test_case(files, device, tmp_path):
+    report, text = run(files, device, tmp_path, gradlint.watch()), files["train.py"]
     shown = [f for f in report.findings if f.fails or f.code == "GL005" or f"# {f.code} note" in text]
     assert marks(files) == sorted(
         (Path(f.span.filename).name, f.span.row, f"{f.code} {f.severity.value}") for f in shown
     )
+
+
+def test_telling_of_progress_changes_no_conclusion(files, tmp_path):
+    quiet, telling = (run(files, "cpu", tmp_path, Tracer(on_progress=each)) for each in (None, id))
+    assert (telling.trace.observations, telling.trace.terms) == (quiet.trace.observations, quiet.trace.terms)
+    assert statuses(telling.trace.parameters) == statuses(quiet.trace.parameters)

@@ -12,9 +12,11 @@ import torch
 from accelerate.state import AcceleratorState, GradientState
 from support import DEVICES, ON_CPU_RANKS, ON_RANKS, ROOT, TORCHRUN, needs_fsdp2
 
-from . import recipes_for_cuda
+import gradlint
+
+from . import planted, recipes_for_cuda
 from .recipes import RECIPES, compiled
-from .runs import PLANTED_LINE, STEPS, one_thread, outcome
+from .runs import PLANTED_LINE, STEPS, one_thread, outcome, planted_faults, statuses
 
 
 def rows(anywhere, only_for_cuda):
@@ -29,6 +31,13 @@ def rows(anywhere, only_for_cuda):
 in_one_process = rows(RECIPES, recipes_for_cuda.EAGER)
 on_ranks = pytest.mark.parametrize(
     "name", ["ddp", "fsdp1", pytest.param("fsdp2", marks=needs_fsdp2()), "zero1", "zero2", "zero3"]
+)
+sharded = pytest.mark.parametrize(
+    "name",
+    [
+        *("zero1", "zero2", "zero3", "zero2-bfloat16", "fsdp1", "fsdp1-original-parameters"),
+        pytest.param("fsdp2", marks=needs_fsdp2()),
+    ],
 )
 in_the_launch = pytest.mark.xdist_group("traced-ranks")
 
@@ -87,11 +96,11 @@ def check_healthy(traced):
     assert traced.is_healthy, traced.summary
 
 
-def check_found(planted):
-    assert len(planted.state["losses"]) >= STEPS
-    faults = [(each.code, each.span.line.strip()) for each in planted.findings if each.fails]
-    assert faults == [("GL101", PLANTED_LINE)], planted.summary
-    assert not planted.is_healthy
+def check_found(faulty):
+    assert len(faulty.state["losses"]) >= STEPS
+    faults = [(each.code, each.span.line.strip()) for each in faulty.findings if each.fails]
+    assert faults == [("GL101", PLANTED_LINE)], faulty.summary
+    assert not faulty.is_healthy
 
 
 @in_one_process
@@ -125,5 +134,28 @@ def test_a_correct_run_is_unchanged_and_healthy_on_each_rank(name, launched):
 @in_the_launch
 @on_ranks
 def test_a_detached_penalty_is_found_on_each_rank(name, launched):
-    for planted in launched(name, "planted"):
-        check_found(planted)
+    for faulty in launched(name, "planted"):
+        check_found(faulty)
+
+
+@in_the_launch
+@sharded
+@pytest.mark.parametrize("kind", ["planted", "traced"])
+def test_each_sharded_parameter_is_judged_as_in_a_plain_loop(name, kind, launched):
+    with gradlint.watch() as plain:
+        model = planted.Net(kind == "planted")
+        planted.train(model, planted.make_optimizer(model, kind == "planted"))
+    for findings, parameters, _ in launched(f"sharded-{name}", kind):
+        assert sorted((each.code, each.span.row) for each in findings) == planted_faults() * (
+            kind == "planted"
+        )
+        assert statuses(parameters) == statuses(plain.parameters)
+
+
+@in_the_launch
+@sharded
+def test_the_tracer_starts_no_collective(name, launched):
+    untraced, traced = (
+        [each[2] for each in launched(f"sharded-{name}", kind)] for kind in ("untraced", "traced")
+    )
+    assert traced == untraced

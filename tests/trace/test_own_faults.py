@@ -33,12 +33,13 @@ ENTRY_POINTS = [name for name, each in vars(Watcher).items() if inspect.isfuncti
 # The program or torch calls these, so nothing of gradlint's is around them. They only pass a call on.
 DOORS = {
     "tracer": "__enter__ __exit__ start stop remove _references_of_others _before_forward _backward "
-    "_before_step _after_step _scaled_step",
+    "_before_step _after_step _scaled_step _clearing",
     "run": "safely contained around hook",
     "mode": "__torch_function__ _follow unwatched _variable _unseen _checkpoint",
     "patches": "wrapper has_any_hook",
     "modes": "has_torch_function",
-    "compilers": "_compile _switch _export",
+    "compilers": "call_compiler _switch _export",
+    "startup": "find_spec execute_then_act",
     "bookkeeper": "set_attribute",
     "grad_reads": "read",
     "replicas": "_replicate _transfer _after_forward",

@@ -54,7 +54,7 @@ torch.distributed.barrier()"""
     done = gradlint("run", "a.py", cwd=tmp_path, ranks=2, env=scratch)
     assert done.stdout.count("Traced") == 1
     assert done.stdout.count(", confirmed") == 1
-    assert "nothing had come from rank 0" in done.stdout
+    assert "rank 0 had not ended" in done.stdout
     assert done.returncode == 1
 
 
@@ -88,3 +88,10 @@ def test_with_no_count_of_local_ranks_a_survivor_reports(dying, tmp_path, scratc
     write(tmp_path, {"a.py": text + "\ntime.sleep(1)"})
     statuses, said = by_hand(tmp_path, {**scratch, "WORLD_SIZE": "2"}, "a.py")
     assert (statuses, said.count("Traced")) == ([0, 0], 1)
+
+
+def test_what_a_killed_rank_had_found_is_reported(tmp_path, scratch):
+    write(tmp_path, {"a.py": TRAIN + "if rank == 1:\n    os.kill(os.getpid(), 9)"})
+    statuses, said = by_hand(tmp_path, {**scratch, "WORLD_SIZE": "2"}, "a.py")
+    assert statuses == [-9, 1]
+    assert "seen: on rank 1, " in said and "rank 1 had not ended" in said

@@ -7,19 +7,20 @@ import threading
 from collections.abc import Callable, Iterator
 from functools import cache
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from gradlint.trace.hooks.internals import (
     DYNAMO,
+    DYNAMO_GRAPHS,
     SWITCHES_DYNAMO,
     has_transforms,
     is_compiled_call,
     is_jit_tracing,
     never_compile,
 )
-from gradlint.trace.hooks.patches import Patches, wrap
+from gradlint.trace.hooks.patches import Patches, patch, wrap
 from gradlint.trace.lines.frames import nested_code, outwards, package_of
 
 
@@ -28,37 +29,42 @@ def is_transforming() -> bool:
     return is_jit_tracing() or has_transforms() or torch.compiler.is_compiling()
 
 
+class Listener(Protocol):
+    def step_aside(self, is_compiled: bool) -> None:
+        """Compiled code starts, or code that is only exported."""
+
+    def step_back(self) -> None: ...
+
+    def note_inputs(self, inputs: list[Any]) -> None:
+        """Those of a graph that is being compiled."""
+
+    def note_eager_call(self) -> None:
+        """A compiled function is called, and runs as it is written."""
+
+
 class CompiledCodeDetector:
     """Tells when compiled code starts and ends. With a mode on the stack, Dynamo would build other graphs."""
 
-    def __init__(
-        self,
-        patches: Patches,
-        contained: Callable[..., Any],
-        on_start: Callable[[bool], None],
-        on_end: Callable[[], None],
-    ) -> None:
-        """`on_start` is told whether the code is compiled, and not only exported."""
-        self._patches, self._contained = patches, contained
-        self._on_start, self._on_end = on_start, on_end
+    def __init__(self, patches: Patches, contained: Callable[..., Any], listener: Listener) -> None:
+        self._patches, self._contained, self._listener = patches, contained, listener
         self._running: dict[int, int] = {}  # by thread, the id of the outermost compiled call's frame
-        self._is_watching = False
 
-    def watch(self) -> None:
-        wrap(self._patches, torch, "compile", self._compile)
+    def watch_export(self) -> None:
         wrap(self._patches, torch.export, "export", self._export)
-        self._watch_dynamo()
 
-    def _watch_dynamo(self) -> None:
-        module = sys.modules.get(DYNAMO)
-        if not self._is_watching and hasattr(module, SWITCHES_DYNAMO):
-            self._is_watching = True
-            wrap(self._patches, module, SWITCHES_DYNAMO, self._switch)
+    def watch_dynamo(self, _: ModuleType) -> None:
+        wrap(self._patches, sys.modules[DYNAMO], SWITCHES_DYNAMO, self._switch)
+        graphs = sys.modules[DYNAMO_GRAPHS].OutputGraph
+        original = graphs.call_user_compiler
 
-    def _compile(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        compiled = original(*args, **kwargs)
-        self._contained(self._watch_dynamo)
-        return compiled
+        def call_compiler(graph: Any, *args: Any) -> Any:  # `wrap` stands back while torch compiles
+            self._contained(self._note_graph, graph)
+            return original(graph, *args)
+
+        patch(self._patches, graphs, "call_user_compiler", call_compiler)
+
+    def _note_graph(self, graph: Any) -> None:
+        self._listener.note_inputs(graph.example_inputs())
 
     def _switch(self, original: Callable[[Any], Any], callback: Any) -> Any:
         self._contained(self._note_switch, callback)
@@ -70,10 +76,13 @@ class CompiledCodeDetector:
         thread = threading.get_ident()
         if self._running.get(thread) == id(caller):
             del self._running[thread]
-            self._on_end()
-        elif callback and thread not in self._running and is_compiled_call(caller, sys.modules[DYNAMO]):
-            self._running[thread] = id(caller)
-            self._on_start(True)
+            self._listener.step_back()
+        elif thread not in self._running and is_compiled_call(caller, sys.modules[DYNAMO]):
+            if callback:
+                self._running[thread] = id(caller)
+                self._listener.step_aside(True)
+            elif callback is None:
+                self._listener.note_eager_call()
 
     def _export(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         thread = threading.get_ident()
@@ -81,11 +90,16 @@ class CompiledCodeDetector:
             return original(*args, **kwargs)
         try:
             self._running[thread] = 0
-            self._contained(self._on_start, False)
+            self._contained(self._listener.step_aside, False)
             return original(*args, **kwargs)
         finally:
             del self._running[thread]
-            self._contained(self._on_end)
+            self._contained(self._listener.step_back)
+
+
+def run_eagerly(patches: Patches, _: ModuleType) -> None:
+    stance = torch.compiler.set_stance("force_eager")  # it takes effect at once
+    patches.callback(lambda: stance.__exit__(None, None, None))
 
 
 def never_compile_our_frames() -> None:

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import repeat
 from operator import attrgetter, methodcaller
 from types import CodeType, FrameType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +35,7 @@ CLIPS_BY_NORM = clip_grad, "_clip_grads_with_norm_"
 STARTS_DDP_FORWARD = DistributedDataParallel, "_pre_forward"
 REPLICATES = Module, "_replicate_for_data_parallel"
 FINDS_MODULE_HOOKS = _module, "_has_any_global_hook"  # for a warning of `torch.compile`; not in torch 2.6
+SHOWS_WARNING = warnings, "_showwarnmsg"  # Python's own, after its filters
 script_operator, script_operators = _builtins._find_builtin, _builtins._get_builtin_table
 
 # The tables of global hooks
@@ -75,6 +78,17 @@ SCATTER_NODE, GATHER_NODE = (each._backward_cls for each in TRANSFERS)
 next_number: Callable[[], int] = _C._autograd._get_sequence_nr  # that a node made on this thread will get
 number_of: Callable[[Any], int] = methodcaller("_sequence_nr")
 results_of: Callable[[Any], Any] = attrgetter("_input_metadata")  # of a node's operation
+
+
+def exponent_of(node: Any) -> Any:
+    return node._saved_exponent
+
+
+def saved_tensors(node: Any) -> dict[str, Tensor]:
+    """By name, those that can be read without running a checkpoint's hook. Torch 2.6 cannot tell which."""
+    names = [name.removeprefix("_raw_saved_") for name in dir(node) if name.startswith("_raw_saved_")]
+    plain = [name for name in names if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", 0) is None]
+    return {name: each for name in plain if (each := getattr(node, f"_saved_{name}")) is not None}
 
 
 def is_in_autograd() -> bool:
@@ -143,6 +157,26 @@ COLLECTIVES = (
 )
 
 
+FSDP1, FSDP2 = "torch.distributed.fsdp._flat_param", "torch.distributed.fsdp._fully_shard._fsdp_param"
+VIEWS_FLAT = "_use_unsharded_views"  # a method of FSDP 1's `FlatParamHandle`
+FSDP_WRAPPED = "_fsdp_wrapped_module"  # the name that FSDP 1 gives to the module that it wraps
+gathered_copy: Callable[[Any], Parameter] = attrgetter("_unsharded_param")  # of FSDP 2's `FSDPParam`
+
+
+class FlatMember(NamedTuple):
+    """A parameter that FSDP 1 keeps inside a flat one."""
+
+    module: Module
+    name: str
+    size: int
+    original: Parameter | None  # it lives on with `use_orig_params`
+
+
+def flat_members(flat: Any) -> list[FlatMember]:
+    rows = zip(flat._param_infos, flat._numels, flat._params or repeat(None), strict=False)
+    return [FlatMember(place.module, place.param_name, size, original) for place, size, original in rows]
+
+
 def local_shard(tensor: object) -> Tensor | None:
     """This rank's part of a `DTensor`."""
     return getattr(tensor, "_local_tensor", None)
@@ -169,6 +203,7 @@ def unseen_collectives() -> tuple[str, ...]:
 # Dynamo. Importing it takes a second, so that is left to the program.
 
 DYNAMO, SWITCHES_DYNAMO = "torch._dynamo.eval_frame", "_maybe_set_eval_frame"
+DYNAMO_PACKAGE, DYNAMO_GRAPHS = "torch._dynamo", "torch._dynamo.output_graph"
 
 
 def never_compile(code: CodeType, nor_its_callees: bool) -> None:

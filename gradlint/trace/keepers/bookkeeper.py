@@ -19,11 +19,13 @@ from gradlint.trace.hooks.calls import tensors_in
 from gradlint.trace.hooks.patches import patch
 from gradlint.trace.lines.frames import is_inside, outwards
 from gradlint.trace.provenance.tags import TorchCall
+from gradlint.trace.records.arrivals import as_applied
 from gradlint.trace.records.ledger import BackwardRecord, LeafEntry, OptimizerRecord, grad_of, parameters_of
 from gradlint.trace.records.meter import Readings, are_finite
 from gradlint.trace.run import OptimizerStep, Run, Watcher
 
 OVERWRITES = ("copy_", "__setitem__")
+PASS_CALLS_ON = ("gradlint.", "torch.overrides", "torch.utils.")
 MOST_CENSUSES = 2  # between two steps
 
 
@@ -95,11 +97,12 @@ class Bookkeeper(Watcher):
         missing = set(getattr(result, "missing_keys", ()))
         for name, parameter in tree.named_parameters(module):
             if name not in missing:
-                self._written(self.ledger.entry(parameter), is_overwritten=True)
+                for entry in self.ledger.parts(parameter):
+                    self._written(entry, is_overwritten=True)
 
     def _written(self, entry: LeafEntry, is_overwritten: bool) -> None:
         entry.is_loaded |= is_overwritten
-        entry.by_hand |= self.run.trace.backward_passes > 0 and not entry.is_sharded
+        entry.by_hand |= self.run.trace.backward_passes > 0
 
     def on_write(self, call: TorchCall) -> None:
         for tensor in tensors_in(call.args[:1]):
@@ -107,7 +110,7 @@ class Bookkeeper(Watcher):
             is_leaf = isinstance(tensor, Parameter)
             entry = self.ledger.entry(tensor) if is_leaf else tag and tag.alias
             # A step that has a closure, as under Lightning, is followed like any other code.
-            if entry and not (entry.held and _is_inside_a_step()):
+            if entry and not (entry.held and _is_inside_a_step()) and not _is_sharding():
                 self._written(entry, call.name in OVERWRITES)
 
     def _optimizer_made(self, _: None, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
@@ -130,16 +133,17 @@ class Bookkeeper(Watcher):
     def after_backward(
         self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
     ) -> None:
-        self.run.by_deepspeed |= self.run.is_deep and is_inside("deepspeed")
+        self.run.by_deepspeed |= self.run.is_due_deep and is_inside("deepspeed")
         is_new = self._counted_in.get(done) != self.run.window
-        if self.run.is_deep and is_new and self._censuses < MOST_CENSUSES:
+        if self.run.is_due_deep and is_new and self._censuses < MOST_CENSUSES:
             self._censuses, self._counted_in[done] = self._censuses + 1, self.run.window
             self.run.models.census()
         for optimizer, record in self.ledger.optimizers.items():
-            if done.reached and not any(entry.is_sharded for entry in record.entries[:1]):
+            if done.reached:
                 is_fed = bool(done.reached & record.bits)
             else:
                 is_fed = any(grad_of(parameter) is not None for parameter in parameters_of(optimizer))
+                is_fed = is_fed or self.run.arrivals.has_any(record.entries)
             if is_fed:
                 record.pending[done] = record.pending.get(done, 0) + 1
 
@@ -156,18 +160,18 @@ class Bookkeeper(Watcher):
         if step.record.is_kept:
             for done in step.record.pending:
                 done.applied.add(step.record)
-        pairs = zip(step.parameters, step.gradients, strict=True)
-        fed = [gradient is not None and parameter.requires_grad for parameter, gradient in pairs]
         if self.run.has_replicas:
             reached = reduce(or_, (done.reached or 0 for done in step.record.pending), 0)
             step.on_measured.append(
-                partial(self._count_late, step.entries, fed, not step.record.steps, reached)
+                partial(self._count_late, step.entries, step.fed, not step.record.steps, reached)
             )
         else:
-            self._count(step.entries, fed, not step.record.steps)
+            self._count(step.entries, step.fed, not step.record.steps)
         step.on_measured.append(partial(note_gradients, step.entries))
-        then = partial(self._hand_out, step.record, step.checks_itself, step.on_measured)
-        self.run.meter.largest([*step.gradients, step.scale, step.overflow], then)
+        then = partial(
+            self._hand_out, step.record, len(step.entries), step.checks_itself, step.is_late, step.on_measured
+        )
+        self.run.meter.largest([*step.gradients, *step.shards, step.scale, step.overflow], then)
 
     def _count(self, entries: list[LeafEntry], fed: list[bool], is_first: bool) -> None:
         for entry, is_fed in zip(entries, fed, strict=True):
@@ -178,7 +182,8 @@ class Bookkeeper(Watcher):
             else:
                 entry.pauses += entry.fed > 0 and is_first  # a new optimizer, so a new phase
                 entry.missed += 1
-                self.run.wants_depth |= entry.missed == 2 and entry.has_stopped
+                if entry.missed == 2 and entry.has_stopped:
+                    self.run.call_deep_tier(self.run.steps)
 
     def _count_late(
         self, entries: list[LeafEntry], fed: list[bool], is_first: bool, reached: int, readings: Readings
@@ -194,16 +199,20 @@ class Bookkeeper(Watcher):
     def _hand_out(
         self,
         record: OptimizerRecord,
+        size: int,
         checks_itself: bool,
+        is_late: bool,
         listeners: list[Callable[[Readings], None]],
         readings: Readings,
     ) -> None:
-        *gradients, scale, overflow = readings
+        gradients, (*shards, scale, overflow) = readings[:size], readings[size:]
+        if shards:
+            gradients = as_applied(gradients, shards)
         if overflow or (checks_itself and not are_finite(gradients)):
             record.skips += 1
             self.run.trace.steps = max(each.updates for each in (record, *self.ledger.optimizer_records))
             return
-        gradients = _unscaled(gradients, scale)
+        gradients = [None] * size if is_late and not any(gradients) else _unscaled(gradients, scale)
         for listener in listeners:
             listener(gradients)
 
@@ -222,9 +231,13 @@ class Bookkeeper(Watcher):
             entries = list(map(self.ledger.entry, alive))
             run.meter.largest([*map(grad_of, alive), self._scale], partial(self._note_leftovers, entries))
         run.meter.flush()
-        if run.by_deepspeed:
-            for entry in run.models.listed:
-                entry.held, entry.steps = True, run.trace.steps
+
+
+def _is_sharding() -> bool:
+    """Whether DeepSpeed or FSDP is moving values about."""
+    modules = (str(frame.f_globals.get("__name__")) for frame in outwards(sys._getframe()))
+    caller = next((name for name in modules if not name.startswith(PASS_CALLS_ON)), "")
+    return caller.startswith(("deepspeed.", "torch.distributed.fsdp."))
 
 
 def _is_inside_a_step() -> bool:

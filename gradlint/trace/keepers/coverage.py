@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessContext
 
+from gradlint.core.observation import SPAWNED
 from gradlint.trace.records.ledger import BackwardRecord
 from gradlint.trace.run import Run, Watcher
 
@@ -20,13 +22,20 @@ class CoverageWatcher(Watcher):
         self.run.before(ProcessContext, "__init__", self._spawned)
 
     def _spawned(self, *_: Any, **__: Any) -> None:
-        self.log.gap("the tracer does not see the processes that `torch.multiprocessing` started")
+        self.log.gap(SPAWNED)
 
     def after_backward(
         self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
     ) -> None:
-        """A pass on another thread comes without its roots, and one in compiled code is never deep."""
-        self._has_seen_a_pass |= bool(roots) and self.run.is_deep and error is None
+        """A pass on another thread comes without its roots."""
+        self._has_seen_a_pass |= bool(roots) and self.run.is_due_deep and error is None
+        if (
+            self.run.is_due_deep
+            and dist.is_available()
+            and dist.is_initialized()
+            and dist.get_world_size() > 1
+        ):
+            self.run.trace.rank = dist.get_rank()
 
     def conclude(self) -> None:
         """It comes last, so a tracer that has stopped never gets here."""

@@ -47,6 +47,8 @@ class LossWatcher(Watcher):
             loss.cuts |= tag.used if done.reached else tag.used or set(provenance.escapes.latest)
             loss.floats |= tag.floats
             for term in terms:
+                if not term.leaves:
+                    loss.since.setdefault((term.span, term.cuts), self.run.when)
                 if term.witness is not None and len(loss.witnesses[term.span]) < 2:
                     loss.witnesses[term.span].add(term.witness)
             self._note_constants(loss)

@@ -17,7 +17,7 @@ from gradlint.trace.hooks import tree
 from gradlint.trace.records.ledger import LeafEntry, parameters_of
 from gradlint.trace.records.meter import Readings, spread
 from gradlint.trace.records.outline import holders
-from gradlint.trace.run import Run, Watcher
+from gradlint.trace.run import DEEP_STEPS, Run, Watcher
 
 
 class WeightState(NamedTuple):
@@ -104,4 +104,5 @@ class ZeroStartWatcher(Watcher):
             }
         )
         for entry in listed:
-            entry.is_behind_a_gate = entry.name in waiting
+            is_unseen = entry.is_managed and entry.steps < DEEP_STEPS  # this rank may hold none of the gate
+            entry.is_behind_a_gate = is_unseen or entry.name in waiting

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +13,9 @@ from gradlint.trace.hooks.internals import CUSTOM, LEAF
 
 Node = Any
 ORIGINALS = "gradlint: originals"  # a key of a node's metadata
+STANDS_IN = "gradlint: stands in"  # another
 NEAR = 4  # operations
+LAST = 24  # likewise
 
 
 def node_of(tensor: torch.Tensor) -> Node:
@@ -42,6 +45,10 @@ def _behind(node: Node, output: int) -> Node:
     return originals.get(output, node) if originals else node
 
 
+def is_leaf(node: Node) -> bool:
+    return type(node) is LEAF or (node is not None and STANDS_IN in node.metadata)
+
+
 def sources(node: Node) -> list[Node]:
     """Where each gradient that it passes on goes; None for an input that needs none."""
     return [_behind(each, n) if isinstance(each, CUSTOM) else each for each, n in node.next_functions]
@@ -63,6 +70,22 @@ def walk(
             fresh = [earlier for earlier in dict.fromkeys(inputs_of(node)) if earlier not in seen]
             seen.update(fresh)
             pending += fresh
+
+
+class LastOperations(NamedTuple):
+    """The end of a loss's graph, which the cheap tier can afford to look at in each pass."""
+
+    nodes: list[Node]
+    outline: int  # it changes when one of them gains or loses an input that has a graph
+
+
+def last_operations(roots: Iterable[torch.Tensor]) -> LastOperations:
+    nodes, inputs = [node for node in map(node_of, roots) if node is not None], []
+    for node in islice(nodes, LAST):
+        earlier = [each for each, _ in node.next_functions if each is not None]
+        inputs.append(len(earlier))
+        nodes += earlier
+    return LastOperations(nodes[:LAST], hash(tuple(inputs)))
 
 
 def stems(node: Node) -> frozenset[int]:
@@ -125,6 +148,10 @@ class LeafFinder:
         """Its operation's derivative is zero everywhere, so nothing is reached through it."""
         if (node := node_of(tensor)) is not None:
             node.metadata[self._key], self._has_blocks = 0, True
+
+    def stand_in(self, node: Node, bits: int) -> None:
+        """Its result counts as these leaves, as a view of FSDP's flat parameter does."""
+        node.metadata[self._key], node.metadata[STANDS_IN], self._has_blocks = bits, True, True
 
     def _known(self, node: Node) -> int | None:
         if type(node) is LEAF:

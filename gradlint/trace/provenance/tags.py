@@ -56,6 +56,7 @@ class LossRecord:
     witnesses: dict[Span, set[float]] = field(default_factory=lambda: defaultdict(set))  # by term
     forced_at: Span | None = None  # `requires_grad` was set on it, or on a value just before it
     step: int = 0  # of its latest pass
+    since: dict[tuple[Span, Cuts], str] = field(default_factory=dict)  # when each dead term was first seen
     blamed: dict[Term, Span] = field(default_factory=dict)  # the cuts of its dead terms
     last_seen: dict[Term, tuple[int, int]] = field(default_factory=dict)  # its sum's runs, and its cuts' work
     constants: set[Term] = field(default_factory=set)  # dead terms that were made once, and added again

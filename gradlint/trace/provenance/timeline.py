@@ -6,9 +6,9 @@ the user's line changed places every node. Another thread counts by itself, so i
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradlint.core.finding import Span
 from gradlint.trace.hooks import internals
@@ -16,7 +16,15 @@ from gradlint.trace.hooks.internals import next_number
 from gradlint.trace.lines.frames import MODULE_CALL, PLUMBING, Frames, package_of
 
 MOST_MARKS = 100_000
+MOST_GRAPHS = 16
 PINNED = "gradlint: made at"  # a key of a node's metadata
+
+
+class Place(NamedTuple):
+    """Where a node is among those of one pass."""
+
+    size: int
+    number: int
 
 
 class Timeline:
@@ -31,6 +39,7 @@ class Timeline:
         self._spans: list[Span] = []
         self._end: int | None = None  # later nodes were made beyond the deep tier
         self._trunk: tuple[Span | None, int, list[int], list[Span]] | None = None
+        self._usual: dict[int, tuple[int, list[int], list[Span]]] = {}  # by size: the first number, and marks
         self._has_pins, self._passes = False, 0
 
     def mark(self, frame: FrameType | None) -> Span | None:
@@ -70,6 +79,22 @@ class Timeline:
     def settle(self) -> None:
         if self.latest and next_number() > self._numbers[-1]:
             self.recording.add(id(self.latest))
+
+    def begin_pass(self, is_deep: bool) -> None:
+        """A later graph of the same size is taken to be made by the same lines."""
+        size = next_number() - self.last_backward
+        if is_deep and (size in self._usual or len(self._usual) < MOST_GRAPHS):
+            first = bisect_left(self._numbers, self.last_backward)
+            self._usual[size] = self.last_backward, self._numbers[first:], self._spans[first:]
+
+    def place_of(self, node: Any) -> Place:
+        """For a node of the pass that begins, in either tier."""
+        return Place(next_number() - self.last_backward, internals.number_of(node) - self.last_backward)
+
+    def usual_line(self, place: Place) -> Span | None:
+        start, numbers, spans = self._usual.get(place.size, (0, [], []))
+        position = bisect_right(numbers, start + place.number)
+        return spans[position - 1] if position else None
 
     def end_pass(self) -> int:
         """How many nodes were made for it."""
@@ -113,6 +138,10 @@ class Timeline:
     def has_recorded(self) -> bool:
         """Whether any node has been made since the latest backward pass."""
         return next_number() > self.last_backward
+
+    def functions(self) -> list[CodeType]:
+        """The user's that added to a graph."""
+        return list(dict.fromkeys(code for key, (_, code) in self.ran.items() if key in self.recording))
 
     def has_run(self, span: Span) -> bool:
         return any((span.filename, span.cell, row) in self._rows for row in range(span.row, span.end_row + 1))

@@ -247,10 +247,8 @@ class Provenance:
 
 
 def _is_weight(tensor: torch.Tensor) -> bool:
-    """A replica's has a leaf for its node."""
-    return tensor.dim() > 1 and (
-        isinstance(tensor, Parameter) or type(graph.node_of(tensor)) is internals.LEAF
-    )
+    """A replica's, or FSDP's view of one, has a leaf for its node."""
+    return tensor.dim() > 1 and (isinstance(tensor, Parameter) or graph.is_leaf(graph.node_of(tensor)))
 
 
 def _joined(operands: list[Operand]) -> TensorTag:

@@ -6,10 +6,11 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from gradlint.core.finding import Span
@@ -21,7 +22,8 @@ from gradlint.trace.records.weak import WeakTable
 
 MOST_OPTIMIZERS = 8  # for one line, since an inner loop may make an optimizer at every step
 MOST_PASSES = 256  # routing and dropped layers reach other leaves at every step
-HISTORY = ("born", "trainable", "frozen", "unfrozen", "flag", "converted_at", "is_loaded")
+HISTORY = ("born", "trainable", "frozen", "unfrozen", "flag", "converted_at", "is_loaded", "wrapped")
+IS_MANAGED = attrgetter("is_managed")
 grad_of = torch.Tensor.grad.__get__  # type: ignore[union-attr]  # unseen by the watch on `Parameter.grad`
 
 
@@ -52,7 +54,10 @@ class LeafEntry:
     size: int = 0
     layer: Layer | None = None
     trainable: bool = True
-    is_sharded: bool = False  # so that one rank cannot tell whether it learns
+    is_managed: bool = False  # by DeepSpeed or FSDP, so its gradient is measured on arrival
+    is_sharded: bool = False  # a zero on this rank says nothing of its whole gradient
+    wrapped: CallOrigin | None = None  # where FSDP put it in the place of the parameter that was born
+    members: list[LeafEntry] = field(default_factory=list)  # of FSDP 1's flat parameter
     frozen: CallOrigin | None = None
     unfrozen: CallOrigin | None = None
     flag: tuple[str, Span] | None = None  # another attribute that the user set to False, and where
@@ -68,12 +73,19 @@ class LeafEntry:
     pauses: int = 0  # how often it got one again after that
     gradient: float | None = None
     nonzero: bool = False  # whether any of its gradients was
+    has_faded: bool = False  # its gradient has become zero, and stayed so
     is_behind_a_gate: bool = False  # its gradient is zero until another weight has left zero
+    is_compiled: bool = False  # a compiled graph computes with it
     is_stuck: bool = False  # no step changed it
 
     def fits(self, tensor: torch.Tensor) -> bool:
         """Whether it can be this tensor's. A lazy or a swapped parameter turns into a plain `Parameter`."""
         return self.is_parameter == isinstance(tensor, Parameter) and type(tensor) in (self.kind, Parameter)
+
+    def inherit(self, old: LeafEntry) -> LeafEntry:
+        """Take over where the other came from, but not how it has fared."""
+        vars(self).update({name: getattr(old, name) for name in HISTORY})
+        return self
 
     @property
     def born_at(self) -> Span | None:
@@ -103,10 +115,10 @@ class LeafEntry:
         if not self.trainable and (not self.fed or self.missed):
             status = Status.FROZEN
         elif not self.has_gradient or self.has_stopped:
-            status = Status.UNREACHED if has_trained and not self.is_sharded else Status.UNKNOWN
+            status = Status.UNREACHED if has_trained else Status.UNKNOWN
         elif self.gradient is not None and not math.isfinite(self.gradient):
             status = Status.NON_FINITE
-        elif self.gradient == 0 and not (self.nonzero or self.is_sharded):
+        elif self.gradient == 0 and (self.has_faded or not (self.nonzero or self.is_sharded)):
             status = Status.UNKNOWN if self.is_behind_a_gate else Status.ZERO
         elif not (self.held or self.by_hand):
             status = Status.NOT_IN_OPTIMIZER if has_optimizer else Status.UNKNOWN
@@ -139,7 +151,8 @@ class OptimizerRecord:
     made: CallOrigin | None
     is_kept: bool = True  # to be judged at the end
     groups: list[list[LeafEntry]] = field(default_factory=list)
-    entries: list[LeafEntry] = field(default_factory=list)  # of all groups
+    entries: list[LeafEntry] = field(default_factory=list)  # that it trains
+    holds_copies: bool = False  # DeepSpeed's, which it is given and loses at every step
     scheduled_at: Span | None = None
     is_scheduled: bool = False
     stepped_at: Span | None = None
@@ -153,6 +166,10 @@ class OptimizerRecord:
     @property
     def updates(self) -> int:
         return self.steps - self.skips
+
+    @property
+    def is_managed(self) -> bool:
+        return any(map(IS_MANAGED, self.entries))
 
     @property
     def bits(self) -> int:
@@ -200,15 +217,16 @@ class Ledger:
         self.optimizer_records: list[OptimizerRecord] = []
         self.passes: dict[tuple[Span, int | None], BackwardRecord] = {}
         self.optimizers: WeakTable[Optimizer, OptimizerRecord] = WeakTable()
+        self.flattened: WeakTable[Module, dict[str, LeafEntry]] = WeakTable()  # by FSDP 1, with their names
         self._by_id: dict[int, LeafEntry] = {}
+        self._spare: list[int] = []  # bits
         self._held_leaves: WeakTable[torch.Tensor, LeafEntry] = WeakTable()
         self._optimizers_at: Counter[Span | None] = Counter()
 
     def inherit(self, earlier: Ledger) -> None:
-        """Take over where things came from, but not how they have fared."""
         for key, old in earlier._by_id.items():
             if old.is_parameter:
-                self._by_id[key] = LeafEntry(old.kind, True, **{name: getattr(old, name) for name in HISTORY})
+                self._by_id[key] = LeafEntry(old.kind, True).inherit(old)
         for optimizer, record in earlier.optimizers.items():
             self.optimizer_record(optimizer, record.made).scheduled_at = record.scheduled_at
 
@@ -222,8 +240,18 @@ class Ledger:
         found = self._by_id.get(id(tensor)) or self._held_leaves.get(tensor)
         if found is None or not found.fits(tensor):
             found = LeafEntry(type(tensor), isinstance(tensor, Parameter), trainable=tensor.requires_grad)
+            if self._spare and type(tensor) is torch.Tensor and not found.is_parameter:
+                found.bit = self._spare.pop()
+                self.entries[found.bit.bit_length() - 1] = found
             self._by_id[id(tensor)] = found
         return found
+
+    def forget_inputs(self) -> None:
+        """Their bits are given out again, so that a long run needs no more than a short one."""
+        for key, entry in list(self._by_id.items()):
+            if not (entry.is_parameter or entry.held or entry.by_hand):
+                del self._by_id[key]
+                self._spare += [entry.bit] if entry.bit else []
 
     def let_go(self, tensor: torch.Tensor) -> None:
         """Drop the weak reference to it, if there is one, and keep its record."""
@@ -240,11 +268,30 @@ class Ledger:
 
     def enlist(self, tensor: torch.Tensor) -> LeafEntry:
         """The entry of a tensor that takes part in training."""
-        entry = self.entry(tensor)
+        return self.listed(self.entry(tensor))
+
+    def listed(self, entry: LeafEntry) -> LeafEntry:
         if not entry.bit:
             entry.bit = 1 << len(self.entries)
             self.entries.append(entry)
         return entry
+
+    def note_copy(self, copy: torch.Tensor, entry: LeafEntry) -> None:
+        """A graph that leads to the copy trains the entry's parameter."""
+        self._by_id[id(copy)] = entry
+
+    def parts(self, tensor: torch.Tensor) -> list[LeafEntry]:
+        """Its own entry, or those of the parameters that FSDP 1 has flattened into it."""
+        entry = self.entry(tensor)
+        if internals.is_flat(tensor) and not entry.members:
+            for module, name, size, original in internals.flat_members(tensor):
+                is_gone = original is None
+                member = LeafEntry(Parameter, True) if original is None else self.entry(original)
+                member.is_managed, member.size = True, size
+                member.trainable = tensor.requires_grad if is_gone else member.trainable
+                entry.members.append(self.listed(member))
+                self.flattened[module] = (self.flattened.get(module) or {}) | {name: member}
+        return entry.members or [entry]
 
     @property
     def trainees(self) -> int:
@@ -281,13 +328,17 @@ class Ledger:
 
     def take_stock(self, optimizer: Optimizer, record: OptimizerRecord) -> None:
         known = self._by_id.get
-        if record.groups == [list(map(known, map(id, group["params"]))) for group in optimizer.param_groups]:
+        if record.holds_copies or record.groups == [
+            list(map(known, map(id, group["params"]))) for group in optimizer.param_groups
+        ]:
             return
         find = self.enlist if record.is_kept else self.entry
         record.groups = [list(map(find, group["params"])) for group in optimizer.param_groups]
-        record.entries = [entry for group in record.groups for entry in group]
-        for entry, tensor in zip(record.entries, parameters_of(optimizer), strict=True):
-            entry.held = True
-            if not entry.is_parameter:
-                self._held_leaves[tensor] = entry
-                self._by_id.pop(id(tensor), None)
+        record.entries = []
+        for tensor in parameters_of(optimizer):
+            for entry in self.parts(tensor):
+                record.entries.append(entry)
+                entry.held = True
+                if not entry.is_parameter:
+                    self._held_leaves[tensor] = entry
+                    self._by_id.pop(id(tensor), None)

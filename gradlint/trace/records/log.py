@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from gradlint.core.catalog import rule
@@ -20,6 +21,7 @@ class ObservationLog:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.explained: set[LeafEntry] = set()  # one fault gives one finding
+        self.has_news = False  # a fault has come since someone last asked
         self._kept: dict[object, Observation] = {}
 
     @property
@@ -63,10 +65,25 @@ class ObservationLog:
         if earlier is None or observation.rank < earlier.rank:
             self._kept[key] = observation
             self.trace.observations = list(self._kept.values())
+            self.has_news |= bool(observation.finding and observation.finding.fails)
+
+    @contextmanager
+    def tentatively(self) -> Iterator[None]:
+        before = dict(self._kept), set(self.explained), self.trace.observations, list(self.trace.gaps)
+        try:
+            yield
+        finally:
+            self._kept, self.explained, self.trace.observations, self.trace.gaps = before
+            self.has_news = False
 
     def gap(self, what: str) -> None:
         if what not in self.trace.gaps:
             self.trace.gaps.append(what)
+
+
+def diagnosis(steps: int) -> str:
+    """The command that follows the steps up to this one closely, and sees inside compiled code."""
+    return f"`gradlint run --steps {max(steps, 3)}`"
 
 
 def named(entries: Iterable[LeafEntry]) -> str:

@@ -50,6 +50,12 @@ def sample(tensor: torch.Tensor | None) -> torch.Tensor | None:
     return None if (values := spread(tensor)) is None else values.clone()
 
 
+def peak(tensor: torch.Tensor) -> torch.Tensor:
+    """A tiny tensor that reads the same; an empty one if it cannot be read."""
+    values = local_values(tensor)
+    return torch.empty(0) if values is None else _reduce([values]).abs()
+
+
 def are_finite(readings: Readings) -> bool:
     return all(map(math.isfinite, filter(None, readings)))
 
@@ -63,6 +69,7 @@ class Meter:
 
     def __init__(self) -> None:
         self._queue: list[tuple[list[tuple[list[int], torch.Tensor]], int, Callable[[Readings], None]]] = []
+        self._streams: set[torch.cuda.Stream] = set()
 
     def largest(self, tensors: Sequence[torch.Tensor | None], then: Callable[[Readings], None]) -> None:
         """Measure each one's largest absolute value. A 2-norm would overflow in fp16, or underflow."""
@@ -72,12 +79,16 @@ class Meter:
                 groups[values.is_cpu or values.device, values.dtype][position] = values
         parts = [(list(group), _reduce(list(group.values()))) for group in groups.values()]
         self._queue.append((parts, len(tensors), then))
+        self._streams.update(torch.cuda.current_stream(each.device) for _, each in parts if each.is_cuda)
 
     def flush(self) -> None:
         """Fetch all readings, with one wait for each device, and hand them out in order."""
         if _is_capturing():
             return
         queue, self._queue = self._queue, []
+        while self._streams:  # these may still be at work on a reading
+            stream = self._streams.pop()
+            torch.cuda.current_stream(stream.device).wait_stream(stream)
         by_device = defaultdict(list)
         for parts, _, _ in queue:
             for _, values in parts:

@@ -19,7 +19,7 @@ from gradlint.core.finding import Span
 from gradlint.trace.hooks import internals, tree
 from gradlint.trace.lines.frames import MODULE_CALL, Frames, is_library_class, outwards
 from gradlint.trace.lines.written import FramePosition, callee
-from gradlint.trace.records.ledger import Layer, LeafEntry, Ledger, grad_of
+from gradlint.trace.records.ledger import Layer, LeafEntry, Ledger
 from gradlint.trace.records.outline import ModelOutline
 from gradlint.trace.records.weak import WeakTable
 
@@ -111,23 +111,30 @@ class Models:
             for module, layer in self._layers(root, label):
                 if layer.path.rpartition(".")[2].isdigit() and id(module) in variables:
                     outline.variables[layer.path] = variables[id(module)]
-                for name, parameter in internals.own_parameters(module).items():
-                    if parameter is not None and (entry := self.ledger.enlist(parameter)) not in found:
+                for name, entry in self._own_parameters(module):
+                    if entry not in found:
                         found[entry], entry.position = None, len(found)
                         entry.name, entry.layer = f"{layer.path}.{name}".lstrip("."), layer
                         entry.outline = outline
                         outline.add(entry.name)
-                        entry.trainable = parameter.requires_grad
-                        entry.is_sharded = any(hasattr(parameter, mark) for mark in internals.SHARD_MARKS)
-                        # FSDP2's graph leads to gathered copies, so only the gradient tells.
-                        entry.reached |= entry.is_sharded and grad_of(parameter) is not None
-                        if not nn.parameter.is_lazy(parameter):
-                            entry.size = getattr(parameter, "ds_numel", None) or parameter.numel()
         self.listed = list(found) or self.listed
         for name, value in pairs:
             if type(value) is Parameter:  # one that no model holds, such as a temperature
                 entry = self.ledger.entry(value)
                 entry.name = entry.name or name
+
+    def _own_parameters(self, module: Module) -> Iterator[tuple[str, LeafEntry]]:
+        flattened = self.ledger.flattened.get(module) or {}
+        yield from flattened.items()
+        for name, parameter in internals.own_parameters(module).items():
+            if parameter is None or name in flattened or internals.is_flattened(parameter):
+                continue
+            entry = self.ledger.enlist(parameter)
+            entry.trainable = parameter.requires_grad
+            entry.is_sharded |= not entry.is_managed and internals.local_shard(parameter) is not None
+            if not nn.parameter.is_lazy(parameter):
+                entry.size = getattr(parameter, "ds_numel", None) or parameter.numel()
+            yield name, entry
 
     def _globals(self) -> list[tuple[str, object]]:
         """Of the user's running code. To read its locals would keep them alive, and change `locals()`."""
@@ -146,7 +153,7 @@ class Models:
 
         roots = weighted(holder for holder, _ in self._holders.items())
         keys = set(map(id, roots))
-        inside = {self.ledger.entry(parameter) for root in roots for parameter in tree.parameters(root)}
+        inside = {entry for root in roots for entry in self._entries(root)}
         held = (entry for _, record in self.ledger.optimizers.items() for entry in record.entries)
         is_whole = len(roots) == 1 and all(entry in inside or not entry.is_parameter for entry in held)
         if is_whole or keys in self._searched or len(self._searched) >= 2 * MOST_SEARCHES:
@@ -158,10 +165,11 @@ class Models:
         return roots
 
     def _takes_part(self, root: Module) -> bool:
-        entries = map(self.ledger.entry, tree.parameters(root))
-        return any(map(self.was_called, tree.modules(root))) or any(
-            each.reached or each.steps for each in entries
-        )
+        is_called = any(map(self.was_called, tree.modules(root)))
+        return is_called or any(each.reached or each.steps for each in self._entries(root))
+
+    def _entries(self, root: Module) -> Iterator[LeafEntry]:
+        return (entry for parameter in tree.parameters(root) for entry in self.ledger.parts(parameter))
 
     def _layers(self, root: Module, label: str) -> Iterator[tuple[Module, Layer]]:
         seen: set[int] = set()
@@ -173,10 +181,10 @@ class Models:
             if id(module) in seen:
                 continue
             seen.add(id(module))
-            calls, kind = self.calls.get(module), type(module)
+            calls, kind = self.calls.get(module), _class_of(module)
             was_called = is_bypassed or calls is not None
             called_at = outer.called_at if is_bypassed else calls.recorded if calls else None
-            is_torchs = kind.__module__.startswith("torch.")
+            is_torchs = kind.__module__.startswith(("torch.", "deepspeed.runtime."))  # or only a wrapper
             is_own = outer.is_own if is_torchs else not is_library_class(kind)
             is_loose = is_torchs and outer.is_loose
             layer = Layer(path, id(root), is_own, is_loose, family, module.training, was_called, called_at)
@@ -184,9 +192,10 @@ class Models:
             is_list = isinstance(module, (nn.ModuleList, nn.ModuleDict))
             for name, child in reversed(list(internals.children(module).items())):
                 if child is not None:
-                    kin = (id(module), type(child)) if is_list else family and (family, name)
+                    kin = (id(module), _class_of(_unwrapped(child))) if is_list else family and (family, name)
                     is_used = was_called and name in self.bypassed_by(kind)
-                    pending.append((child, f"{path}.{name}".lstrip("."), kin, layer, is_used))
+                    inner = path if name == internals.FSDP_WRAPPED else f"{path}.{name}".lstrip(".")
+                    pending.append((child, inner, family if inner == path else kin, layer, is_used))
 
     def bypassed_by(self, kind: type) -> list[str]:
         """The children that such a module never calls. The class whose `forward` runs decides."""
@@ -197,11 +206,23 @@ class Models:
         return self._bypassed[kind]
 
 
+def _class_of(module: Module) -> type:
+    """FSDP 2 gives it a subclass of its own."""
+    kind = type(module)
+    is_made_up = kind.__module__.startswith("torch.distributed.") and kind.__name__.startswith("FSDP")
+    return kind.__bases__[-1] if is_made_up else kind
+
+
+def _unwrapped(module: Module) -> Module:
+    inner = dict(internals.children(module).items()).get(internals.FSDP_WRAPPED)
+    return module if inner is None else inner
+
+
 def _labelled(roots: list[Module], names: list[str]) -> Iterator[tuple[str, Module]]:
     """With several models, each name starts with what the user calls its model, or else its class."""
     seen: Counter[str] = Counter()
     for root, given in zip_longest(roots, names):
-        seen[name := given or type(root).__name__] += 1
+        seen[name := given or _class_of(root).__name__] += 1
         yield ("" if len(roots) == 1 else name if seen[name] == 1 else f"{name}#{seen[name]}"), root
 
 

@@ -76,9 +76,7 @@ def replay(
 ) -> ReplayResult:
     """`hidden` names the shell's own variables."""
     _check_room_for_copies(code, namespace)
-    importlib.import_module(
-        internals.DYNAMO
-    )  # the first optimizer would, and compiled code is to run eagerly
+    importlib.import_module(internals.DYNAMO)  # the first optimizer would, during the replay
     tracer = Tracer(suspected, steps, MOST_IDLE_PASSES, find_cell, start)
     halt, outcome = ReplayStopper(tracer.frames), ReplayResult(tracer.trace)
     gates, disk = CallGates(halt), DiskGuard(halt)
@@ -93,7 +91,8 @@ def replay(
         rollback.callback(halt.end)
         rollback.callback(snapshot.drop_new_objects)
         rollback.callback(halt.stop_insisting)
-        rollback.enter_context(torch.compiler.set_stance("force_eager"))  # compiling fills caches on the disk
+        # Even if the tracer fails, since compiling fills caches on the disk.
+        rollback.enter_context(torch.compiler.set_stance("force_eager"))
         with _or_no_replay():
             snapshot.hand_over()
             _reopen_finished_fits(namespace)

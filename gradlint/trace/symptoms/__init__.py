@@ -1,6 +1,7 @@
 """The watchers: each starts from one family of symptoms, and names the user's line."""
 
 from gradlint.trace.keepers.coverage import CoverageWatcher
+from gradlint.trace.keepers.shards import ShardKeeper
 from gradlint.trace.keepers.zero_starts import ZeroStartWatcher
 from gradlint.trace.symptoms.adapters import AdapterWatcher
 from gradlint.trace.symptoms.clipping import ClippingWatcher
@@ -25,6 +26,7 @@ from gradlint.trace.symptoms.zeros import ZeroGradientWatcher
 
 # Those with the more exact causes come first, and claim the parameters that they explain.
 WATCHERS = (
+    ShardKeeper,
     AdapterWatcher,
     LateFreezeWatcher,
     FreezeWatcher,

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from gradlint.core import facts
 from gradlint.core.catalog import CUT_CODES
 from gradlint.core.events import CutKind
 from gradlint.core.finding import Severity, Span
@@ -13,7 +14,7 @@ from gradlint.core.observation import Weight
 from gradlint.core.text import counted
 from gradlint.trace.provenance.tags import LossRecord, Term, TracedCut
 from gradlint.trace.records.ledger import BackwardRecord, LeafEntry, bits_of
-from gradlint.trace.records.log import BACKWARD, SWITCHED_OFF, named, part
+from gradlint.trace.records.log import BACKWARD, SWITCHED_OFF, diagnosis, named, part
 from gradlint.trace.run import Watcher
 
 FORCED = "this hides the error, and trains nothing"
@@ -55,13 +56,27 @@ class CutWatcher(Watcher):
             evidence = (
                 f"{_source(cuts[0])} reached the loss, which led back to none of the {trainable} behind it"
             )
+            evidence = run.when + evidence
             others = [(cut.span, "the graph is also cut here") for cut in cuts[1:3]]
             self._report_whole(cuts[0], evidence, done, others)
         elif switch and not (torch.is_grad_enabled() and run.timeline.has_recorded()):
             evidence = "gradients were switched off here, and no graph was recorded before the backward pass"
             self.log.fault("GL202", "whole", switch.span, evidence, None, [(done.span, BACKWARD)])
-        else:
+        elif run.is_due_deep or not run.steps:
             self.log.gap(f"the loss at `{done.span.line.strip()}` had no graph, and the cause was not found")
+        else:
+            self._newly_cut(done)
+
+    def _newly_cut(self, done: BackwardRecord) -> None:
+        """Torch raises, so the deep tier gets no chance. A cut that it has never seen run is the suspect."""
+        run, step = self.run, self.run.steps + 1
+        seen = (cut.span for cut in run.provenance.cuts.values())
+        if run.timeline.has_recorded() and (at := run.untaken(facts.words("detach").__contains__, seen)):
+            evidence = f"at step {step} the loss had no graph, and this is the only new cut on the way to it"
+            self.log.fault("GL101", "whole", at, evidence, None, [(done.span, BACKWARD)])
+        elif not run.changed_at:
+            loss = f"the loss at `{done.span.line.strip()}`"
+            self.log.gap(f"at step {step} {loss} had no graph; {diagnosis(step)} seeks the cause")
 
     def conclude(self) -> None:
         self._starved()
@@ -76,9 +91,7 @@ class CutWatcher(Watcher):
 
     def _starved(self) -> None:
         """A parameter that an optimizer steps gets no gradient, and a cut with it upstream feeds a loss."""
-        stepped = (
-            e for e in self.ledger.entries if e.trainable and e.steps and not (e.is_sharded or e.by_hand)
-        )
+        stepped = (e for e in self.ledger.entries if e.trainable and e.steps and not e.by_hand)
         left = {e for e in stepped if not e.has_gradient or e.has_stopped} - self.log.explained
         if not left:
             return
@@ -114,8 +127,7 @@ class CutWatcher(Watcher):
     def _applied(self, done: BackwardRecord) -> int:
         """The leaves that this pass is meant to train: those of the optimizers that stepped with it."""
         stepped = [entry for record in done.applied for entry in record.entries]
-        holds_copies = self.run.by_deepspeed or any(entry.is_sharded for entry in stepped)
-        return bits_of(stepped) if stepped and not holds_copies else self.ledger.trainees
+        return bits_of(stepped) if stepped else self.ledger.trainees
 
     def _term(self, term: Term, loss: LossRecord, done: BackwardRecord) -> None:
         """A term is dead if it gives no gradient that is applied, while its cut stands before some."""
@@ -126,8 +138,9 @@ class CutWatcher(Watcher):
         is_constant = term.witness is not None and len(loss.witnesses[term.span]) < 2
         is_proven = bool(term.leaves) or (term.proven and not is_constant)
         outcome = "only parameters that this loss does not train" if term.leaves else "no parameter"
+        since = loss.since.get((term.span, term.cuts), "")
         for cut in _gravest_first(term.cuts):
-            evidence = f"{_source(cut)} was added to the loss, as a term that reached {outcome}"
+            evidence = f"{since}{_source(cut)} was added to the loss, as a term that reached {outcome}"
             # What it keeps from this loss may train in another phase, as after a warm-up.
             is_phase = any(
                 e.has_gradient for e in self.ledger.among(cut.upstream & applied & ~(done.reached or 0))

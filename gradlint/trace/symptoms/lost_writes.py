@@ -54,7 +54,8 @@ class LostWriteWatcher(Watcher):
 
     def conclude(self) -> None:
         self._check()
-        self._writes.clear()
+        if not self.run.is_going_on:
+            self._writes.clear()
         self.run.meter.flush()
 
     def _check(self) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -21,6 +23,8 @@ from gradlint.trace.run import OptimizerStep, Run, Watcher
 from gradlint.trace.symptoms.probes import NonFiniteSearch
 
 PROBED_STEPS = 3
+MOST_EXAMINED = 8  # losses that are NaN; a loop may throw their gradients away
+HOST_FLOATS: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
 HUGE_SCALE = 2.0**64  # a smaller one overflows only float16
 # Steps that a scaler skips in a row:
 FEW_SKIPS = 3  # more than a bad batch or a raised scale explains
@@ -78,13 +82,14 @@ class NonFiniteWatcher(Watcher):
         # By the first parameter, since a scaler may be given a wrapper, or a new optimizer for each epoch.
         self._streaks: dict[LeafEntry, SkipStreak] = defaultdict(SkipStreak)
         self._hopeless: SkipStreak | None = None  # a copy, since the run may still recover
-        self._is_reported = False
+        self._is_reported, self._examined = False, 0
 
     def _is_searching(self) -> bool:
         """One search serves every optimizer that steps before the next pass."""
         if self._has_stepped:
             self._search, self._has_stepped = NonFiniteSearch(), False
-        is_due = self.run.trace.steps < PROBED_STEPS or self.run.is_skipping
+        steps, last = self.run.trace.steps, self.run.last_step or math.inf
+        is_due = steps < PROBED_STEPS or steps >= last - PROBED_STEPS or self.run.is_skipping
         return is_due and self.run.is_deep and not self._is_reported
 
     def on_call(self, call: TorchCall) -> None:
@@ -92,8 +97,16 @@ class NonFiniteWatcher(Watcher):
             self._search.probe_call(self.run, call)
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
-        if self._is_searching() and self.run.has_scaler:
-            self._search.probe_losses(self.run, roots)
+        run = self.run
+        if self._is_searching():
+            if run.has_scaler:
+                self._search.probe_losses(run, roots)
+        elif not (self._is_reported or run.has_scaler):
+            self._search.probe_end(run, roots)
+            if self._examined < MOST_EXAMINED and any(map(_is_nan_at_hand, roots)):
+                self._examined += 1
+                with suppress(RuntimeError):  # a saved tensor is gone, which the backward pass will say
+                    self._search.examine(run, roots)
 
     def on_step(self, step: OptimizerStep) -> None:
         self._has_stepped, number, at = True, self.run.steps + 1, self.run.backward_at
@@ -104,7 +117,11 @@ class NonFiniteWatcher(Watcher):
     ) -> None:
         if not (self._is_reported or are_finite(readings)):
             evidence = f"at step {step}, {_described(_spoilt(entries, readings))}"
-            self._report(entries, step, search.cause, at, evidence)
+            cause = search.cause or search.line_of_singular(self.run)
+            evidence += (
+                f"; it began at `{search.singular[1]}`" if search.singular and not search.cause else ""
+            )
+            self._report(entries, step, cause, at, evidence)
 
     def after_scaler(self, scaler: object, optimizer: Any) -> None:
         run, self._has_stepped = self.run, True
@@ -126,12 +143,15 @@ class NonFiniteWatcher(Watcher):
         streak.backward = at
         run.wants_depth |= streak.skips in (FEW_SKIPS, MOST_SKIPS - 1) and not run.is_deep
         if streak.is_hopeless:
+            run.log.has_news |= not self._hopeless
             run.hopeless_skips, self._hopeless = streak.skips, replace(streak)
         run.is_skipping = not run.hopeless_skips and any(each.skips for each in self._streaks.values())
 
     def conclude(self) -> None:
         if self._hopeless:
             self._report_skips(self._hopeless)
+        if self.run.is_going_on:
+            return
         for streak in self._streaks.values():
             if streak.ends_badly:
                 self._report_skips(streak)
@@ -155,8 +175,15 @@ class NonFiniteWatcher(Watcher):
     ) -> None:
         self.log.explained.update(entries)
         if not self._is_reported:
-            self._is_reported, message = True, "operation" if cause else "backward"
+            self._is_reported, message = not self.run.is_going_on, "operation" if cause else "backward"
             self.log.fault("GL111", message, cause or at, evidence, None, [(at, BACKWARD)], step=step)
+
+
+def _is_nan_at_hand(loss: torch.Tensor) -> bool:
+    """Only for a loss in the host's memory, which can be read with no wait for a device."""
+    kind = HOST_FLOATS.get(loss.dtype) if type(loss) is torch.Tensor and loss.is_cpu else None
+    address = loss.data_ptr() if kind and loss.numel() == 1 and loss.layout is torch.strided else 0
+    return bool(kind and address and math.isnan(kind.from_address(address).value))
 
 
 def _note_spoilt(streak: SkipStreak, entries: list[LeafEntry], readings: Readings) -> None:

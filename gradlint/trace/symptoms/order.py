@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from gradlint.trace.hooks.calls import has_zero
 from gradlint.trace.provenance.tags import TorchCall
 from gradlint.trace.records.ledger import BackwardRecord, OptimizerRecord, grad_of, parameters_of
 from gradlint.trace.records.log import BACKWARD, named
+from gradlint.trace.records.meter import Readings
 from gradlint.trace.run import OptimizerStep, Run, Watcher
 
 CLEARS = ("zero_", "_foreach_zero_", "fill_", "copy_", "grad=", "data=")
@@ -33,6 +35,7 @@ class GradientStats:
 
     is_stale: bool = False  # they have been applied, and nothing has touched them since
     window: int = 0  # of the deep tier, which alone sees every way of touching them
+    left: list[tuple[int, int] | None] = field(default_factory=list)  # by the step, beside compiled code
     stale_steps: int = 0
     fresh_steps: int = 0
     lost: dict[Span, Span] = field(default_factory=dict)  # since its last step: backward -> where cleared
@@ -91,6 +94,13 @@ class StepOrderWatcher(Watcher):
                         _is_gradient(target, p) for p in parameters_of(optimizer)
                     )
 
+    def before_backward(self, roots: list[torch.Tensor]) -> None:
+        """Compiled code hides how a gradient is cleared, but not that it has changed."""
+        if self.run.is_compiled and self.run.is_due_deep:
+            for optimizer, record in self.ledger.optimizers.items():
+                if record in self._stats and (stats := self._stats[record]).is_stale:
+                    stats.is_stale = stats.left == _versions(optimizer)
+
     def after_backward(
         self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
     ) -> None:
@@ -105,9 +115,11 @@ class StepOrderWatcher(Watcher):
             return
         stats = self._stats[record]
         has_gradients = any(gradient is not None for gradient in step.gradients)
-        if self.run.is_deep and stats.window == self.run.window and has_gradients and record.pending:
+        if self.run.is_due_deep and stats.window == self.run.window and has_gradients and record.pending:
             stats.stale_steps += stats.is_stale
             stats.fresh_steps += not stats.is_stale
+        if step.is_late:
+            step.on_measured.append(partial(_note_leftover, stats))
         if not record.pending:
             stats.empty.update(set(stats.lost.values()))
         applied = {done.span for done in record.pending}
@@ -118,9 +130,10 @@ class StepOrderWatcher(Watcher):
     def after_update(self, optimizer: Optimizer) -> None:
         self._is_stepping = False
         if (record := self.ledger.optimizer_record(optimizer)) in self._stats:
-            is_kept = self.run.is_deep and any(grad_of(p) is not None for p in parameters_of(optimizer))
+            is_kept = self.run.is_due_deep and any(grad_of(p) is not None for p in parameters_of(optimizer))
             self._stats[record].is_stale = is_kept
-            self._stats[record].window = self.run.window if self.run.is_deep else 0
+            self._stats[record].window = self.run.window if self.run.is_due_deep else 0
+            self._stats[record].left = _versions(optimizer) if is_kept and self.run.is_compiled else []
 
     def conclude(self) -> None:
         self._no_backward()
@@ -129,13 +142,13 @@ class StepOrderWatcher(Watcher):
         for record in self.ledger.optimizer_records:
             if record.steps and record.stepped_at:
                 self._stepped(record, self._stats[record], record.stepped_at)
-            elif not (self._stats[record].is_attempted or self.run.is_compiled):  # which hides a step
+            elif not self._stats[record].is_attempted:
                 self._never_stepped(record, self._stats[record])
 
     def _stepped(self, record: OptimizerRecord, stats: GradientStats, at: Span) -> None:
         steps, is_by_hand = counted(record.steps, "step"), any(entry.grad_is_read for entry in record.entries)
         self.log.note("GL504", Weight.HARMLESS, f"it took {steps}", record.made_at)
-        if stats.stale_steps and not stats.fresh_steps and not self.run.is_compiled:
+        if stats.stale_steps and not stats.fresh_steps:
             evidence = f"{counted(stats.stale_steps, 'step')} applied the last step's gradients again"
             self.log.fault("GL501", "missing", at, evidence)
         elif stats.fresh_steps and stats.cleared_at and not stats.stale_steps:
@@ -192,6 +205,15 @@ class StepOrderWatcher(Watcher):
             lines = self.run.frames.lines(code)
             self.log.explained.update(self.ledger.entries)
             self.log.fault("GL508", "traced", lines[0], evidence, about=lines)
+
+
+def _note_leftover(stats: GradientStats, readings: Readings) -> None:
+    stats.is_stale &= any(readings)
+
+
+def _versions(optimizer: Optimizer) -> list[tuple[int, int] | None]:
+    gradients = map(grad_of, parameters_of(optimizer))
+    return [None if each is None else (id(each), internals.version_of(each)) for each in gradients]
 
 
 def _is_gradient(target: torch.Tensor, parameter: torch.Tensor) -> bool:

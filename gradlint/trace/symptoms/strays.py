@@ -23,17 +23,16 @@ class StrayCause(NamedTuple):
 
 class StrayParameterWatcher(Watcher):
     def conclude(self) -> None:
-        if self.run.by_deepspeed or not self._strays():
+        if not self._strays():
             return
         self.run.find_optimizers()
         groups: dict[tuple[OptimizerRecord, object], tuple[BackwardRecord, list[LeafEntry]]] = {}
         stepped = [(done, done.next) for done in self.ledger.passes.values() if done.next]
         for entry in self._strays():
-            for done, record in [
-                each for each in stepped if entry.is_sharded or (each[0].reached or 0) & entry.bit
-            ][:1]:
-                is_placed = _is_later(entry.born, record) or _is_unregistered(entry)
-                key = entry.born_at if is_placed else entry.layer and entry.layer.model
+            for done, record in [each for each in stepped if (each[0].reached or 0) & entry.bit][:1]:
+                made = _origin(entry, record)
+                is_placed = _is_later(made, record) or _is_unregistered(entry)
+                key = made.span if made and is_placed else entry.layer and entry.layer.model
                 groups.setdefault((record, key), (done, []))[1].append(entry)
         by_cause: dict[tuple[StrayCause | None, OptimizerRecord], tuple[BackwardRecord, list[LeafEntry]]] = {}
         for (record, _), (done, entries) in groups.items():
@@ -42,9 +41,7 @@ class StrayParameterWatcher(Watcher):
             self._report(cause, entries, record, done)
 
     def _strays(self) -> list[LeafEntry]:
-        free = (e for e in self.ledger.entries if e.is_parameter and e.reached and not (e.held or e.by_hand))
-        # FSDP2 computes with gathered copies, which it makes during the forward pass.
-        return [e for e in free if e.layer or not (e.born and "torch.distributed" in e.born.libraries)]
+        return [e for e in self.ledger.entries if e.is_parameter and e.reached and not (e.held or e.by_hand)]
 
     def _report(
         self,
@@ -80,7 +77,7 @@ class StrayParameterWatcher(Watcher):
 
 def _cause(entries: list[LeafEntry], record: OptimizerRecord, done: BackwardRecord) -> StrayCause | None:
     """None where they may be meant to stay as they are, as a loaded backbone or a perceptual loss is."""
-    first, born, is_idle = entries[0], entries[0].born, _is_idle(record, done)
+    first, born, is_idle = entries[0], _origin(entries[0], record), _is_idle(record, done)
     models = {each.layer.model for each in record.entries if each.layer and each.has_gradient}
     is_inside = bool(first.layer and first.layer.model in models)
     is_new = all(e.is_fresh and not e.grad_is_read and (not e.layer or e.layer.is_training) for e in entries)
@@ -105,7 +102,13 @@ def _cause(entries: list[LeafEntry], record: OptimizerRecord, done: BackwardReco
 
 
 def _is_idle(record: OptimizerRecord, done: BackwardRecord) -> bool:
-    return not any(e.has_gradient if e.is_sharded else (done.reached or 0) & e.bit for e in record.entries)
+    return not (done.reached or 0) & record.bits
+
+
+def _origin(entry: LeafEntry, record: OptimizerRecord) -> CallOrigin | None:
+    """Where it was born, unless FSDP has replaced it since the optimizer took its like."""
+    is_outdated = _is_later(entry.wrapped, record) and not any(each.is_managed for each in record.entries)
+    return entry.wrapped if is_outdated else entry.born
 
 
 def _is_later(origin: CallOrigin | None, record: OptimizerRecord) -> bool:

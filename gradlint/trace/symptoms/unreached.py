@@ -9,7 +9,7 @@ from gradlint.core.finding import Severity, Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
 from gradlint.trace.records.ledger import LeafEntry
-from gradlint.trace.records.log import named, part
+from gradlint.trace.records.log import BACKWARD, diagnosis, named, part
 from gradlint.trace.run import Watcher
 
 ENOUGH_STEPS = 3
@@ -19,14 +19,20 @@ class UnreachedWatcher(Watcher):
     def conclude(self) -> None:
         if not self.run.trace.backward_passes:
             return
-        listed = [entry for entry in self.ledger.entries if entry.layer and not entry.is_sharded]
+        listed = [entry for entry in self.ledger.entries if entry.layer]
         self._by_birth(listed)
         learning = [entry for entry in listed if entry.has_gradient]
         idle = [e for e in listed if e.trainable and e.steps and not (e.has_gradient or e.by_hand)]
         groups: dict[Span | None, list[LeafEntry]] = defaultdict(list)
-        for entry in idle:
-            if entry not in self.log.explained:
-                groups[self._dropped_at(entry, learning)].append(entry)
+        compiled = []
+        for entry in (each for each in idle if each not in self.log.explained):
+            is_meant_to_train = _is_meant_to_train(entry, learning)
+            if is_meant_to_train and entry.is_compiled:
+                compiled.append(entry)
+            else:
+                groups[entry.layer.called_at if entry.layer and is_meant_to_train else None].append(entry)
+        if compiled:
+            self._report_compiled(compiled)
         for span, entries in groups.items():
             outcome = f"got no gradient in {counted(entries[0].steps, 'step')}"
             what = part(entries)
@@ -38,14 +44,14 @@ class UnreachedWatcher(Watcher):
                 span = born_at or self.run.backward_at
                 self.log.fault("GL308", "idle", span, evidence, Severity.NOTE, about=[born_at], what=what)
 
-    def _dropped_at(self, entry: LeafEntry, learning: list[LeafEntry]) -> Span | None:
-        """The call of a layer of the user's own that runs with gradients on, in a model that learns."""
-        layer = entry.layer
-        if not (layer and layer.is_own and layer.is_training) or entry.steps < ENOUGH_STEPS:
-            return None
-        is_in_use = any(other.layer and other.layer.model == layer.model for other in learning)
-        is_unclear = self.run.is_compiled or has_learning_kin(entry, learning)
-        return layer.called_at if is_in_use and not is_unclear else None
+    def _report_compiled(self, entries: list[LeafEntry]) -> None:
+        born_at, backward_at = entries[0].born_at, self.run.backward_at
+        evidence = (
+            f"compiled code used {named(entries)}, which got no gradient in "
+            f"{counted(entries[0].steps, 'step')}; {diagnosis(0)} names the line"
+        )
+        span, way, what = born_at or backward_at, [(backward_at, BACKWARD)], part(entries)
+        self.log.fault("GL308", "compiled", span, evidence, Severity.WARNING, way, [born_at], what=what)
 
     def _by_birth(self, entries: list[LeafEntry]) -> None:
         """What became of the parameters that each line made, for the linter's suspicions about that line."""
@@ -77,6 +83,15 @@ class UnreachedWatcher(Watcher):
                         f"an optimizer applied the gradients of all {named(group)}",
                         span,
                     )
+
+
+def _is_meant_to_train(entry: LeafEntry, learning: list[LeafEntry]) -> bool:
+    """Whether it is in a layer of the user's own, in a model that learns."""
+    layer = entry.layer
+    if not (layer and layer.is_own and layer.is_training) or entry.steps < ENOUGH_STEPS:
+        return False
+    is_in_use = any(other.layer and other.layer.model == layer.model for other in learning)
+    return is_in_use and not has_learning_kin(entry, learning)
 
 
 def has_learning_kin(entry: LeafEntry, learning: Iterable[LeafEntry]) -> bool:

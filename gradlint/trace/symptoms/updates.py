@@ -39,6 +39,7 @@ class UpdateStats:
     idle_steps: int = 0  # the latest ones, with a learning rate of zero
     is_rising: bool = False  # the rate, at the latest step that was measured
     rate: float = 0.0
+    next_rate: float = 0.0  # the highest since the last step, as ZeRO steps one group at a time
     shares: list[float] = field(default_factory=list)  # of the sampled values that each measured step changed
     dtype: str = ""
     loses_nothing: bool = False  # it rounds at random, or keeps what rounding takes
@@ -88,8 +89,11 @@ class UpdateWatcher(Watcher):
     def before_update(self, optimizer: Optimizer) -> None:
         record = self.ledger.optimizer_record(optimizer)
         self._samples, self._batches, self._draws = [], [], None
-        is_due = self.run.is_deep and record.is_kept and moves(optimizer)
-        if is_due and not (stats := self._stats[record]).is_settled:
+        if not record.is_kept:
+            return
+        stats, rate = self._stats[record], _rate(optimizer)
+        stats.next_rate = max(stats.next_rate, rate) if record.holds_copies else rate
+        if self.run.is_deep and rate and not stats.is_settled:
             trainable = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
             chosen = trainable[:: len(trainable) // MOST_SAMPLED | 1]
             self._samples = [(each, values) for each in chosen if (values := sample(each)) is not None]
@@ -111,7 +115,8 @@ class UpdateWatcher(Watcher):
         if not step.record.is_kept:
             return
         stats, self._overflow = self._stats[step.record], step.overflow
-        step.on_measured.append(partial(_note_rate, stats, _rate(step.optimizer), bool(self._samples)))
+        step.on_measured.append(partial(_note_rate, stats, stats.next_rate, bool(self._samples)))
+        stats.next_rate = 0.0
         by_device: dict[torch.device, list[tuple[torch.Tensor, ...]]] = defaultdict(list)
         for parameter, before in self._samples:
             gradient = spread(grad_of(parameter))
@@ -154,6 +159,8 @@ class UpdateWatcher(Watcher):
         )
 
     def conclude(self) -> None:
+        for entry in self.ledger.entries:
+            entry.is_stuck = False
         for record, stats in self._stats.items():
             entries = [entry for entry in record.entries if entry.nonzero and entry not in self.log.explained]
             if entries and record.stepped_at and record.updates >= ENOUGH_STEPS:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import NamedTuple
 
-from torch.nn import Module
+import torch
+from torch.nn import Module, Parameter
 
 from gradlint.trace.hooks.modes import has_other_modes, is_on_this_thread
 from gradlint.trace.hooks.patches import add_module_hook
@@ -22,6 +23,7 @@ class PausedTier(NamedTuple):
     thread: int
     was_deep: bool
     had_mode: bool
+    steps: int
 
 
 class TierSwitcher:
@@ -31,9 +33,11 @@ class TierSwitcher:
         mode: DeepTierMode,
         replicas: Replicas,
         before_forward: Callable[[Module, object], None],
+        count_compiled_steps: Callable[[], None],
     ) -> None:
         self.run, self.schedule = run, Schedule(run)
         self._mode, self._replicas, self._before_forward = mode, replicas, before_forward
+        self._count_compiled_steps = count_compiled_steps
         self._aside: PausedTier | None = None
 
     def choose(self) -> None:
@@ -46,18 +50,20 @@ class TierSwitcher:
         elif self._mode.active and (not run.is_observing or self.schedule.is_over()):
             self.leave_deep()
             run.provenance.tags.clear()
+            run.ledger.forget_inputs()
+            run.changed_at = 0
 
     def enter_deep(self) -> None:
         run = self.run
         self.schedule.extend()
         if not run.is_deep:
-            run.window += 1
+            run.window, run.is_due_deep = run.window + 1, True
             run.timeline.resume()
             self._hook_deeply()
             self._mode.push_on()
 
     def leave_deep(self) -> None:
-        was_deep, self.run.is_deep = self.run.is_deep, False
+        was_deep, self.run.is_deep, self.run.is_due_deep = self.run.is_deep, False, False
         self._mode.take_off()
         self.run.deep.close()
         if was_deep:
@@ -72,22 +78,29 @@ class TierSwitcher:
     def step_aside(self, is_compiled: bool) -> None:
         """For as long as compiled code runs. During a backward pass the mode is off the stack already."""
         run = self.run
-        run.is_compiled |= (
-            is_compiled and not self._mode.is_updating
-        )  # an optimizer's arithmetic hides nothing
+        run.is_compiled |= is_compiled and not self._mode.is_updating  # an optimizer's sums hide nothing
         if self._aside is None and (get_ident() == run.thread or run.in_backward):
-            self._aside = PausedTier(get_ident(), run.is_deep, is_on_this_thread(self._mode))
+            self._aside = PausedTier(get_ident(), run.is_deep, is_on_this_thread(self._mode), run.steps)
             if self._aside.had_mode:
                 self._mode.take_off()
             run.is_deep = False
             run.deep.close()
 
     def step_back(self) -> None:
+        self._count_compiled_steps()
         if (aside := self._aside) and aside.thread == get_ident():
             self._aside = None
-            if aside.had_mode and self.schedule.is_over():  # its steps may have been in the compiled code
-                self.run.timeline.pause()
-            elif aside.was_deep:
+            if aside.was_deep:
                 self._hook_deeply()
                 if aside.had_mode:
                     self._mode.push_on()
+            if aside.steps != self.run.steps:
+                self.choose()
+
+    def note_inputs(self, inputs: list[object]) -> None:
+        if torch.is_grad_enabled():
+            for parameter in (each for each in inputs if type(each) is Parameter):
+                self.run.ledger.entry(parameter).is_compiled = True
+
+    def note_eager_call(self) -> None:
+        self.run.trace.ran_eagerly = True

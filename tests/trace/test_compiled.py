@@ -1,0 +1,116 @@
+"""What is found in compiled code: its symptoms in a full run, and its lines in a diagnosis."""
+
+import pytest
+import torch
+from support import traced, write
+
+from gradlint.confirm import judge
+from gradlint.core.survey import Survey
+from gradlint.trace.startup import Stop
+from gradlint.trace.tracer import Tracer
+
+from . import planted
+from .runs import plain, planted_faults
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+parts = pytest.mark.parametrize("part", ["model", "loss", "step", "update"])
+ORDERS = {
+    "clear backward step": None,
+    "backward step by-hand": None,
+    "backward step": "GL501",
+    "backward clear step": "GL502",
+    "clear backward": "GL504",
+}
+
+
+def train(part, is_faulty=False, order="clear backward step", device="cpu"):
+    """The weights that it ends with, and the graphs that were compiled."""
+    torch.compiler.reset()
+    net, graphs = planted.Net(is_faulty).to(device), []
+    optimizer, actions = planted.make_optimizer(net, is_faulty), order.split()
+
+    def backend(graph, inputs):
+        graphs.append([node.op for node in graph.graph.nodes])
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def compiled(name, function):
+        return torch.compile(function, backend=backend) if name == part else function
+
+    model, update = compiled("model", net), compiled("update", lambda: optimizer.step())
+    loss = compiled("loss", lambda x: model(x) / 2)
+
+    def step(x):
+        if actions[0] == "clear":
+            optimizer.zero_grad()
+        loss(x).backward()
+        if actions[1] == "clear":
+            optimizer.zero_grad()
+        if "step" in actions:
+            update()
+        if "by-hand" in actions:
+            for each in net.parameters():
+                if each.grad is not None:
+                    each.grad.zero_()
+
+    for x in planted.batches():
+        compiled("step", step)(x.to(device))
+    return plain(net.state_dict()), graphs
+
+
+def faults(tracer):
+    return [each for each in judge(Survey(), tracer.trace) if each.fails]
+
+
+@parts
+def test_a_correct_run_is_the_same_and_its_steps_are_counted(part, device):
+    with Tracer() as tracer:
+        weights, graphs = train(part, device=device)
+    assert (weights, graphs) == train(part, device=device) and graphs
+    assert (tracer.trace.steps, tracer.trace.is_judged, faults(tracer)) == (planted.STEPS, True, [])
+    assert {each.status.value for each in tracer.trace.parameters} == {"frozen", "learning"}
+
+
+@pytest.mark.parametrize("part", ["model", "loss", "step"])
+def test_a_full_run_gives_the_symptoms_and_the_command(part, device):
+    with Tracer() as tracer:
+        train(part, is_faulty=True, device=device)
+    found = {each.code: each for each in faults(tracer)}
+    assert sorted(found) == ["GL302", "GL308"]
+    assert "side" in found["GL308"].message and "gain" in found["GL302"].message
+    assert "gradlint run --steps 3" in found["GL308"].evidence
+    assert ["gradlint run --steps 3" in gap for gap in tracer.trace.gaps] == [True]
+
+
+@parts
+@pytest.mark.parametrize("is_faulty", [True, False])
+def test_a_diagnosis_names_the_lines(part, is_faulty, device):
+    with pytest.raises(Stop), Tracer(stop_after=3) as tracer:
+        train(part, is_faulty, device=device)
+    found = sorted((each.code, each.span.row) for each in judge(Survey(), tracer.trace))
+    assert found == planted_faults() * is_faulty
+    assert tracer.trace.ran_eagerly
+    assert train(part, device=device)[1], "it compiles again afterwards"
+
+
+@pytest.mark.parametrize("part", ["model", "step"])
+@pytest.mark.parametrize("order", list(ORDERS)[1:])
+def test_the_order_of_calls_is_judged_in_a_full_run(part, order):
+    with Tracer() as tracer:
+        train(part, order=order)
+    assert [each.code for each in faults(tracer)] == [ORDERS[order]] * bool(ORDERS[order])
+
+
+def test_the_command_says_that_it_ran_eagerly(tmp_path):
+    text = """
+    import torch
+    model = torch.compile(torch.nn.Linear(2, 1), fullgraph=True)
+    optimizer = torch.optim.SGD(model.parameters())
+    while True:
+        optimizer.zero_grad()
+        model(torch.ones(2)).backward()
+        optimizer.step()
+    """
+    write(tmp_path, {"a.py": text})
+    done, findings = traced(tmp_path, "--no-lint", "--steps", "3", "a.py")
+    assert (done.returncode, findings) == (0, [])
+    assert "Compiled code ran eagerly" in done.stderr
