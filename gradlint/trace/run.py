@@ -169,7 +169,7 @@ class Run:
 
         def hook(passed_on: tuple[Any, ...], received: tuple[Any, ...]) -> None:
             if self.in_backward:
-                self.safely(self.meter.largest, [*received, *passed_on], partial(split, len(received)))
+                self.safely(self.meter.largest_later, [*received, *passed_on], partial(split, len(received)))
 
         node.register_hook(hook)
 
@@ -231,8 +231,20 @@ class Watcher:
     def after_scaler(self, scaler: object, optimizer: Any) -> None:
         """A `GradScaler` has taken a step or skipped it. The optimizer may be a wrapper."""
 
+    def after_clearing(self, owner: Optimizer | torch.nn.Module, at: Span | None) -> None:
+        """Its `zero_grad` has run."""
+
     def on_error(self, error: BaseException, at: Span) -> None:
         """The program raised. `at` is the user's innermost line in the traceback."""
 
     def conclude(self) -> None:
         """At the end, and now and then before it, when it must change nothing but the log."""
+
+
+EVENTS = [name for name in vars(Watcher) if not name.startswith("_")]
+
+
+def listeners_for(event: str, watchers: Iterable[Watcher]) -> list[Callable[..., None]]:
+    return [
+        getattr(each, event) for each in watchers if getattr(type(each), event) is not getattr(Watcher, event)
+    ]

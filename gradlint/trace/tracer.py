@@ -46,7 +46,7 @@ from gradlint.trace.lines.stacks import drop_our_frames, show_warning
 from gradlint.trace.provenance import graph
 from gradlint.trace.records.ledger import bits_of, is_torchs_own
 from gradlint.trace.records.log import diagnosis
-from gradlint.trace.run import Run, Watcher
+from gradlint.trace.run import EVENTS, Run, listeners_for
 from gradlint.trace.startup import Stop, insisting
 from gradlint.trace.tiers.mode import DeepTierMode
 from gradlint.trace.tiers.replicas import Replicas
@@ -75,7 +75,7 @@ class Tracer:
         """
         self.run = run = Run(suspected, find_cell, start)
         self.frames, self.trace = run.frames, run.trace
-        self._watchers: list[Watcher] = []
+        self._listeners: dict[str, list[Callable[..., None]]] = {}
         self._mode = DeepTierMode(run)
         self._reach = Reach(run)
         self._replicas = Replicas(run, self._mode)
@@ -147,21 +147,24 @@ class Tracer:
 
     def _hook_the_rest(self) -> None:
         run = self.run
-        wrap(run.cheap, Optimizer, "zero_grad", self._clearing)
+        for owner in (Optimizer, Module):
+            wrap(run.cheap, owner, "zero_grad", self._clearing)
         wrap(run.cheap, *internals.SHOWS_WARNING, show_warning)
         wrap(run.cheap, weakref, "getweakrefs", self._references_of_others)
         self._compiled.watch_export()
         run.after_import(internals.DYNAMO_PACKAGE, self._compiled.watch_dynamo)
         run.before(grad_mode.set_grad_enabled, "__init__", self._switching)
         run.before(grad_mode.inference_mode, "__enter__", self._entering_inference)
-        self._watchers = [watcher(run) for watcher in (Bookkeeper, LossWatcher, *symptoms.WATCHERS)]
-        self._mode.show_calls_to(self._watchers)
+        watchers = [watcher(run) for watcher in (Bookkeeper, LossWatcher, *symptoms.WATCHERS)]
+        self._listeners = {event: listeners_for(event, watchers) for event in EVENTS}
+        self._mode.on_call, self._mode.on_write = self._listeners["on_call"], self._listeners["on_write"]
         self._tell("start")
+        self._tiers.quiet.start()
         self._tiers.enter_deep()
 
     def _tell(self, event: str, *args: Any) -> None:
-        for watcher in self._watchers:
-            getattr(watcher, event)(*args)
+        for listener in self._listeners.get(event, ()):
+            listener(*args)
 
     def _references_of_others(self, find: Callable[[Any], list[Any]], target: Any) -> list[Any]:
         """`swap_tensors` asks, and refuses a tensor that has any. So ours are dropped first."""
@@ -185,8 +188,10 @@ class Tracer:
             self.run.contained(self._note_call, module, sys._getframe(1))
 
     def _note_call(self, module: Module, runs_hooks: FrameType) -> None:
-        run, replicas = self.run, self._replicas
-        self._mode.is_updating, original = False, replicas.original(module)
+        run, replicas, quiet = self.run, self._replicas, self._tiers.quiet
+        if quiet.skipped and threading.get_ident() == run.thread:
+            return run.models.note_call(module, run.timeline.latest or self.trace.start)
+        self._mode.is_updating, original = False, replicas.original(module) if run.has_replicas else None
         if not internals.is_in_autograd():  # or else a checkpoint is being computed again
             if original is not None:
                 replicas.begin(module)
@@ -194,6 +199,8 @@ class Tracer:
                 self._mode.put_back()  # a step may have raised
                 if call := run.timeline.unmarked_call(runs_hooks):
                     run.timeline.mark(call)
+                if internals.children(module):
+                    quiet.begin(module)
             elif original is not None:
                 return replicas.note_call_aside(original)
             elif module.training and internals.own_parameters(module).keys() and torch.is_grad_enabled():
@@ -272,10 +279,17 @@ class Tracer:
             self.run.contained(self._between_steps)
             self.run.contained(self._halt_if_due)
 
-    def _clearing(self, zero_grad: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    def _clearing(self, zero_grad: Callable[..., None], owner: Any, /, *args: Any, **kwargs: Any) -> None:
         if self._compiled_steps:
             self.run.contained(self._count_compiled_steps)
-        self._mode.unwatched(zero_grad, *args, **kwargs)
+        if self.run.is_deep and isinstance(owner, Optimizer):
+            self._mode.unwatched(zero_grad, owner, *args, **kwargs)
+        else:
+            zero_grad(owner, *args, **kwargs)
+        self.run.safely(self._note_clearing, owner)
+
+    def _note_clearing(self, owner: Optimizer | Module) -> None:
+        self._tell("after_clearing", owner, self.frames.here())
 
     def _count_compiled_steps(self) -> None:
         """At the first chance after them, so that their gradients are still there."""

@@ -42,6 +42,7 @@ DOORS = {
     "startup": "find_spec execute_then_act",
     "bookkeeper": "set_attribute",
     "grad_reads": "read",
+    "quiet": "_after_forward",
     "replicas": "_replicate _transfer _after_forward",
 }
 

@@ -15,13 +15,13 @@ from gradlint.trace.hooks.internals import (
     DYNAMO,
     DYNAMO_GRAPHS,
     SWITCHES_DYNAMO,
+    compiled_wrappers,
     has_transforms,
-    is_compiled_call,
     is_jit_tracing,
     never_compile,
 )
 from gradlint.trace.hooks.patches import Patches, patch, wrap
-from gradlint.trace.lines.frames import nested_code, outwards, package_of
+from gradlint.trace.lines.frames import nested_code
 
 
 def is_transforming() -> bool:
@@ -53,6 +53,7 @@ class CompiledCodeDetector:
         wrap(self._patches, torch.export, "export", self._export)
 
     def watch_dynamo(self, _: ModuleType) -> None:
+        self._dynamo, self._wrappers = vars(sys.modules[DYNAMO]), compiled_wrappers(sys.modules[DYNAMO])
         wrap(self._patches, sys.modules[DYNAMO], SWITCHES_DYNAMO, self._switch)
         graphs = sys.modules[DYNAMO_GRAPHS].OutputGraph
         original = graphs.call_user_compiler
@@ -72,12 +73,15 @@ class CompiledCodeDetector:
 
     def _note_switch(self, callback: Any) -> None:
         """A compiled function calls that once to turn Dynamo on, and once to put it back."""
-        caller = next(frame for frame in outwards(sys._getframe()) if package_of(frame) != "gradlint")
+        caller: Any = sys._getframe()
+        while caller.f_globals is not self._dynamo:
+            if (caller := caller.f_back) is None:
+                return
         thread = threading.get_ident()
         if self._running.get(thread) == id(caller):
             del self._running[thread]
             self._listener.step_back()
-        elif thread not in self._running and is_compiled_call(caller, sys.modules[DYNAMO]):
+        elif thread not in self._running and id(caller.f_code) in self._wrappers:
             if callback:
                 self._running[thread] = id(caller)
                 self._listener.step_aside(True)

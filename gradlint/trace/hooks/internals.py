@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import repeat
 from operator import attrgetter, methodcaller
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -105,6 +105,7 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 use_count: Callable[[Tensor], int] = methodcaller("_use_count")
 sparse_values: Callable[[Tensor], Tensor] = methodcaller("_values")
 shares_memory: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
+flattened = _C._nn.flatten_dense_tensors
 unlinked_view, norms = torch.ops.aten._unsafe_view, torch._foreach_norm
 schemas_of = _C._jit_get_schemas_for_operator
 
@@ -121,6 +122,12 @@ def set_version(tensor: Tensor, version: int) -> None:
 own_parameters: Callable[[Module], dict[str, Parameter | None]] = attrgetter("_parameters")
 children: Callable[[Module], dict[str, Module | None]] = attrgetter("_modules")
 CHILDREN, BUFFERS = "_modules", "_buffers"  # as keys of a module's variables
+
+
+def has_own_code(module: Module) -> bool:
+    """Hooks, or a `forward` in place of its class's."""
+    held = vars(module)
+    return bool(held.get("_forward_hooks") or held.get("_forward_pre_hooks") or "forward" in held)
 
 
 def replica_parameters(replica: Module) -> dict[str, Tensor]:
@@ -216,9 +223,10 @@ def never_compile(code: CodeType, nor_its_callees: bool) -> None:
         eval_frame.skip_code(code)
 
 
-def is_compiled_call(frame: FrameType, dynamo: ModuleType) -> bool:
-    """Whether it runs the wrapper that `torch.compile` returns, whose name differs between releases."""
-    return any(each is frame.f_code for each in dynamo._TorchDynamoContext.__call__.__code__.co_consts)
+def compiled_wrappers(dynamo: ModuleType) -> set[int]:
+    """The ids of the code that `torch.compile` may return, whose name differs between releases."""
+    constants = dynamo._TorchDynamoContext.__call__.__code__.co_consts
+    return {id(each) for each in constants if isinstance(each, CodeType)}
 
 
 # Data loaders

@@ -20,7 +20,7 @@ from gradlint.trace.hooks.patches import patch
 from gradlint.trace.lines.frames import is_inside, outwards
 from gradlint.trace.provenance.tags import TorchCall
 from gradlint.trace.records.arrivals import as_applied
-from gradlint.trace.records.ledger import BackwardRecord, LeafEntry, OptimizerRecord, grad_of, parameters_of
+from gradlint.trace.records.ledger import BackwardRecord, LeafEntry, OptimizerRecord, grad_of
 from gradlint.trace.records.meter import Readings, are_finite
 from gradlint.trace.run import OptimizerStep, Run, Watcher
 
@@ -142,7 +142,8 @@ class Bookkeeper(Watcher):
             if done.reached:
                 is_fed = bool(done.reached & record.bits)
             else:
-                is_fed = any(grad_of(parameter) is not None for parameter in parameters_of(optimizer))
+                held = (parameter for group in optimizer.param_groups for parameter in group["params"])
+                is_fed = any(grad_of(parameter) is not None for parameter in held)
                 is_fed = is_fed or self.run.arrivals.has_any(record.entries)
             if is_fed:
                 record.pending[done] = record.pending.get(done, 0) + 1
@@ -177,8 +178,9 @@ class Bookkeeper(Watcher):
         for entry, is_fed in zip(entries, fed, strict=True):
             entry.steps += 1
             if is_fed:
-                entry.pauses += entry.fed > 0 and entry.missed > 1
-                entry.fed, entry.missed = entry.fed + 1, 0
+                if entry.missed:
+                    entry.pauses, entry.missed = entry.pauses + (entry.fed > 0 and entry.missed > 1), 0
+                entry.fed += 1
             else:
                 entry.pauses += entry.fed > 0 and is_first  # a new optimizer, so a new phase
                 entry.missed += 1

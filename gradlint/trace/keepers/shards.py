@@ -44,7 +44,7 @@ class ShardKeeper(Watcher):
         def hook(gradient: torch.Tensor | None) -> None:
             self._arrived([entry], [gradient])
 
-        entry.is_managed = True
+        entry.is_managed = self.run.arrivals.are_watched = True
         if parameter.requires_grad and self._hooked.get(entry) != id(parameter):
             self._hooked[entry] = id(parameter)
             self.run.cheap.callback(parameter.register_hook(hook).remove)
@@ -92,7 +92,7 @@ class ShardKeeper(Watcher):
 
     def _viewed(self, _: None, handle: Any, *__: Any, **___: Any) -> None:
         """One operation splits the flat parameter, and gets the gradient of each view that was used."""
-        flat, split = handle.flat_param, None
+        flat, split, self.run.arrivals.are_watched = handle.flat_param, None, True
         by_output: dict[int, LeafEntry] = {}
         for entry, member in zip(self.ledger.parts(flat), internals.flat_members(flat), strict=True):
             entry.trainable = (flat if member.original is None else member.original).requires_grad

@@ -18,7 +18,7 @@ def describe_step(
     parameters = parameters_of(optimizer)
     gradients = list(map(grad_of, parameters))
     overflow, checks_itself = getattr(optimizer, "found_inf", None), internals.loss_scale(given) is not None
-    if record.is_managed:
+    if run.arrivals.are_watched and record.is_managed:
         own = dict(zip(map(run.ledger.entry, parameters), gradients, strict=True))
         arrived = [run.arrivals.take(each) if each.is_managed else own.get(each) for each in record.entries]
         shards, gradients = (

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from gradlint.trace.hooks import tree
 from gradlint.trace.records.ledger import LeafEntry, parameters_of
-from gradlint.trace.records.meter import Readings, spread
+from gradlint.trace.records.meter import SMALL, Readings, local_values, spread
 from gradlint.trace.records.outline import holders
 from gradlint.trace.run import DEEP_STEPS, Run, Watcher
 
@@ -43,6 +43,10 @@ def behind_gates(weights: Mapping[str, WeightState]) -> set[str]:
     # A gate at the end of a model closes all of it, and then only the gates' own layers learn.
     closed |= {path for path, names in learning.items() if {holders(n)[-2] for n in names} <= gate_layers}
     return {name for name in zero if _nearest(name, learning) in closed and dead.isdisjoint(holders(name))}
+
+
+def _some_of(parameter: torch.Tensor) -> torch.Tensor | None:
+    return local_values(parameter) if parameter.numel() < SMALL else spread(parameter)
 
 
 def _is_bias(name: str, weight: WeightState, layers: set[str]) -> bool:
@@ -80,7 +84,7 @@ class ZeroStartWatcher(Watcher):
         due = {}
         for parameter in (each for each in parameters if each.requires_grad):
             if (entry := self.ledger.entry(parameter)) in self._zero or entry not in self._dimensions:
-                self._dimensions[entry], due[entry] = parameter.dim(), spread(parameter)
+                self._dimensions[entry], due[entry] = parameter.dim(), _some_of(parameter)
         self.run.meter.largest(list(due.values()), partial(self._measured, list(due)))
 
     def _measured(self, entries: list[LeafEntry], readings: Readings) -> None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import linecache
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count, islice
-from types import CodeType, FrameType, TracebackType
+from types import CodeType, FrameType, ModuleType, TracebackType
 from typing import Any, NamedTuple
 
 from gradlint.core import facts
@@ -100,9 +101,10 @@ def is_library_file(filename: str) -> bool:
 
 
 def is_library_class(kind: type) -> bool:
+    if kind.__module__.partition(".")[0] in facts.packages():
+        return True
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    is_known = kind.__module__.partition(".")[0] in facts.packages()
-    return is_known or (kind.__module__ != "__main__" and isinstance(file, str) and is_library_file(file))
+    return kind.__module__ != "__main__" and isinstance(file, str) and is_library_file(file)
 
 
 def mentions(frame: FrameType, words: frozenset[str]) -> bool:
@@ -144,6 +146,20 @@ class Frames:
     def is_users_file(self, filename: str) -> bool:
         is_made_up = filename.startswith("<") and filename not in ("<stdin>", "<string>")
         return not (is_made_up or is_library_file(filename)) or self._find_cell(filename) is not None
+
+    def may_mention(self, word: re.Pattern[str]) -> bool:
+        """Whether any code of the user's that is loaded has the word, or cannot be searched for it."""
+        modules = (vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType)
+        loaded = (
+            held.get("__file__")
+            for held in modules
+            if str(held.get("__name__")).partition(".")[0] not in facts.packages()
+        )
+        files = {file for file in loaded if isinstance(file, str) and self.is_users_file(file)}
+        running = {file for file, is_user in list(self._is_user.items()) if is_user}
+        if not files.issuperset(running):  # a cell or a string, which may have defined anything
+            return True
+        return any(word.search("".join(linecache.getlines(file))) for file in files)
 
     def caller(self) -> FrameType | None:
         """The innermost frame of the user's."""
@@ -201,11 +217,11 @@ class Frames:
         """
         code = frame.f_code
         key = id(code), frame.f_lasti if instruction is None else instruction
-        if key not in self._spans:
+        if (known := self._spans.get(key)) is None:
             position = position_of(code, key[1])
             span = _narrowed(self.line(code, row := row or frame.f_lineno), row, position)
-            self._spans[key] = code, self._expressions.setdefault((span, position or key[1]), span)
-        return self._spans[key][1]
+            known = self._spans[key] = code, self._expressions.setdefault((span, position or key[1]), span)
+        return known[1]
 
     def line(self, code: CodeType, row: int | None = None) -> Span:
         """A whole line of a function; by default its first, which is its decorator's if it has one."""

@@ -15,7 +15,7 @@ Node = Any
 ORIGINALS = "gradlint: originals"  # a key of a node's metadata
 STANDS_IN = "gradlint: stands in"  # another
 NEAR = 4  # operations
-LAST = 24  # likewise
+LAST = 16  # likewise
 
 
 def node_of(tensor: torch.Tensor) -> Node:

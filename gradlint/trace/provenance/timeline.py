@@ -34,6 +34,7 @@ class Timeline:
         self._rows: set[tuple[str, int | None, int]] = set()  # of these spans, with their file and cell
         self.recording: set[int] = set()  # the ids of those that added to a graph
         self.latest: Span | None = None
+        self.marks = 0  # how often the user's code has been seen to call torch
         self.last_backward = 0  # nodes below this number were made before it
         self._numbers: list[int] = []
         self._spans: list[Span] = []
@@ -44,15 +45,15 @@ class Timeline:
 
     def mark(self, frame: FrameType | None) -> Span | None:
         """Note the user's line behind a call. It is returned if the call is that line's own."""
-        is_own = True
-        while frame and not self.frames.is_user(frame):
+        is_own, foreign = True, self.frames.foreign
+        while frame and (frame.f_code.co_filename in foreign or not self.frames.is_user(frame)):
             if frame.f_code.co_name == MODULE_CALL:
                 return None  # the line was noted when that module was called
             is_own = is_own and package_of(frame) in PLUMBING
             frame = frame.f_back
         if frame is None:
             return None
-        span = self.frames.span(frame)
+        span, self.marks = self.frames.span(frame), self.marks + 1
         if span is not self.latest:
             if len(self._spans) > MOST_MARKS:
                 del self._numbers[: MOST_MARKS // 2], self._spans[: MOST_MARKS // 2]
@@ -60,13 +61,17 @@ class Timeline:
             self.latest = span
             self._numbers.append(next_number())
             self._spans.append(span)
-            while frame and self.frames.is_user(frame):
-                line = self.frames.span(frame)
-                if id(line) not in self.ran:
-                    self._rows.add((line.filename, line.cell, line.row))
-                self.ran[id(line)] = line, frame.f_code
-                frame = frame.f_back
+            self._note_run(span, frame)
+            outer = frame.f_back
+            while outer and outer.f_code.co_filename not in foreign and self.frames.is_user(outer):
+                self._note_run(self.frames.span(outer), outer)
+                outer = outer.f_back
         return span if is_own else None
+
+    def _note_run(self, line: Span, frame: FrameType) -> None:
+        if id(line) not in self.ran:
+            self._rows.add((line.filename, line.cell, line.row))
+            self.ran[id(line)] = line, frame.f_code
 
     def unmarked_call(self, runs_hooks: FrameType) -> FrameType | None:
         """What calls a module, from the frame that runs its hooks; None if that is a library's layer."""

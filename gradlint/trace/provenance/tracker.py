@@ -40,6 +40,7 @@ class Provenance:
         self.escapes = EscapeTracker(frames)
         self.cuts: dict[tuple[CutKind, int, Span | None], TracedCut] = {}  # with the id of the cut's span
         self.tags: WeakTable[torch.Tensor, TensorTag] = WeakTable()
+        self.cuts_made = 0
         self._generation: Span | None = None
         self._knows_generation = False
         self._checkpoint: TracedCut | None = (
@@ -70,6 +71,10 @@ class Provenance:
             if not is_plain or self.tags.get(each) or not each.dim():  # a scalar may have its base's tag
                 return False
         return True
+
+    def is_all_clear(self) -> bool:
+        """The same for any arguments."""
+        return self.is_clear((), {}) and not self.tags.items()
 
     def grad_mode_changed(self) -> None:
         self._knows_generation = False
@@ -215,7 +220,7 @@ class Provenance:
             return None
         if (cut := self.cuts.get(key := (kind, id(span), switch))) is None:
             cut = self.cuts[key] = TracedCut(kind, span, by_user, switch)
-        cut.work += 1
+        cut.work, self.cuts_made = cut.work + 1, self.cuts_made + 1
         return cut
 
     def _start(self, region: TracedCut, operands: list[Operand], outputs: list[torch.Tensor]) -> None:

@@ -18,6 +18,7 @@ from gradlint.trace.records.meter import Readings, are_finite, peak
 
 class Arrivals:
     def __init__(self) -> None:
+        self.are_watched = False  # for any parameter
         self.scale: torch.Tensor | None = None  # by which DeepSpeed has multiplied the loss
         self._peaks: dict[LeafEntry, torch.Tensor] = {}  # since each one's last step
 

@@ -6,7 +6,8 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from operator import attrgetter
+from itertools import chain
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ from gradlint.trace.records.weak import WeakTable
 MOST_OPTIMIZERS = 8  # for one line, since an inner loop may make an optimizer at every step
 MOST_PASSES = 256  # routing and dropped layers reach other leaves at every step
 HISTORY = ("born", "trainable", "frozen", "unfrozen", "flag", "converted_at", "is_loaded", "wrapped")
-IS_MANAGED = attrgetter("is_managed")
+IS_MANAGED, PARAMETERS = attrgetter("is_managed"), itemgetter("params")
 grad_of = torch.Tensor.grad.__get__  # type: ignore[union-attr]  # unseen by the watch on `Parameter.grad`
 
 
@@ -199,7 +200,7 @@ def is_torchs_own(optimizer: Optimizer) -> bool:
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return list(chain.from_iterable(map(PARAMETERS, optimizer.param_groups)))
 
 
 class Ledger:
@@ -238,6 +239,8 @@ class Ledger:
 
     def entry(self, tensor: torch.Tensor) -> LeafEntry:
         found = self._by_id.get(id(tensor)) or self._held_leaves.get(tensor)
+        if found and found.is_parameter and type(tensor) is Parameter:
+            return found
         if found is None or not found.fits(tensor):
             found = LeafEntry(type(tensor), isinstance(tensor, Parameter), trainable=tensor.requires_grad)
             if self._spare and type(tensor) is torch.Tensor and not found.is_parameter:

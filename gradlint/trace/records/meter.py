@@ -5,17 +5,24 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import chain
+from functools import lru_cache
+from itertools import chain, islice
+from operator import attrgetter
+from typing import Any
 
 import torch
 
 from gradlint.trace.hooks import internals
 
 Readings = list[float | None]  # None for a tensor that cannot be read
+Kept = tuple[torch.Tensor, int]  # with its version
 DEVICES = ("cpu", "cuda", "mps", "xpu")  # on a lazy device, a reading would cut the program's graph in two
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 SAMPLE = 256  # values
+SMALL = 2048  # values in the average tensor, below which the number of calls is what costs
+FEW = 8  # tensors, below which it does not pay to join them
+TRAITS = ("dtype", "layout", "requires_grad", "is_nested")
 
 
 def local_values(tensor: torch.Tensor | None) -> torch.Tensor | None:
@@ -53,7 +60,7 @@ def sample(tensor: torch.Tensor | None) -> torch.Tensor | None:
 def peak(tensor: torch.Tensor) -> torch.Tensor:
     """A tiny tensor that reads the same; an empty one if it cannot be read."""
     values = local_values(tensor)
-    return torch.empty(0) if values is None else _reduce([values]).abs()
+    return torch.empty(0) if values is None else _reduce([values])
 
 
 def are_finite(readings: Readings) -> bool:
@@ -69,22 +76,55 @@ class Meter:
 
     def __init__(self) -> None:
         self._queue: list[tuple[list[tuple[list[int], torch.Tensor]], int, Callable[[Readings], None]]] = []
+        self._kept: list[tuple[list[Kept | None], Callable[[Readings], None]]] = []
         self._streams: set[torch.cuda.Stream] = set()
 
     def largest(self, tensors: Sequence[torch.Tensor | None], then: Callable[[Readings], None]) -> None:
         """Measure each one's largest absolute value. A 2-norm would overflow in fp16, or underflow."""
-        groups: dict[object, dict[int, torch.Tensor]] = defaultdict(dict)
-        for position, tensor in enumerate(tensors):
-            if (values := local_values(tensor)) is not None:
-                groups[values.is_cpu or values.device, values.dtype][position] = values
-        parts = [(list(group), _reduce(list(group.values()))) for group in groups.values()]
+        if self._kept:  # readings are handed out in order
+            self._measure_kept()
+        positions = [position for position, tensor in enumerate(tensors) if tensor is not None]
+        given: list[Any] = [tensors[position] for position in positions]
+        if _are_alike(given):
+            parts = [(positions, _reduce(given))]
+        else:
+            groups: dict[object, dict[int, torch.Tensor]] = defaultdict(dict)
+            for position, values in zip(positions, map(local_values, given), strict=True):
+                if values is not None:
+                    groups[values.is_cpu or values.device, values.dtype][position] = values
+            parts = [(list(group), _reduce(list(group.values()))) for group in groups.values()]
         self._queue.append((parts, len(tensors), then))
         self._streams.update(torch.cuda.current_stream(each.device) for _, each in parts if each.is_cuda)
+
+    def largest_later(self, tensors: Sequence[torch.Tensor | None], then: Callable[[Readings], None]) -> None:
+        """The same for many small jobs. Small tensors are kept for a moment, and measured together."""
+        values = list(map(local_values, tensors))
+        if any(each is not None and (each.numel() > SMALL or each.is_inference()) for each in values):
+            return self.largest(values, then)
+        self._kept.append(
+            ([each if each is None else (each, internals.version_of(each)) for each in values], then)
+        )
+
+    def _measure_kept(self) -> None:
+        """One that has been written to since has no reading."""
+        kept, self._kept = self._kept, []
+
+        def hand_out(readings: Readings) -> None:
+            rest = iter(readings)
+            for size, then in sizes:
+                then(list(islice(rest, size)))
+
+        if sizes := [(len(pairs), then) for pairs, then in kept]:
+            pairs = chain.from_iterable(pairs for pairs, _ in kept)
+            self.largest(
+                [p[0] if p and internals.version_of(p[0]) == p[1] else None for p in pairs], hand_out
+            )
 
     def flush(self) -> None:
         """Fetch all readings, with one wait for each device, and hand them out in order."""
         if _is_capturing():
             return
+        self._measure_kept()
         queue, self._queue = self._queue, []
         while self._streams:  # these may still be at work on a reading
             stream = self._streams.pop()
@@ -93,7 +133,7 @@ class Meter:
         for parts, _, _ in queue:
             for _, values in parts:
                 by_device[values.device].append(values)
-        fetched = {device: iter(_finish(torch.cat(values)).tolist()) for device, values in by_device.items()}
+        fetched = {device: iter(torch.cat(values).tolist()) for device, values in by_device.items()}
         for parts, size, then in queue:
             found: dict[int, float] = {}
             for positions, values in parts:
@@ -101,13 +141,29 @@ class Meter:
             then(list(map(found.get, range(size))))
 
 
+def _are_alike(tensors: list[torch.Tensor]) -> bool:
+    """Whether all can be read as they are, and together. Most steps' gradients can, and this is quick."""
+    if set(map(type, tensors)) != {torch.Tensor} or local_values(tensors[0]) is not tensors[0]:
+        return False
+    place = attrgetter("is_cpu" if tensors[0].is_cpu else "device", *TRAITS)
+    return len(set(map(place, tensors))) == 1 and all(map(torch.Tensor.numel, tensors))
+
+
 def _reduce(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """Under CUDA the largest absolute value of each, and elsewhere its lowest and its highest."""
+    """The largest absolute value of each, in the way that is quickest for their device and size."""
     if tensors[0].is_cuda:  # one launch for all; on a CPU this is ten times slower
         peaks = torch.stack(internals.norms(tensors, torch.inf))
         return peaks if peaks.dtype is torch.float64 else peaks.float()
-    return torch.stack(list(chain.from_iterable(map(torch.aminmax, tensors))))
+    sizes = tuple(map(torch.Tensor.numel, tensors))
+    if tensors[0].is_cpu and sum(sizes) < SMALL * len(sizes):
+        if len(sizes) < FEW:
+            return torch.stack(internals.norms(tensors, torch.inf))
+        return torch.segment_reduce(
+            internals.flattened(tensors).abs_(), "max", lengths=_lengths(sizes), unsafe=True
+        )
+    return torch.stack(list(chain.from_iterable(map(torch.aminmax, tensors)))).abs_().view(-1, 2).amax(1)
 
 
-def _finish(reduced: torch.Tensor) -> torch.Tensor:
-    return reduced if reduced.is_cuda else reduced.abs().view(-1, 2).amax(1)
+@lru_cache(maxsize=16)
+def _lengths(sizes: tuple[int, ...]) -> torch.Tensor:
+    return torch.tensor(sizes, device="cpu")

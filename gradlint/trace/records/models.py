@@ -132,7 +132,7 @@ class Models:
             entry = self.ledger.enlist(parameter)
             entry.trainable = parameter.requires_grad
             entry.is_sharded |= not entry.is_managed and internals.local_shard(parameter) is not None
-            if not nn.parameter.is_lazy(parameter):
+            if type(parameter) is Parameter or not nn.parameter.is_lazy(parameter):
                 entry.size = getattr(parameter, "ds_numel", None) or parameter.numel()
             yield name, entry
 
@@ -147,18 +147,21 @@ class Models:
 
     def _whole_models(self) -> list[Module]:
         """A LightningModule is never called. Where there are signs of such a holder, it is sought."""
-
-        def weighted(beside: Iterable[Module]) -> list[Module]:
-            return [root for root in self.roots(beside=beside) if tree.parameters(root)]
-
-        roots = weighted(holder for holder, _ in self._holders.items())
-        keys = set(map(id, roots))
-        inside = {entry for root in roots for entry in self._entries(root)}
+        entries = [
+            (root, set(self._entries(root)))
+            for root in self.roots(beside=(each for each, _ in self._holders.items()))
+        ]
+        roots = [root for root, held in entries if held]
+        keys, inside = set(map(id, roots)), set().union(*(held for _, held in entries))
         held = (entry for _, record in self.ledger.optimizers.items() for entry in record.entries)
         is_whole = len(roots) == 1 and all(entry in inside or not entry.is_parameter for entry in held)
         if is_whole or keys in self._searched or len(self._searched) >= 2 * MOST_SEARCHES:
             return roots
-        roots = [root for root in weighted(every(Module)) if self._takes_part(root)]
+        roots = [
+            root
+            for root in self.roots(beside=every(Module))
+            if tree.parameters(root) and self._takes_part(root)
+        ]
         for root in roots:
             self._holders[root] = None
         self._searched += [keys, set(map(id, roots))]
@@ -189,8 +192,10 @@ class Models:
             is_loose = is_torchs and outer.is_loose
             layer = Layer(path, id(root), is_own, is_loose, family, module.training, was_called, called_at)
             yield module, layer
+            if not (children := list(internals.children(module).items())):
+                continue
             is_list = isinstance(module, (nn.ModuleList, nn.ModuleDict))
-            for name, child in reversed(list(internals.children(module).items())):
+            for name, child in reversed(children):
                 if child is not None:
                     kin = (id(module), _class_of(_unwrapped(child))) if is_list else family and (family, name)
                     is_used = was_called and name in self.bypassed_by(kind)

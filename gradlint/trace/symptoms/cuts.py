@@ -34,7 +34,7 @@ class CutWatcher(Watcher):
     def after_backward(
         self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
     ) -> None:
-        if len(roots) != 1:
+        if len(roots) != 1 or (roots[0].requires_grad and not self.run.is_deep):
             return
         provenance = self.run.provenance
         tag = provenance.operand(roots[0]).tag

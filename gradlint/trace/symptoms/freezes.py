@@ -37,11 +37,11 @@ class FreezeWatcher(Watcher):
         self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
     ) -> None:
         models = self.run.models
-        if done.reached or len(roots) != 1:
+        if done.reached or len(roots) != 1 or (roots[0].requires_grad and not self.run.is_deep):
             return
         if not self.run.is_deep:
             held = [p for optimizer, _ in self.ledger.optimizers.items() for p in parameters_of(optimizer)]
-            if not roots[0].requires_grad and (entries := self._if_frozen(held)):
+            if entries := self._if_frozen(held):
                 self._nothing_trains(entries, done.span, "the loss had no graph")
         elif not roots[0].is_leaf:  # it may lead to something else, such as an input that is optimized
             if entries := self._if_frozen(p for _, p in named_parameters(models.roots(only_recent=True))):

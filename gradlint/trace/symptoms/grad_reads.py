@@ -19,14 +19,15 @@ from gradlint.core.finding import Severity, Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted, listed
 from gradlint.trace.hooks import internals
-from gradlint.trace.hooks.patches import patch
+from gradlint.trace.hooks.patches import Patches, patch
 from gradlint.trace.lines.frames import mentions
 from gradlint.trace.provenance import graph
 from gradlint.trace.provenance.tags import TorchCall
 from gradlint.trace.records.ledger import BackwardRecord, grad_of, is_deepspeeds
-from gradlint.trace.run import Run, Watcher
+from gradlint.trace.run import OptimizerStep, Run, Watcher
 
 READ = re.compile(r"(?<![\w.])(\w+)\.grad\b")
+GRAD = re.compile(r"\bgrad\b")
 MOST_CENSUSES = 3  # for one line; a guarded read may see None at every step of a long run
 
 
@@ -61,27 +62,38 @@ class GradReadWatcher(Watcher):
             None  # place, parameter id or reason, pass
         )
         self._cleared_at: Span | None = None  # since the last backward pass
+        self._watch, self._searched_in = Patches(), 1  # the window of the deep tier
 
     def start(self) -> None:
+        self.run.cheap.callback(self._watch.close)
+        self._watch_reads()
+
+    def on_step(self, step: OptimizerStep) -> None:
+        """Optimizers read `.grad` so often that the watch is taken off a program that never does."""
+        run = self.run
+        if run.window > self._searched_in and not (self._lines or run.is_compiled or run.has_compiled_steps):
+            self._searched_in = run.window
+            self._watch.close()
+            if run.frames.may_mention(GRAD):
+                self._watch_reads()
+
+    def _watch_reads(self) -> None:
         run = self.run
         inner: Any = vars(Parameter).get("grad") or torch.Tensor.grad
-
-        foreign = run.frames.foreign
+        foreign, get = run.frames.foreign, inner.__get__
 
         def read(parameter: Parameter) -> Any:
-            value = inner.__get__(parameter)
+            value = get(parameter)
             if is_dynamo_compiling() or (frame := sys._getframe(1)).f_code.co_filename in foreign:
                 return value
             if not is_compiling() and run.contained(run.frames.is_user, frame):
                 run.safely(self._read, parameter, value is None, frame)
             return value
 
-        patch(run.cheap, Parameter, "grad", property(read, inner.__set__, inner.__delete__))
-        for owner in (Optimizer, Module):
-            run.before(owner, "zero_grad", self._clearing)
+        patch(self._watch, Parameter, "grad", property(read, inner.__set__, inner.__delete__))
 
-    def _clearing(self, *_: Any, **__: Any) -> None:
-        self._cleared_at = self.run.frames.here()
+    def after_clearing(self, owner: Optimizer | Module, at: Span | None) -> None:
+        self._cleared_at = at
 
     def after_backward(
         self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None

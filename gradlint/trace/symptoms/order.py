@@ -54,10 +54,6 @@ class StepOrderWatcher(Watcher):
         self._has_stepped = False  # any optimizer, since the last backward pass
         self._is_stepping = False
 
-    def start(self) -> None:
-        self.run.after(Optimizer, "zero_grad", self._cleared)
-        self.run.after(Module, "zero_grad", self._cleared)
-
     def after_scaler(self, scaler: object, optimizer: Any) -> None:
         """It may have been given a wrapper of the optimizer."""
         self._has_stepped, first = True, [self.ledger.entry(p) for p in parameters_of(optimizer)[:1]]
@@ -65,22 +61,22 @@ class StepOrderWatcher(Watcher):
             if record.entries[:1] == first:
                 self._stats[record].is_attempted = True
 
-    def _cleared(self, _: None, owner: Optimizer | Module, *args: Any, **kwargs: Any) -> None:
+    def after_clearing(self, owner: Optimizer | Module, at: Span | None) -> None:
         own = self.ledger.optimizer_record(owner) if isinstance(owner, Optimizer) else None
         for optimizer, record in self.ledger.optimizers.items():
             is_own = owner is optimizer
             if own and not is_own and record in self._stats and self._stats[record].is_stale:
                 self._stats[record].is_stale = set(own.entries).isdisjoint(record.entries)
             if record.is_kept and (is_own or all(grad_of(p) is None for p in parameters_of(optimizer))):
-                self._clear(record, self._stats[record], is_own)
+                self._clear(record, self._stats[record], is_own, at or self.run.trace.start)
 
-    def _clear(self, record: OptimizerRecord, stats: GradientStats, is_own: bool) -> None:
-        stats.is_stale, stats.cleared_at = False, self.run.here()
+    def _clear(self, record: OptimizerRecord, stats: GradientStats, is_own: bool, at: Span) -> None:
+        stats.is_stale, stats.cleared_at = False, at
         stats.wasted += is_own and bool(record.pending)
         for done in record.pending:
             done.discarded.add(record)
             if not self._has_stepped:
-                stats.lost[done.span] = stats.cleared_at
+                stats.lost[done.span] = at
         record.pending.clear()
 
     def on_call(self, call: TorchCall) -> None:
@@ -114,18 +110,19 @@ class StepOrderWatcher(Watcher):
         if not record.is_kept:
             return
         stats = self._stats[record]
-        has_gradients = any(gradient is not None for gradient in step.gradients)
-        if self.run.is_due_deep and stats.window == self.run.window and has_gradients and record.pending:
+        is_watched = self.run.is_due_deep and stats.window == self.run.window
+        if is_watched and record.pending and any(gradient is not None for gradient in step.gradients):
             stats.stale_steps += stats.is_stale
             stats.fresh_steps += not stats.is_stale
         if step.is_late:
             step.on_measured.append(partial(_note_leftover, stats))
-        if not record.pending:
-            stats.empty.update(set(stats.lost.values()))
-        applied = {done.span for done in record.pending}
-        stats.partial.update((span, at) for span, at in stats.lost.items() if span in applied)
-        stats.accumulations += any(count > 1 for count in record.pending.values())
-        stats.lost.clear()
+        stats.accumulations += max(record.pending.values(), default=0) > 1
+        if stats.lost:
+            if not record.pending:
+                stats.empty.update(set(stats.lost.values()))
+            applied = {done.span for done in record.pending}
+            stats.partial.update((span, at) for span, at in stats.lost.items() if span in applied)
+            stats.lost.clear()
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._is_stepping = False

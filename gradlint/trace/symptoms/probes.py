@@ -57,7 +57,7 @@ class NonFiniteSearch:
         if node is not None and facts.of_operation(call.name) not in SAFE and not _only_views(call):
             self.probes += 1
             has_room = _has_room([call.outputs[0], *(each.tensor for each in call.operands)])
-            run.meter.largest(call.outputs[:1], partial(self._result_read, call.at))
+            run.meter.largest_later(call.outputs[:1], partial(self._result_read, call.at))
             run.probe(node, partial(self._flow_read, call.at, has_room))
 
     def probe_losses(self, run: Run, roots: list[torch.Tensor]) -> None:

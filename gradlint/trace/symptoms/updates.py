@@ -28,7 +28,7 @@ from gradlint.trace.symptoms.unreached import ENOUGH_STEPS
 
 FEW = 0.1  # of the values that have a gradient
 LONG = 0.25  # of a run
-MOST_SAMPLED = 32  # tensors, spread over the optimizer's
+MOST_SAMPLED = 12  # tensors, spread over the optimizer's
 MOST_MEASURES = 24  # steps
 
 

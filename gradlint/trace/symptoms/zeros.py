@@ -52,7 +52,7 @@ class ZeroGradientWatcher(Watcher):
         super().__init__(run)
         self._stoppers: list[ZeroingOperation] = []
         self._searches = 0
-        self._updates: Counter[OptimizerRecord | None] = Counter()  # steps with a learning rate
+        self._updates: Counter[OptimizerRecord | None] = Counter()  # the first steps with a learning rate
         self._streaks: dict[LeafEntry, ZeroStreak] = {}
         self._longest: Counter[LeafEntry] = Counter()  # of the streaks that have ended
         self._loss = math.inf  # at the latest search
@@ -101,8 +101,9 @@ class ZeroGradientWatcher(Watcher):
             ]
 
     def on_step(self, step: OptimizerStep) -> None:
-        if moves(step.optimizer):
-            step.on_measured.append(partial(self._updated, step.record if step.record.is_kept else None))
+        record = step.record if step.record.is_kept else None
+        if self._updates[record] < 2 and moves(step.optimizer):
+            step.on_measured.append(partial(self._updated, record))
         number = self.run.steps + 1
         if self.run.is_due_deep or self._is_spreading or self._has_zeros:
             step.on_measured.append(partial(self._measured, number))

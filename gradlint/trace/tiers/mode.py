@@ -24,7 +24,7 @@ from gradlint.trace.hooks.modes import RemovableMode, is_on_this_thread, keep_fa
 from gradlint.trace.hooks.patches import wrap
 from gradlint.trace.provenance.tags import Operand, TorchCall
 from gradlint.trace.provenance.tracker import ENTERS_TORCH, FLAT, GATHERS, LEAVES_TORCH
-from gradlint.trace.run import Run, Watcher
+from gradlint.trace.run import Run
 
 
 class OperationKind(Enum):
@@ -32,16 +32,18 @@ class OperationKind(Enum):
     SIZE = auto()
     GRADIENT = auto()  # a read of `.grad`
     PLAIN = auto()  # it computes a new value
+    SHAPE = auto()  # it only rearranges values
     SUM = auto()
     NEW = auto()  # it makes a tensor of Python's values, or copies one
     OTHER = auto()  # it may cut, write or communicate
 
 
-UNFOLLOWED, SIZE, GRADIENT, PLAIN, SUM, NEW, OTHER = OperationKind  # a member is slow to look up
+UNFOLLOWED, SIZE, GRADIENT, PLAIN, SHAPE, SUM, NEW, OTHER = OperationKind  # a member is slow to look up
 SPECIAL = {DIFFERENTIATE, "requires_grad_", *GATHERS, *LEAVES_TORCH}
 IGNORED = facts.words("metadata", "fresh") | {"backward", "_set_grad_enabled"}
 SIZES = facts.words("size")  # these matter only for a partitioned weight
 NOT_VALUES = SIZES | {"grad", "grad="}
+REARRANGES = {"chunk", "contiguous", "flatten", "permute", "reshape", "split", "transpose", "unbind", "view"}
 MOST_NAMES = 2048
 
 
@@ -52,13 +54,10 @@ class DeepTierMode(RemovableMode):
         super().__init__()
         self.run = run
         self.is_updating = False  # inside an optimizer's arithmetic, where only a cleared gradient matters
+        self.weights_written = 0
         self._operations: dict[Any, tuple[str, OperationKind]] = {}
-        self._on_call: list[Callable[[TorchCall], None]] = []
-        self._on_write: list[Callable[[TorchCall], None]] = []
-
-    def show_calls_to(self, watchers: Sequence[Watcher]) -> None:
-        self._on_call = [each.on_call for each in watchers if type(each).on_call is not Watcher.on_call]
-        self._on_write = [each.on_write for each in watchers if type(each).on_write is not Watcher.on_write]
+        self.on_call: list[Callable[[TorchCall], None]] = []
+        self.on_write: list[Callable[[TorchCall], None]] = []
 
     def patch(self) -> None:
         patches = self.run.deep
@@ -98,7 +97,11 @@ class DeepTierMode(RemovableMode):
             raise
         has_graph = type(result) is Tensor and result.requires_grad
         is_residual = kind is SUM and has_graph and self.run.contained(_is_wide, result)
-        if (kind is PLAIN and not has_graph) or (kind is SUM and not is_residual):
+        if (
+            (kind is PLAIN and not has_graph)
+            or (kind is SHAPE and not _all_have_graphs(result))
+            or (kind is SUM and not is_residual)
+        ):
             self.run.safely(self._afterwards, name, args, kwargs, result, False)
         return result
 
@@ -119,7 +122,14 @@ class DeepTierMode(RemovableMode):
             return False
         if kind is NEW and (not args or tensors_in((*args, *kwargs.values()))):
             return False
-        return run.frames.is_in_layer(caller) and run.provenance.is_clear(args, kwargs)
+        if run.frames.is_in_layer(caller):
+            return run.provenance.is_clear(args, kwargs)
+        # The user's own calls matter more, but not those that only rearrange or add up activations.
+        is_plain = (kind is SHAPE or (kind is SUM and not run.suspected)) and type(args[0]) is Tensor
+        if not is_plain or Parameter in map(type, args) or not run.provenance.is_clear(args, kwargs):
+            return False
+        run.timeline.mark(caller)
+        return True
 
     def _classify(self, func: Any) -> tuple[str, OperationKind]:
         operation = (name := name_of(func)), _kind_of(name)
@@ -159,10 +169,11 @@ class DeepTierMode(RemovableMode):
         call = TorchCall(name, args, operands, result, tensors_in([result]), at, raised)
         if not raised and name not in NOT_VALUES:
             self.run.provenance.record(call)
-        for observe in self._on_call:
+        for observe in self.on_call:
             observe(call)
         if writes and operands and not raised:
-            for observe in self._on_write:
+            self.weights_written += isinstance(operands[0].tensor, Parameter)
+            for observe in self.on_write:
                 observe(call)
 
     def unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -194,6 +205,11 @@ def _has_partitions(values: Sequence[Any]) -> bool:
     return any(type(each) is not Tensor and "ds_status" in vars(each) for each in tensors_in(values))
 
 
+def _all_have_graphs(result: Any) -> bool:
+    first = result[0] if type(result) is tuple and result else result
+    return type(first) is Tensor and first.requires_grad
+
+
 def _is_wide(result: Tensor) -> bool:
     """A sum of such tensors is a residual, not a loss. A transform would record a look at a size."""
     return is_transforming() or result.numel() > 1
@@ -217,4 +233,4 @@ def _kind_of(name: str) -> OperationKind:
     is_special = name in SPECIAL or name.endswith("=") or name.startswith(REDUCTIONS) or is_inplace(name, {})
     if is_special or effect in ("detach", "stack", *FLAT):
         return OTHER
-    return SUM if effect in facts.SUMS else PLAIN
+    return SUM if effect in facts.SUMS else SHAPE if name in REARRANGES else PLAIN

@@ -13,6 +13,7 @@ from gradlint.trace.hooks.modes import has_other_modes, is_on_this_thread
 from gradlint.trace.hooks.patches import add_module_hook
 from gradlint.trace.run import Run
 from gradlint.trace.tiers.mode import DeepTierMode
+from gradlint.trace.tiers.quiet import QuietParts
 from gradlint.trace.tiers.replicas import Replicas
 from gradlint.trace.tiers.schedule import Schedule
 
@@ -39,6 +40,7 @@ class TierSwitcher:
         self._mode, self._replicas, self._before_forward = mode, replicas, before_forward
         self._count_compiled_steps = count_compiled_steps
         self._aside: PausedTier | None = None
+        self.quiet = QuietParts(run, mode)
 
     def choose(self) -> None:
         run = self.run
@@ -65,6 +67,7 @@ class TierSwitcher:
     def leave_deep(self) -> None:
         was_deep, self.run.is_deep, self.run.is_due_deep = self.run.is_deep, False, False
         self._mode.take_off()
+        self.quiet.forget()
         self.run.deep.close()
         if was_deep:
             self.run.timeline.pause()
@@ -80,6 +83,9 @@ class TierSwitcher:
         run = self.run
         run.is_compiled |= is_compiled and not self._mode.is_updating  # an optimizer's sums hide nothing
         if self._aside is None and (get_ident() == run.thread or run.in_backward):
+            if self.quiet.skipped:
+                self._mode.put_back()
+            self.quiet.forget()
             self._aside = PausedTier(get_ident(), run.is_deep, is_on_this_thread(self._mode), run.steps)
             if self._aside.had_mode:
                 self._mode.take_off()
