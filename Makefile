@@ -4,7 +4,7 @@ export PATH := $(BIN):$(PATH)
 # Compiling all that pip installs takes minutes, so only what is imported is compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-linter test-adapters lint models picture
+.PHONY: demo test test-gpu test-linter test-adapters test-releases lint models picture
 
 # Both commands find a fault, so each must exit with status 1.
 demo: .venv/ready
@@ -30,6 +30,12 @@ test-linter: .venv-linter/ready
 test-adapters: .venv-adapters/ready
 	.venv-adapters/bin/python -m pytest tests/facts/transformers4
 
+# The tracer on the oldest and the newest torch that it supports. Each is a download of several gigabytes.
+TORCHES ?= 2.6.0 2.16.0
+ON_ANY_TORCH := $(addprefix tests/trace/test_,$(addsuffix .py,internals cases compiled long_runs stacks))
+test-releases: $(TORCHES:%=.venv-torch-%/ready)
+	for release in $(TORCHES); do .venv-torch-$$release/bin/python -m pytest $(ON_ANY_TORCH) || exit; done
+
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -54,6 +60,11 @@ picture: .venv/ready
 .venv-linter/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-linter
 	.venv-linter/bin/pip install --quiet hypothesis psutil pytest pytest-xdist ruff -e .
+	touch $@
+
+.venv-torch-%/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile torch==$* numpy pytest -e .
 	touch $@
 
 .venv-adapters/ready: requirements-adapters.txt

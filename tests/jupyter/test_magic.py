@@ -143,3 +143,9 @@ def test_comments_and_settings_hold_in_a_kernel(kernel, tmp_path):
     )
     assert ["GL101 error" in cells[n].shown for n in (1, 2, 4)] == [True, False, False]
     assert "No fault found" in cells[2].shown
+
+
+def test_a_traceback_shows_none_of_the_tracers_frames(kernel):
+    *_, answer = kernel(SETUP, "%gradcheck\nmodel(torch.ones(3))  # raises")
+    [shown] = ["".join(each.traceback) for each in answer.outputs if each.output_type == "error"]
+    assert "linear.py" in shown and "gradlint/trace" not in shown

@@ -1,7 +1,6 @@
 import pytest
 import torch
 from support import DEVICES
-from transformers import GPT2Config, GPT2LMHeadModel
 
 
 @pytest.fixture(params=DEVICES)
@@ -11,6 +10,8 @@ def device(request):
 
 @pytest.fixture
 def lm(device):
+    from transformers import GPT2Config, GPT2LMHeadModel  # `make test-releases` has only torch
+
     torch.manual_seed(0)
     config = GPT2Config(vocab_size=40, n_embd=16, n_layer=2, n_head=2, bos_token_id=None, eos_token_id=None)
     return GPT2LMHeadModel(config).to(device)

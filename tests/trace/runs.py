@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -103,6 +102,8 @@ def checkpoint(folder):
 def load(file):
     """Some frameworks save objects that `torch.load` refuses by default. Tracing must add no such file."""
     if file.suffix == ".safetensors":
+        from safetensors.torch import load_file
+
         return load_file(file)
     try:
         return torch.load(file)

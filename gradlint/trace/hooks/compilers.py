@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from gradlint.trace.hooks.internals import (
+    COMPILES_GRAPH,
     DYNAMO,
     DYNAMO_GRAPHS,
     SWITCHES_DYNAMO,
@@ -56,13 +57,13 @@ class CompiledCodeDetector:
         self._dynamo, self._wrappers = vars(sys.modules[DYNAMO]), compiled_wrappers(sys.modules[DYNAMO])
         wrap(self._patches, sys.modules[DYNAMO], SWITCHES_DYNAMO, self._switch)
         graphs = sys.modules[DYNAMO_GRAPHS].OutputGraph
-        original = graphs.call_user_compiler
+        original = getattr(graphs, COMPILES_GRAPH)
 
         def call_compiler(graph: Any, *args: Any) -> Any:  # `wrap` stands back while torch compiles
             self._contained(self._note_graph, graph)
             return original(graph, *args)
 
-        patch(self._patches, graphs, "call_user_compiler", call_compiler)
+        patch(self._patches, graphs, COMPILES_GRAPH, call_compiler)
 
     def _note_graph(self, graph: Any) -> None:
         self._listener.note_inputs(graph.example_inputs())

@@ -45,6 +45,11 @@ BEFORE_MODULES, AFTER_MODULES = _module._global_forward_pre_hooks, _module._glob
 EVEN_ON_ERROR = _module._global_forward_hooks_always_called
 MODULE_BACKWARDS = _module._global_backward_hooks
 
+# Names of torch's functions, as a frame or a mode shows them
+
+CONVERTS = "_apply"  # `Module.to` and its kin; lines/frames.py, which may not import torch, has two more
+SETS_GRAD_MODE, ZEROES_ALL = "_set_grad_enabled", "_foreach_zero_"
+
 # Modes
 
 push_mode, pop_mode = _C._push_on_torch_function_stack, _C._pop_torch_function_stack
@@ -165,9 +170,10 @@ COLLECTIVES = (
 
 
 FSDP1, FSDP2 = "torch.distributed.fsdp._flat_param", "torch.distributed.fsdp._fully_shard._fsdp_param"
+GATHERS_SHARD = "to_unsharded"  # a method of FSDP 2's `FSDPParam`
 VIEWS_FLAT = "_use_unsharded_views"  # a method of FSDP 1's `FlatParamHandle`
 FSDP_WRAPPED = "_fsdp_wrapped_module"  # the name that FSDP 1 gives to the module that it wraps
-gathered_copy: Callable[[Any], Parameter] = attrgetter("_unsharded_param")  # of FSDP 2's `FSDPParam`
+gathered_copy: Callable[[Any], Parameter] = attrgetter("_unsharded_param")  # of an `FSDPParam`
 
 
 class FlatMember(NamedTuple):
@@ -210,6 +216,7 @@ def unseen_collectives() -> tuple[str, ...]:
 # Dynamo. Importing it takes a second, so that is left to the program.
 
 DYNAMO, SWITCHES_DYNAMO = "torch._dynamo.eval_frame", "_maybe_set_eval_frame"
+COMPILES_GRAPH = "call_user_compiler"  # a method of `OutputGraph`
 DYNAMO_PACKAGE, DYNAMO_GRAPHS = "torch._dynamo", "torch._dynamo.output_graph"
 
 

@@ -91,7 +91,7 @@ class Bookkeeper(Watcher):
     def _is_users_write(self) -> bool:
         """Not `Module.to`, which also sets `.data`."""
         origin = self.run.frames.origin() if self.run.frames.direct_caller() else None
-        return origin is not None and origin.by_user and "_apply" not in origin.calls
+        return origin is not None and origin.by_user and internals.CONVERTS not in origin.calls
 
     def _loaded(self, result: Any, module: Module, state_dict: Any, *_: Any, **__: Any) -> None:
         missing = set(getattr(result, "missing_keys", ()))

@@ -111,7 +111,7 @@ class ShardKeeper(Watcher):
 
     def _patch_fsdp2(self, module: Any) -> None:
         self.run.after(module.FSDPParam, "__init__", self._sharded)
-        self.run.after(module.FSDPParam, "to_unsharded", self._gathered)
+        self.run.after(module.FSDPParam, internals.GATHERS_SHARD, self._gathered)
 
     def _sharded(self, _: None, handle: Any, param: Parameter, *__: Any, **___: Any) -> None:
         self._replace(param, self.ledger.entry(handle.sharded_param))

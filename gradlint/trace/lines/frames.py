@@ -22,6 +22,7 @@ PLUMBING = frozenset({"gradlint", "torch", *sys.stdlib_module_names})  # these a
 OWN_LIBRARIES = ("torch.distributed", "torch.distributions")  # parts of torch that count apart
 ADAPTER_LIBRARIES = frozenset(fact.library for fact in facts.with_effect("inject"))
 MODULE_CALL = "_call_impl"  # the frame in which every call of a Module runs
+UNPICKLES = "_rebuild_parameter"
 _clock = count()
 
 
@@ -66,7 +67,7 @@ class CallOrigin:
     @property
     def is_copy(self) -> bool:
         """Through `deepcopy` or unpickling."""
-        return any(name == "__deepcopy__" or name.startswith("_rebuild_parameter") for name in self.calls)
+        return any(name == "__deepcopy__" or name.startswith(UNPICKLES) for name in self.calls)
 
     @property
     def freezes_all(self) -> bool:

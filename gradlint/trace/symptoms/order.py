@@ -23,7 +23,7 @@ from gradlint.trace.records.log import BACKWARD, named
 from gradlint.trace.records.meter import Readings
 from gradlint.trace.run import OptimizerStep, Run, Watcher
 
-CLEARS = ("zero_", "_foreach_zero_", "fill_", "copy_", "grad=", "data=")
+CLEARS = ("zero_", internals.ZEROES_ALL, "fill_", "copy_", "grad=", "data=")
 STEPS = "the optimizer steps here"
 LOSS_HOOKS = facts.words("loss-hook", "training-step")
 IDLE_PASSES = 8  # with no step at all; fewer may be an accumulation that the data ran out on

@@ -19,7 +19,7 @@ from gradlint.core import facts
 from gradlint.core.finding import Span
 from gradlint.trace.hooks.calls import DIFFERENTIATE, REDUCTIONS, is_inplace, name_of, tensors_in
 from gradlint.trace.hooks.compilers import is_transforming
-from gradlint.trace.hooks.internals import count_modes, is_jit_tracing, unseen_collectives
+from gradlint.trace.hooks.internals import SETS_GRAD_MODE, count_modes, is_jit_tracing, unseen_collectives
 from gradlint.trace.hooks.modes import RemovableMode, is_on_this_thread, keep_fast_paths
 from gradlint.trace.hooks.patches import wrap
 from gradlint.trace.provenance.tags import Operand, TorchCall
@@ -40,7 +40,7 @@ class OperationKind(Enum):
 
 UNFOLLOWED, SIZE, GRADIENT, PLAIN, SHAPE, SUM, NEW, OTHER = OperationKind  # a member is slow to look up
 SPECIAL = {DIFFERENTIATE, "requires_grad_", *GATHERS, *LEAVES_TORCH}
-IGNORED = facts.words("metadata", "fresh") | {"backward", "_set_grad_enabled"}
+IGNORED = facts.words("metadata", "fresh") | {"backward", SETS_GRAD_MODE}
 SIZES = facts.words("size")  # these matter only for a partitioned weight
 NOT_VALUES = SIZES | {"grad", "grad="}
 REARRANGES = {"chunk", "contiguous", "flatten", "permute", "reshape", "split", "transpose", "unbind", "view"}
