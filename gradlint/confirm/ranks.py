@@ -8,9 +8,10 @@ from dataclasses import replace
 from itertools import groupby
 
 from gradlint.confirm import KIN
+from gradlint.confirm.drift import drift
 from gradlint.core.catalog import rule
 from gradlint.core.finding import Finding, Severity, Span, Verdict, in_order
-from gradlint.core.observation import Observation, Trace
+from gradlint.core.observation import Observation, Trace, Weight
 
 
 def ranks_named(ranks: Iterable[int]) -> str:
@@ -47,6 +48,9 @@ def merged_traces(traces: Sequence[Trace]) -> Trace:
         replace(each, ranks=(ranks := tuple(sorted(seen_by[key]))), evidence=_opening(ranks) + each.evidence)
         for key, each in first.items()
     ]
+    observations += [replace(each, evidence=_opening(each.ranks) + each.evidence) for each in drift(traces)]
+    if finished := [each.rank for each in traces if each.has_finished and each.rank is not None]:
+        observations = [_abandoned(each, finished) if each.code == "GL803" else each for each in observations]
     return replace(
         max(traces, key=lambda trace: (trace.is_judged, bool(trace.parameters))),
         observations=observations,
@@ -56,6 +60,13 @@ def merged_traces(traces: Sequence[Trace]) -> Trace:
         gaps=list(dict.fromkeys(gap for trace in traces for gap in trace.gaps)),
         is_judged=any(trace.is_judged for trace in traces),
     )
+
+
+def _abandoned(waiting: Observation, finished: list[int]) -> Observation:
+    """A rank waited for others that did not crash, but came to their end."""
+    finding = rule("GL803").finding("one-rank", waiting.spans[0], name=waiting.subject)
+    evidence = f"{waiting.evidence}; {ranks_named(finished)} ran to the end"
+    return replace(waiting, weight=Weight.FAULT, finding=finding, evidence=evidence)
 
 
 def merged_reports(reports: Sequence[tuple[int, list[Finding]]], place: Span) -> list[Finding]:

@@ -70,16 +70,29 @@ class LossTerm:
     repeats: int = 1  # how many terms of the loss are computed there
 
 
+@dataclass(frozen=True)
+class Checksums:
+    """Of one weight on one rank of DDP."""
+
+    name: str
+    span: Span  # where the user's code writes to it, or else where it is wrapped or made
+    is_written: bool
+    is_wrapped: bool
+    by_step: dict[int, float]
+
+
 @dataclass
 class Trace:
     observations: list[Observation] = field(default_factory=list)
     parameters: list[ParameterState] = field(default_factory=list)
     terms: list[LossTerm] = field(default_factory=list)
+    checksums: list[Checksums] = field(default_factory=list)
     ran: list[Span] = field(default_factory=list)  # the user's lines that the deep tier saw call torch
     backward_passes: int = 0
     steps: int = 0
     gaps: list[str] = field(default_factory=list)  # what could not be traced
     is_judged: bool = False  # a backward pass was seen in depth, and the tracer lasted to the end
+    has_finished: bool = False  # the program came to its own end
     ran_eagerly: bool = False  # compiled code ran as it is written, so that its lines could be seen
     rank: int | None = None  # in torch's process group, if it is one of several
     start: Span = field(default_factory=lambda: Span(""))  # the place that a gap is reported at

@@ -6,7 +6,7 @@ MOST_NAMES = 3
 
 
 def counted(number: int, noun: str) -> str:
-    plural = "es" if noun.endswith("s") else "s"
+    plural = "es" if noun.endswith(("s", "ch")) else "s"
     return f"{number} {noun}{'' if number == 1 else plural}"
 
 

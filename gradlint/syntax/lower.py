@@ -16,6 +16,7 @@ from gradlint.syntax.outline import LONGEST_WORD
 N = TypeVar("N", bound=t.Node)
 CONSTANTS = {"True": True, "False": False, "None": None}
 OPERATIONS = {"Add": "add", "Subtract": "sub", "Multiply": "mul", "Divide": "div", "Minus": "neg"}
+OPERATIONS |= {"MatrixMultiply": "matmul"}
 OPERATIONS |= {"FloorDivide": "floor_divide", "Modulo": "remainder"}
 COMPARISONS = {"Is": "is", "Equal": "==", "In": "in"}
 NEGATED_COMPARISONS = {"IsNot": "is", "NotEqual": "==", "NotIn": "in"}
@@ -133,7 +134,10 @@ class Lowering:
         return self.one(node.value)
 
     def Slice(self, node: cst.Slice) -> t.Node:
-        return t.Opaque([self.one(bound) for bound in (node.lower, node.upper, node.step) if bound])
+        bounds = [self.one(bound) for bound in (node.lower, node.upper, node.step) if bound]
+        start = bounds[0] if node.lower and not node.step else None
+        added = start.operands[-1] if isinstance(start, t.Operation) and start.name == "add" else start
+        return t.Opaque(bounds, isinstance(added, t.Literal) and added.value == 1)
 
     def Call(self, node: cst.Call) -> t.Node:
         call = t.Call(self.one(node.func), [], [])

@@ -135,6 +135,7 @@ class Opaque(Node):
     """Something whose parts run but whose value is not followed, such as a slice."""
 
     parts: list[Node]
+    starts_one_later: bool = False  # as `[1:]` and `[i + 1 : j]` do
 
 
 @dataclass(slots=True, eq=False, repr=False)

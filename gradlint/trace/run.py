@@ -19,6 +19,7 @@ from gradlint.trace.hooks import internals
 from gradlint.trace.hooks.patches import Patches, wrap
 from gradlint.trace.lines.frames import CellFinder, Frames, outwards
 from gradlint.trace.lines.untaken import ways_to_the_loss
+from gradlint.trace.provenance.compiled import CompiledGraph
 from gradlint.trace.provenance.switches import GradSwitchTracker
 from gradlint.trace.provenance.tags import LossRecord, TorchCall
 from gradlint.trace.provenance.timeline import Timeline
@@ -70,6 +71,9 @@ class Run:
         self.losses: dict[BackwardRecord, LossRecord] = defaultdict(LossRecord)
         self.on_set_trainable: list[Callable[[LeafEntry, bool], None]] = []  # also told what it was before
         self.last_operations: list[Any] = []  # of the loss, while a backward pass is being announced
+        self.compiled_graphs: list[CompiledGraph] = []
+        self.before_compiled_code: list[Callable[[], None]] = []
+        self.look_now: Callable[[], None] = lambda: None  # it calls in the deep tier with no wait for a step
         self.last_pass: BackwardRecord | None = None
         self.is_observing = self.is_deep = self.wants_depth = False
         self.is_due_deep = False  # it would be deep, were it not for compiled code
@@ -233,6 +237,14 @@ class Watcher:
 
     def after_clearing(self, owner: Optimizer | torch.nn.Module, at: Span | None) -> None:
         """Its `zero_grad` has run."""
+
+    def before_mode(self, module: torch.nn.Module, trains: bool) -> None:
+        """`train` or `eval` is called on it, and not by its parent."""
+
+    def after_mode(self) -> None: ...
+
+    def on_grad_off(self, at: Span) -> None:
+        """The user's code switches gradients off."""
 
     def on_error(self, error: BaseException, at: Span) -> None:
         """The program raised. `at` is the user's innermost line in the traceback."""

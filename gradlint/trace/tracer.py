@@ -28,6 +28,7 @@ from torch.compiler import is_compiling
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from gradlint.core.events import CutKind
 from gradlint.core.finding import Finding, Span
 from gradlint.core.observation import Trace
 from gradlint.core.text import counted
@@ -36,7 +37,7 @@ from gradlint.trace.hooks import internals, scalers
 from gradlint.trace.hooks.calls import tensors_in
 from gradlint.trace.hooks.compilers import CompiledCodeDetector, never_compile_our_frames, run_eagerly
 from gradlint.trace.hooks.modes import finish_dispatch
-from gradlint.trace.hooks.patches import add_hook, wrap
+from gradlint.trace.hooks.patches import add_hook, hide_module_hooks, wrap
 from gradlint.trace.keepers.bookkeeper import Bookkeeper
 from gradlint.trace.keepers.losses import LossWatcher, terms_of
 from gradlint.trace.keepers.reach import Reach
@@ -86,6 +87,7 @@ class Tracer:
         run.last_step, self._most_idle_passes, self._on_progress = stop_after, most_idle_passes, on_progress
         self._outline = self._idle_passes = self._updates = self._counted_at = 0
         self._has_halted, self._told_in = False, 0  # the window of the deep tier
+        self._is_setting_mode = False
         self._scaler: object = None  # that is taking a step
         self._compiled_steps: list[Optimizer] = []  # not yet counted
         if earlier:
@@ -149,8 +151,11 @@ class Tracer:
         run = self.run
         for owner in (Optimizer, Module):
             wrap(run.cheap, owner, "zero_grad", self._clearing)
+        wrap(run.cheap, Module, "train", self._setting_mode)
+        run.look_now = self._tiers.look_now
         wrap(run.cheap, *internals.SHOWS_WARNING, show_warning)
         wrap(run.cheap, weakref, "getweakrefs", self._references_of_others)
+        hide_module_hooks(run.cheap)
         self._compiled.watch_export()
         run.after_import(internals.DYNAMO_PACKAGE, self._compiled.watch_dynamo)
         run.before(grad_mode.set_grad_enabled, "__init__", self._switching)
@@ -177,11 +182,29 @@ class Tracer:
     def _switching(self, context: object, mode: bool) -> None:
         self.run.provenance.grad_mode_changed()
         if not mode and torch.is_grad_enabled() and not (self._mode.is_updating or self._replicas.is_aside()):
-            self.run.switches.note(is_inference=False, in_depth=self.run.is_deep)
+            self._note_switch(is_inference=False)
 
     def _entering_inference(self, context: Any) -> None:
         if context.mode and not (torch.is_inference_mode_enabled() or self._replicas.is_aside()):
-            self.run.switches.note(is_inference=True, in_depth=self.run.is_deep)
+            self._note_switch(is_inference=True)
+
+    def _note_switch(self, is_inference: bool) -> None:
+        self.run.switches.note(is_inference, self.run.is_deep)
+        if (switch := self.run.switches.latest) and switch.kind is CutKind.NO_GRAD:
+            self._tell("on_grad_off", switch.span)
+
+    def _setting_mode(
+        self, train: Callable[..., Module], module: Module, /, *args: Any, **kwargs: Any
+    ) -> Module:
+        if self._is_setting_mode:
+            return train(module, *args, **kwargs)
+        self.run.safely(self._tell, "before_mode", module, (*args, *kwargs.values(), True)[0] is not False)
+        try:
+            self._is_setting_mode = True
+            return train(module, *args, **kwargs)
+        finally:
+            self._is_setting_mode = False
+            self.run.safely(self._tell, "after_mode")
 
     def _before_forward(self, module: Module, args: object) -> None:
         if not is_compiling() and self.run.is_deep:
@@ -235,7 +258,7 @@ class Tracer:
             if not run.in_backward:
                 self.trace.backward_passes += 1  # counted even after a fault, since stopping depends on it
                 self._idle_passes += 1
-                run.safely(self._after_backward, roots, error)
+                run.safely(self._after_backward, roots, error, kwargs.get("retain_graph", any(args[1:2])))
             error = None  # it holds this frame, and so the loss
         if not run.in_backward and self._idle_passes >= (self._most_idle_passes or math.inf):
             run.contained(self._halt, self._idle_passes, "backward pass", " with no optimizer step")
@@ -250,13 +273,14 @@ class Tracer:
         self._reach.add(roots, inputs)
         return roots
 
-    def _after_backward(self, roots: list[torch.Tensor], error: Exception | None) -> None:
+    def _after_backward(self, roots: list[torch.Tensor], error: Exception | None, retains: bool) -> None:
         run = self.run
         if threading.get_ident() != run.thread:
             run.log.gap("a backward pass ran on another thread")
             roots = []
         reached = self._reach.take()
         run.last_pass = run.ledger.pass_at(run.here(), bits_of(reached) if run.is_due_deep else None)
+        run.last_pass.retains = bool(retains)
         for entry in reached:
             entry.reached = True
         self._tell("after_backward", roots, run.last_pass, error)
@@ -403,7 +427,7 @@ class Tracer:
         if error is not None and (entry := self.frames.innermost(error)):
             self._tell("on_error", error, self.frames.span(entry.tb_frame, entry.tb_lasti, entry.tb_lineno))
         self._tell("conclude")
-        has_trained = trace.backward_passes > 0
+        has_trained, trace.has_finished = trace.backward_passes > 0, not run.is_cut_short
         trace.parameters = [entry.state(has_trained, run.steps > 0) for entry in run.models.listed]
         trace.terms = terms_of(run)
         trace.ran = [span for span, _ in run.timeline.ran.values()]

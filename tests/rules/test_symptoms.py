@@ -19,10 +19,11 @@ class Run:
     """One run of a program, whose globals are its attributes."""
 
     def __init__(self, text):
-        self.globals, self.error = {}, None
+        self.text, self.globals, self.error = text, {}, None
         self.first = {}  # each parameter, as the first forward pass found it
         self.applied = []  # the norm of the gradients at each step
         self.inherits = False  # whether a forward pass has found the gradient of an earlier batch
+        self.modes_in_training = set()  # of the modules that ran with gradients on
         with ExitStack() as stack:
             path = Path(stack.enter_context(TemporaryDirectory()), "example.py")
             path.write_text(text)
@@ -36,7 +37,8 @@ class Run:
     def __getattr__(self, name):
         return self.globals[name]
 
-    def _note_forward(self, module, _):
+    def _note_forward(self, module, inputs):
+        self.modes_in_training.update([module.training] * torch.is_grad_enabled())
         for each in module.parameters():
             self.first.setdefault(each, each.detach().clone())
             self.inherits |= each.grad is not None
@@ -64,6 +66,14 @@ def has_its_graph(term):
         return term.grad_fn.next_functions[0][0]._saved_self is not None
     except RuntimeError:
         return False
+
+
+def has_no_floor_at_zero(run):
+    """Scores that are sure of the right class should give a loss of zero."""
+    run.model[0].bias.data = torch.tensor([50.0, 0, 0])
+    for name in ("cross_entropy", "nll_loss"):
+        if name in run.text:
+            return abs(getattr(torch.nn.functional, name)(run.model(run.batch), torch.zeros(8).long())) > 0.1
 
 
 def ranks_differ(value):
@@ -124,6 +134,16 @@ IN_ONE_PROCESS = {
     "GL705": lambda run: run.is_stuck(run.base.classifier),
     "GL706": lambda run: run.is_stuck(run.block),
     "GL707": lambda run: not hasattr(run.base.model.layers[0].self_attn.qkv_proj, "lora_A"),
+    "GL901": lambda run: False in run.modes_in_training,
+    "GL902": lambda run: run.model.training,
+    "GL903": lambda run: run.backbone[1].running_mean.any(),
+    "GL904": has_no_floor_at_zero,
+    "GL905": lambda run: (
+        not run.model(run.batch).exp().sum(1).allclose(torch.ones(8)) or run.is_stuck(run.model)
+    ),
+    "GL906": lambda run: run.terms.shape == (8, 8),
+    "GL908": lambda run: run.optimizer.param_groups[0]["lr"] != pytest.approx(1e-3),
+    "GL910": lambda run: run.labels[:, 1:-1].equal(run.inputs[:, 2:]),
 }
 ON_TWO_RANKS = {
     "GL105": NO_GRAPH,

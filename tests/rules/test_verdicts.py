@@ -12,6 +12,7 @@ from support import needs_fsdp2, traced, write
 
 from gradlint.confirm import judge
 from gradlint.core.catalog import rule, rules
+from gradlint.core.finding import Severity
 from gradlint.core.survey import Survey
 from gradlint.lint.request import Request
 from gradlint.lint.run import lint
@@ -20,7 +21,7 @@ from gradlint.trace.tracer import Tracer
 FAULTS = [code for code in rules() if code > "GL1"]
 ON_ONE_RANK = ["GL402", "GL801", "GL807"]
 ON_TWO_RANKS = ["GL105", "GL405", "GL802", "GL804", "GL805", "GL806", "GL808"]
-IN_ONE_PROCESS = [code for code in FAULTS if code not in (*ON_ONE_RANK, *ON_TWO_RANKS, "GL803")]
+IN_ONE_PROCESS = [code for code in FAULTS if code not in (*ON_ONE_RANK, *ON_TWO_RANKS, "GL803", "GL913")]
 
 # What the faults themselves make torch and Python say. Any other error fails the test.
 ERRORS = (
@@ -71,9 +72,13 @@ def check(code, kind, number):
         tracer = stack.enter_context(Tracer(survey.findings))
         runpy.run_path(str(path), run_name="__main__")
     assert not tracer.trace.gaps
-    together = [(f.code, f.verdict.value) for f in judge(survey, tracer.trace) if f.fails]
+
+    def counts(finding):
+        return finding.fails or (finding.code == code and rule(code).severity is Severity.NOTE)
+
+    together = [(f.code, f.verdict.value) for f in judge(survey, tracer.trace) if counts(f)]
     assert together == [(code, "confirmed")] * is_faulty
-    alone = [finding.code for finding in judge(Survey(), tracer.trace) if finding.fails]
+    alone = [finding.code for finding in judge(Survey(), tracer.trace) if counts(finding)]
     # Where a rule has `traced` examples, the flagged ones may need the linter too.
     is_due = "tracer" in rule(code).found_by and is_faulty
     is_optional = kind == "flagged" and rule(code).traced
@@ -105,3 +110,12 @@ def test_a_collective_whose_peer_has_left(tmp_path):
     write(tmp_path, {"a.py": rule("GL803").flagged[0]})
     _, findings = traced(tmp_path, "a.py", ranks=2)
     assert [(each["code"], each["verdict"]) for each in findings] == [("GL803", "confirmed")]
+
+
+@pytest.mark.parametrize("kind", ["traced", "accepted"])
+def test_ranks_that_drift_apart(kind, tmp_path):
+    write(tmp_path, {"a.py": getattr(rule("GL913"), kind)[0]})
+    _, findings = traced(tmp_path, "--no-lint", "a.py", ranks=2)
+    assert [(each["code"], each["location"]["row"]) for each in findings] == [("GL913", 12)] * (
+        kind == "traced"
+    )

@@ -75,7 +75,8 @@ def test_a_full_run_gives_the_symptoms_and_the_command(part, device):
     with Tracer() as tracer:
         train(part, is_faulty=True, device=device)
     found = {each.code: each for each in faults(tracer)}
-    assert sorted(found) == ["GL302", "GL308"]
+    assert sorted(found) == ["GL101", "GL302", "GL308"]
+    assert [(code, found[code].span.row) for code in ("GL101", "GL302")] == planted_faults()[:2]
     assert "side" in found["GL308"].message and "gain" in found["GL302"].message
     assert "gradlint run --steps 3" in found["GL308"].evidence
     assert ["gradlint run --steps 3" in gap for gap in tracer.trace.gaps] == [True]
@@ -98,6 +99,73 @@ def test_the_order_of_calls_is_judged_in_a_full_run(part, order):
     with Tracer() as tracer:
         train(part, order=order)
     assert [each.code for each in faults(tracer)] == [ORDERS[order]] * bool(ORDERS[order])
+
+
+def rounds(model, x):
+    return model[1](model[0](x).round()).square().mean()  # here
+
+
+def rounds_straight_through(model, x):
+    hidden = model[0](x)
+    loss = model[1](hidden + (hidden.round() - hidden).detach()).square().mean()
+    return loss + (loss.round() - loss).detach()
+
+
+def adds_a_score(model, x):
+    output = model(x)
+    right = (output.argmax(1) == 0).float().mean()  # here
+    return output.square().mean() + 0.5 * (1 - right)
+
+
+def logs_a_score(model, x):
+    output = model(x)
+    return output.square().mean() + 0 * output.detach().mean()
+
+
+def cuts_a_layer_off(model, x):
+    with torch.no_grad():
+        hidden = model[0](x)  # here
+    return model[1](hidden).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("loss", "code"),
+    [
+        (rounds, "GL102"),
+        (adds_a_score, "GL102"),
+        (cuts_a_layer_off, "GL202"),
+        (rounds_straight_through, None),
+        (logs_a_score, None),
+    ],
+)
+def test_a_cut_is_read_from_the_compiled_graph(loss, code):
+    torch.manual_seed(0)
+    with Tracer() as tracer:
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2))
+        optimizer = torch.optim.SGD(model.parameters())
+        for x in planted.batches():
+            optimizer.zero_grad()
+            torch.compile(loss, backend="aot_eager")(model, x).backward()
+            optimizer.step()
+    assert [(each.code, each.span.line[-6:]) for each in faults(tracer)] == [(code, "# here")] * bool(code)
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_model_that_is_cleared_inside_a_compiled_step(is_late):
+    model = torch.nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    @torch.compile(backend="aot_eager")
+    def step(x):
+        model(x).square().mean().backward()
+        for action in (optimizer.step, model.zero_grad) if is_late else (model.zero_grad, optimizer.step):
+            action()
+
+    torch.compiler.reset()
+    with Tracer() as tracer:
+        for x in planted.batches():
+            step(x)
+    assert [each.code for each in faults(tracer)] == ["GL502"] * (not is_late)
 
 
 def test_the_command_says_that_it_ran_eagerly(tmp_path):

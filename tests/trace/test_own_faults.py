@@ -33,7 +33,7 @@ ENTRY_POINTS = [name for name, each in vars(Watcher).items() if inspect.isfuncti
 # The program or torch calls these, so nothing of gradlint's is around them. They only pass a call on.
 DOORS = {
     "tracer": "__enter__ __exit__ start stop remove _references_of_others _before_forward _backward "
-    "_before_step _after_step _scaled_step _clearing",
+    "_before_step _after_step _scaled_step _clearing _setting_mode",
     "run": "safely contained around hook",
     "mode": "__torch_function__ _follow unwatched _variable _unseen _checkpoint",
     "patches": "wrapper has_any_hook",
@@ -42,6 +42,8 @@ DOORS = {
     "startup": "find_spec execute_then_act",
     "bookkeeper": "set_attribute",
     "grad_reads": "read",
+    "listening": "_before_forward _after_forward",
+    "left_in_eval": "_differentiating",
     "quiet": "_after_forward",
     "replicas": "_replicate _transfer _after_forward",
 }
@@ -67,6 +69,7 @@ def program():
     def closure():
         optimizer.zero_grad()
         x = torch.autograd.Variable(torch.randn(3, 4), requires_grad=True)
+        model.train()
         with torch.inference_mode():
             seen.append(attention(x[None]))
         output = checkpoint(model, x, use_reentrant=True) + x

@@ -263,6 +263,20 @@ class Scored(Mark):
 
 
 @record
+class Assessed(Mark):
+    """With gradients off, a loss is computed, or two tensors are compared for equality."""
+
+    sides: tuple[Node, ...]
+
+
+@record
+class ShiftedLabels(Mark):
+    """A model that shifts its labels is given ones that start a place after its inputs."""
+
+    window: Site
+
+
+@record
 class GradRead(Mark):
     """`.grad` of the target's parameter, or of a tensor, is used."""
 
@@ -319,6 +333,18 @@ class Stepped(Action):
     does = Does.STEP
     optimizer: Obj
     by_scaler: bool = False
+
+
+@record
+class Scheduled(Mark):
+    """A scheduler, which is the target, is made."""
+
+    optimizer: Obj
+
+
+@record
+class SchedulerStepped(Mark):
+    is_told_the_epoch: bool
 
 
 @record

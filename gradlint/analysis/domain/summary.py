@@ -43,6 +43,7 @@ class Does(IntFlag):
     DISTRIBUTE = auto()  # it wraps a model, or calls a collective
     RANK = auto()  # it asks which one it is on
     SPARE = auto()  # it builds a layer that its class never reads
+    MODE = auto()  # it calls `train` or `eval`
     UNKNOWN = auto()  # it uses a name that neither the project nor the facts explain
 
     def __repr__(self) -> str:
@@ -79,6 +80,7 @@ ON_TENSORS = (
     | Does.FORWARD
     | Does.FIT
     | Does.RANK
+    | Does.MODE
 )
 
 

@@ -113,6 +113,7 @@ class Node:
     source: Obj | None = None  # what it would train, besides its inputs
     cut: Cut | None = None
     is_term: bool = False  # a scalar, or the result of a loss function
+    maker: Obj | None = None  # the layer without weights, or the distribution, that computed it
     time: int = field(init=False, default_factory=clock.__next__)
 
 
@@ -169,6 +170,7 @@ class Tensor(Value):
     is_loss: bool = False
     given: bool = field(default=False, compare=False)  # an unknown argument or attribute, as it came
     node: Node | None = None  # None for a constant
+    window: tree.Opaque | None = field(default=None, compare=False)  # the slice of its last axis that made it
 
 
 @immutable

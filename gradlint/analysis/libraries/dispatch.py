@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.joins import sequence
-from gradlint.analysis.domain.marks import Loaded, Mode, Unresolved, Zeroed
+from gradlint.analysis.domain.marks import Loaded, Mode, Scheduled, Unresolved, Zeroed
 from gradlint.analysis.domain.structure import carried, flattened
 from gradlint.analysis.domain.values import (
     NONE,
@@ -183,4 +183,8 @@ def _data(m: Machine, call: LibraryCall) -> Value:
 
 @effect("inert")
 def _inert(m: Machine, call: LibraryCall) -> Value:
-    return Obj(Source.BUILT, type=call.name)
+    made = Obj(Source.BUILT, type=call.name)
+    for optimizer in call.objects("optimizer") if call.given("optimizer") else ():
+        made.attrs[kinds.SCHEDULES] = NONE
+        m.record(Scheduled(call.site, m.path, optimizer), made)
+    return made

@@ -36,7 +36,8 @@ def _note(m: Machine, values: Iterable[Value], mark: Callable[[], Exposed]) -> b
         elif isinstance(value, Obj) and (value.is_module or m.marks(value, Trainable)):
             modules[value.wraps or value] = None
         elif isinstance(value, Obj) and value.graph is Graph.UNKNOWN:
-            if _may_be_an_optimizer(value) or (value.source is Source.GIVEN and not value.node):
+            is_given = value.source is Source.GIVEN and not value.node
+            if is_given or _may_be_an_optimizer(value) or kinds.SCHEDULES in value.attrs:
                 others[value] = None
             for each in flattened(value.attrs.values(), depth=1):
                 if isinstance(each, Obj) and (each.is_module or _may_be_an_optimizer(each)):

@@ -11,6 +11,7 @@ from gradlint.analysis.python.machine import Machine
 from gradlint.core import facts
 
 RANK = "rank"  # the label of a value that tells the ranks apart
+SCHEDULES = object()  # on a scheduler
 USED_AS_OPTIMIZER = object()  # a key among the attributes of what is stepped or cleared
 
 

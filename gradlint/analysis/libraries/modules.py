@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
-from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import WrapperCalled
+from gradlint.analysis.domain import structure, windows
+from gradlint.analysis.domain.marks import ShiftedLabels, WrapperCalled
 from gradlint.analysis.domain.values import Obj, Seq, Tensor, Value, data, options
 from gradlint.analysis.libraries import (
     building,
@@ -24,6 +25,12 @@ from gradlint.analysis.python import members
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
 
+# Many other causal models are the decoders of translation models, which leave the shift to their caller.
+SHIFTS_LABELS = re.compile(
+    r"^transformers\b.*\.(GPT2LMHeadModel|"
+    r"(AutoModel|Llama|Mistral|Qwen[23]|Gemma2?|Phi3?|GPTNeoX?|OPT)ForCausalLM)$"
+)
+
 
 def call(m: Machine, module: Obj, args: Arguments) -> Value:
     """`module(...)`, or the call of any other object of a library's class."""
@@ -39,9 +46,11 @@ def _forward(m: Machine, module: Obj, args: Arguments) -> Value:
     fact = facts.for_call(module.type) if module.type else None
     match fact.meaning if fact else "":
         case "loss-module" if fact:
-            return losses.loss(m, fact, args, reduced=building.REDUCES in module.attrs)
+            return losses.loss(m, fact, module.type, args, reduced=building.REDUCES in module.attrs)
         case "stateless-module":
             output = tensors.operate(m, module.type, args.values, args.site)
+            if isinstance(output, Tensor) and output.node and output.node.name == module.type:
+                output.node.maker = module
             if building.IN_PLACE in module.attrs and args.values:
                 in_place.write(m, module.type, args.values[0], output, args.site)
             return output
@@ -60,6 +69,7 @@ def _forward(m: Machine, module: Obj, args: Arguments) -> Value:
 def call_layers(m: Machine, module: Obj, args: Arguments) -> Value:
     """A library's own `forward`."""
     if not isinstance(held := structure.contents(module), Seq):
+        _note_labels(m, module, args)
         return tensors.through_module(m, module, args.values, args.site)
     value: Value = args.values[0] if args.values else data()
     with m.under(replace(m.ambient, in_forward=True)):
@@ -71,6 +81,13 @@ def call_layers(m: Machine, module: Obj, args: Arguments) -> Value:
             if not held.items.exact and len(held.items.values) > 1 and isinstance(value, Tensor):
                 value = tensors.operate(m, "clone", [value], args.site)  # any of the layers may come next
     return value
+
+
+def _note_labels(m: Machine, model: Obj, args: Arguments) -> None:
+    if (labels := windows.window_of(args.keywords.get("labels"))) and labels.starts_one_later:
+        inputs = windows.window_of(args.at([0, "input_ids"]))
+        if inputs and not inputs.starts_one_later and SHIFTS_LABELS.search(model.type) and not m.ambient.off:
+            m.record(ShiftedLabels(args.site, m.path, labels))
 
 
 def call_wrapper(m: Machine, module: Obj, args: Arguments) -> Value:

@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import Accumulates, Clipped, Grouped, Optimizes, Stepped, Unscaled, Zeroed
+from gradlint.analysis.domain.marks import (
+    Accumulates,
+    Clipped,
+    Grouped,
+    Optimizes,
+    SchedulerStepped,
+    Stepped,
+    Unscaled,
+    Zeroed,
+)
 from gradlint.analysis.domain.structure import carried, flattened
 from gradlint.analysis.domain.values import (
     NONE,
@@ -162,6 +171,8 @@ def note_group(m: Machine, group: Map, site: tree.Node) -> None:
 def _step(m: Machine, call: LibraryCall) -> Value | None:
     """Schedulers and environments have a `step` too, but only a scaler's is given an optimizer."""
     receiver, given = call.receiver, call.args.values
+    if kinds.SCHEDULES in receiver.attrs:
+        m.record(SchedulerStepped(call.site, m.path, bool(given)), receiver)
     closure = closures.among(call)
     closures.run(m, call, closure)
     if given and not (closure or kinds.is_optimizer(receiver)):

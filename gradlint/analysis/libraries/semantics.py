@@ -6,7 +6,15 @@ from collections.abc import Hashable
 from importlib import import_module
 
 from gradlint.analysis.domain import configured, names, structure
-from gradlint.analysis.domain.marks import Appended, Constructed, Entered, Futile, SumReturned, Wrapped
+from gradlint.analysis.domain.marks import (
+    Appended,
+    Assessed,
+    Constructed,
+    Entered,
+    Futile,
+    SumReturned,
+    Wrapped,
+)
 from gradlint.analysis.domain.structure import carried
 from gradlint.analysis.domain.values import (
     Class,
@@ -203,6 +211,8 @@ class LibrarySemantics:
         if operator in ("is", "in") or (operator == "==" and is_with_constant):
             return None
         if any(isinstance(side, (Param, Grad)) for side in sides) or carried(sides):
+            if operator == "==" and m.ambient.off and m.is_training:
+                m.record(Assessed(site, m.path, tensors.nodes_in(m, sides, site)))
             return tensors.compared(m, sides, site)
         return None
 

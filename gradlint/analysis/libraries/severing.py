@@ -66,7 +66,10 @@ def _score(m: Machine, call: LibraryCall) -> Value | None:
         return None
     if call.args.values:
         m.record(Scored(call.site, m.path, call.receiver.node))
-    return tensors.operate(m, call.name, [call.receiver.attrs[PARAMETERS], *call.args.values], call.site)
+    score = tensors.operate(m, call.name, [call.receiver.attrs[PARAMETERS], *call.args.values], call.site)
+    if isinstance(score, Tensor) and score.node:
+        score.node.maker = call.receiver
+    return score
 
 
 @effect("metric")

@@ -47,6 +47,7 @@ BY_MEANING = {
         (BUILDS_ANYTHING | Does.TRAINER, "instantiate"),
         (BUILDS_ANYTHING | Does.FRAMEWORK, "lightning-cli"),
         (Does.RANK, "rank"),
+        (Does.MODE, "set-mode"),
         (Does.NOTHING, "set-master"),
     )
     for meaning in meanings.split()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from gradlint.analysis.domain import structure
+from gradlint.analysis.domain import structure, windows
 from gradlint.analysis.domain.joins import distinct_cuts, join, join_all
 from gradlint.analysis.domain.marks import Accumulated, Altered, Called
 from gradlint.analysis.domain.structure import carried, flattened
@@ -125,9 +125,12 @@ def operate(m: Machine, name: str, operands: Sequence[Value], site: tree.Node) -
     if kind in CUTTING and _is_of_an_empty_literal(site):
         return PLAIN
     if kind in CUTTING:
-        return severed(m, operands, name, Cut(CUTTING[kind], site), site)
+        cut = severed(m, operands, name, Cut(CUTTING[kind], site), site)
+        return windows.passed_on(operands, cut) if kind == "detach" or name == "long" else cut
     inputs = [of(m, operand, site) for operand in operands]
     result = combine(m, kind, inputs, site, name, reduces=kind == "reduce" and len(operands) == 1)
+    if kind in ("convert", "stack"):
+        result = windows.passed_on(operands, result)
     if (name.endswith("_") and kind != "convert") or name == "setitem":
         in_place.write(m, name, first, result, site)
         # With gradients off, or through `.data`, a tensor keeps its place in the graph.

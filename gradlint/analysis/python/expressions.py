@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gradlint.analysis.domain import configured, paths, structure
+from gradlint.analysis.domain import configured, paths, structure, windows
 from gradlint.analysis.domain.joins import sequence
 from gradlint.analysis.domain.paths import DeepSpeedTest, Path
 from gradlint.analysis.domain.structure import carried
@@ -326,8 +326,8 @@ EVALUATORS: dict[type, Callable[[Machine, Any], Value]] = {
     tree.Name: _name,
     tree.Literal: lambda m, node: Const(node.value, node),
     tree.Attribute: lambda m, node: m.read(evaluate(m, node.value), node.name, node),
-    tree.Subscript: lambda m, node: containers.item(
-        m, evaluate(m, node.value), evaluate(m, node.index), node
+    tree.Subscript: lambda m, node: windows.sliced(
+        containers.item(m, evaluate(m, node.value), evaluate(m, node.index), node), node
     ),
     tree.Starred: lambda m, node: evaluate(m, node.value),
     tree.Compare: lambda m, node: conditions.compare(

@@ -36,8 +36,8 @@ class Listener(Protocol):
 
     def step_back(self) -> None: ...
 
-    def note_inputs(self, inputs: list[Any]) -> None:
-        """Those of a graph that is being compiled."""
+    def note_graph(self, nodes: list[torch.fx.Node], inputs: list[Any]) -> None:
+        """It is about to be compiled."""
 
     def note_eager_call(self) -> None:
         """A compiled function is called, and runs as it is written."""
@@ -59,14 +59,14 @@ class CompiledCodeDetector:
         graphs = sys.modules[DYNAMO_GRAPHS].OutputGraph
         original = getattr(graphs, COMPILES_GRAPH)
 
-        def call_compiler(graph: Any, *args: Any) -> Any:  # `wrap` stands back while torch compiles
-            self._contained(self._note_graph, graph)
-            return original(graph, *args)
+        def call_compiler(graph: Any, module: Any, *args: Any) -> Any:  # `wrap` stands back for a compiler
+            self._contained(self._note_graph, graph, module)
+            return original(graph, module, *args)
 
         patch(self._patches, graphs, COMPILES_GRAPH, call_compiler)
 
-    def _note_graph(self, graph: Any) -> None:
-        self._listener.note_inputs(graph.example_inputs())
+    def _note_graph(self, graph: Any, module: Any) -> None:
+        self._listener.note_graph(list(module.graph.nodes), graph.example_inputs())
 
     def _switch(self, original: Callable[[Any], Any], callback: Any) -> Any:
         self._contained(self._note_switch, callback)

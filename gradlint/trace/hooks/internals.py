@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.jit import _builtins
 from torch.nn import Module, Parameter
+from torch.nn.modules import batchnorm, dropout
 from torch.nn.modules import module as _module
 from torch.nn.parallel import DistributedDataParallel, _functions
 from torch.nn.utils import clip_grad
@@ -89,6 +90,18 @@ def exponent_of(node: Any) -> Any:
     return node._saved_exponent
 
 
+def divisor_of(node: Any) -> Tensor | None:
+    """As a float. None if it cannot be read without running a checkpoint's hook."""
+    divisor = saved_tensors(node).get("other")
+    return None if divisor is None else torch.as_tensor(divisor).float()
+
+
+def axis_of(node: Any) -> int:
+    """Of a softmax, counted from the front. Torch gives a negative one as an unsigned number."""
+    axis: int = node._saved_dim
+    return (axis - 2**64 if axis >= 2**63 else axis) % max(len(results_of(node)[0].shape), 1)
+
+
 def saved_tensors(node: Any) -> dict[str, Tensor]:
     """By name, those that can be read without running a checkpoint's hook. Torch 2.6 cannot tell which."""
     names = [name.removeprefix("_raw_saved_") for name in dir(node) if name.startswith("_raw_saved_")]
@@ -126,6 +139,7 @@ def set_version(tensor: Tensor, version: int) -> None:
 
 own_parameters: Callable[[Module], dict[str, Parameter | None]] = attrgetter("_parameters")
 children: Callable[[Module], dict[str, Module | None]] = attrgetter("_modules")
+BatchNorm, Dropout = batchnorm._BatchNorm, dropout._DropoutNd  # the bases of each kind
 CHILDREN, BUFFERS = "_modules", "_buffers"  # as keys of a module's variables
 
 
@@ -143,6 +157,10 @@ def script_attributes(module: torch.ScriptModule) -> list[tuple[str, Any]]:
     """The values that a TorchScript module holds, apart from its submodules."""
     attributes = _C._jit_debug_module_iterators(module)["named_attributes"]
     return [(name, value) for name, value in attributes if not isinstance(value, torch.ScriptModule)]
+
+
+def has_communication_hooks(model: DistributedDataParallel) -> bool:
+    return bool(model._comm_hooks)
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
@@ -228,6 +246,10 @@ def never_compile(code: CodeType, nor_its_callees: bool) -> None:
         eval_frame.set_code_exec_strategy(code, strategy)
     else:  # torch 2.6
         eval_frame.skip_code(code)
+
+
+def example_of(node: torch.fx.Node) -> Any:
+    return node.meta.get("example_value")
 
 
 def compiled_wrappers(dynamo: ModuleType) -> set[int]:

@@ -56,17 +56,21 @@ def add_hook(stack: Stack, table: dict[Any, Any], hook: Callable[..., Any]) -> i
     return key
 
 
-def add_module_hook(stack: Stack, hook: Callable[..., Any]) -> None:
-    """Run it before every module's call. `torch.compile` would warn of it, so it is not told."""
+def hide_module_hooks(stack: Stack) -> None:
+    """`torch.compile` would warn of the tracer's, so it is not told."""
 
     def has_any_hook(original: Callable[[], object]) -> object:
         hooks = (*internals.BEFORE_MODULES.values(), *internals.AFTER_MODULES.values())
         others = [each for each in hooks if not str(getattr(each, "__module__", "")).startswith("gradlint.")]
         return others or internals.MODULE_BACKWARDS
 
-    add_hook(stack, internals.BEFORE_MODULES, hook)
     if hasattr(*internals.FINDS_MODULE_HOOKS):
         wrap(stack, *internals.FINDS_MODULE_HOOKS, has_any_hook)
+
+
+def add_module_hook(stack: Stack, hook: Callable[..., Any]) -> None:
+    """Run it before every module's call."""
+    add_hook(stack, internals.BEFORE_MODULES, hook)
 
 
 def add_module_post_hook(stack: Stack, hook: Callable[..., Any]) -> None:

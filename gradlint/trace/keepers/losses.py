@@ -36,6 +36,10 @@ class LossWatcher(Watcher):
     def after_backward(
         self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
     ) -> None:
+        for each in self.run.compiled_graphs if done.reached else ():
+            if each.leaves & (done.reached or 0):
+                loss = self.run.losses[done]
+                loss.cuts, loss.terms = loss.cuts | each.cuts, merged((*loss.terms, *each.dead))
         if not self.run.is_deep:
             return
         provenance = self.run.provenance

@@ -30,6 +30,11 @@ def is_scheduled(place: FramePosition, work: int | None) -> bool:
     return False
 
 
+@lru_cache(maxsize=64)
+def loops_around(place: FramePosition) -> int:
+    return sum(isinstance(node, ast.For | ast.While) for node in _around(place.file, place.row))
+
+
 def _around(file: ast.Module, row: int) -> list[ast.AST]:
     """What holds the row, from its function inwards."""
     nodes: list[ast.AST] = [file, *(node for node in ast.walk(file) if _covers(node, row))]

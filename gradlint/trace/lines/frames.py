@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import linecache
 import os
 import re
@@ -71,7 +72,7 @@ class CallOrigin:
 
     @property
     def freezes_all(self) -> bool:
-        return not self.calls.isdisjoint(facts.words("freeze-all"))
+        return any(fnmatch.filter(self.calls, pattern) for pattern in facts.words("freeze-all"))
 
 
 def package_of(frame: FrameType) -> str:
@@ -226,12 +227,14 @@ class Frames:
 
     def line(self, code: CodeType, row: int | None = None) -> Span:
         """A whole line of a function; by default its first, which is its decorator's if it has one."""
-        row = row or code.co_firstlineno
-        if cell := self._find_cell(code.co_filename):
+        return self.line_of(code.co_filename, row or code.co_firstlineno)
+
+    def line_of(self, filename: str, row: int) -> Span:
+        if cell := self._find_cell(filename):
             line = "".join(cell.text.split("\n")[row + cell.dropped_rows - 1 : row + cell.dropped_rows])
             return Span.of_line(cell.filename, cell.number, row + cell.dropped_rows, line)
-        line = linecache.getline(code.co_filename, row).rstrip("\n")
-        return Span.of_line(os.path.abspath(code.co_filename), None, row, line)
+        line = linecache.getline(filename, row).rstrip("\n")
+        return Span.of_line(os.path.abspath(filename), None, row, line)
 
     def lines(self, code: CodeType) -> list[Span]:
         rows = [code.co_firstlineno, *(row for _, _, row in code.co_lines() if row)]

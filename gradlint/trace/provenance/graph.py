@@ -45,6 +45,11 @@ def _behind(node: Node, output: int) -> Node:
     return originals.get(output, node) if originals else node
 
 
+def operation_of(node: Node) -> str:
+    """Such as "LogSoftmax"."""
+    return type(node).__name__.partition("Backward")[0]
+
+
 def is_leaf(node: Node) -> bool:
     return type(node) is LEAF or (node is not None and STANDS_IN in node.metadata)
 

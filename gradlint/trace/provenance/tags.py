@@ -95,6 +95,7 @@ class TorchCall(NamedTuple):
 
     name: str
     args: Sequence[Any]
+    kwargs: dict[str, Any]
     operands: list[Operand]
     result: Any
     outputs: list[torch.Tensor]

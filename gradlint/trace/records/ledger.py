@@ -136,6 +136,7 @@ class BackwardRecord:
 
     span: Span
     reached: int | None  # None beyond the deep tier
+    retains: bool = False  # its graph
     next: OptimizerRecord | None = None  # the optimizer that steps right after it
     applied: set[OptimizerRecord] = field(
         default_factory=set

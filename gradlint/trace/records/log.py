@@ -26,7 +26,8 @@ class ObservationLog:
 
     @property
     def has_fault(self) -> bool:
-        return any(each.finding and each.finding.fails for each in self._kept.values())
+        """Whether a gradient is known not to arrive. A wrong one explains no other symptom."""
+        return any(each.finding and each.finding.fails and each.code < "GL9" for each in self._kept.values())
 
     def note(
         self,

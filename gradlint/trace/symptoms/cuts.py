@@ -15,7 +15,7 @@ from gradlint.core.text import counted
 from gradlint.trace.provenance.tags import LossRecord, Term, TracedCut
 from gradlint.trace.records.ledger import BackwardRecord, LeafEntry, bits_of
 from gradlint.trace.records.log import BACKWARD, SWITCHED_OFF, diagnosis, named, part
-from gradlint.trace.run import Watcher
+from gradlint.trace.run import DEEP_STEPS, Watcher
 
 FORCED = "this hides the error, and trains nothing"
 STOP_GRADIENTS = (CutKind.DETACH, CutKind.NO_GRAD, CutKind.INFERENCE_CALL)  # how teachers are run
@@ -24,11 +24,8 @@ STOP_GRADIENTS = (CutKind.DETACH, CutKind.NO_GRAD, CutKind.INFERENCE_CALL)  # ho
 class CutWatcher(Watcher):
     _eval_was_chosen = False  # and not just left on by loading a model
 
-    def start(self) -> None:
-        self.run.before(torch.nn.Module, "train", self._setting_mode)
-
-    def _setting_mode(self, module: object, mode: bool = True) -> None:
-        if not (mode or self._eval_was_chosen) and (origin := self.run.frames.origin()):
+    def before_mode(self, module: torch.nn.Module, trains: bool) -> None:
+        if not (trains or self._eval_was_chosen) and (origin := self.run.frames.origin()):
             self._eval_was_chosen = "from_pretrained" not in origin.calls
 
     def after_backward(
@@ -92,7 +89,7 @@ class CutWatcher(Watcher):
     def _starved(self) -> None:
         """A parameter that an optimizer steps gets no gradient, and a cut with it upstream feeds a loss."""
         stepped = (e for e in self.ledger.entries if e.trainable and e.steps and not e.by_hand)
-        left = {e for e in stepped if not e.has_gradient or e.has_stopped} - self.log.explained
+        left = {e for e in stepped if not e.has_gradient or e.has_stopped or _is_flat(e)} - self.log.explained
         if not left:
             return
         # A GAN's generator is cut off from its critic's loss on purpose, so its own loss comes first.
@@ -101,14 +98,14 @@ class CutWatcher(Watcher):
             loss = self.run.losses[done]
             for cut in _gravest_first(loss.cuts):
                 behind = [e for e in self.ledger.among(cut.upstream) if e in left]
-                behind = [e for e in behind if not e.has_gradient or loss.step >= e.steps - e.missed]
+                behind = [e for e in behind if _may_be_cause(cut, e, loss)]
                 if behind and (cut.kind is not CutKind.GENERATE or cut in loss.floats or not done.reached):
                     left -= set(behind)
                     self._report_starved(cut, behind, done)
 
     def _report_starved(self, cut: TracedCut, behind: list[LeafEntry], done: BackwardRecord) -> None:
         steps, missed = behind[0].steps, behind[0].missed
-        when = f"after step {steps - missed}" if behind[0].has_gradient else f"in {counted(steps, 'step')}"
+        when = f"after step {steps - missed}" if behind[0].has_stopped else f"in {counted(steps, 'step')}"
         evidence = f"{_source(cut)} reached the loss, and {named(behind)} behind it got no gradient {when}"
         self.log.explained.update(behind)
         is_evaluated = all(entry.layer and not entry.layer.is_training for entry in behind)
@@ -201,6 +198,17 @@ class CutWatcher(Watcher):
         if cut.kind is CutKind.CHECKPOINT:  # a Trainer's arguments may have asked for it, on some other line
             message, about = "block", about if cut.span is not done.span else []
         self.log.fault(CUT_CODES[cut.kind], message, cut.span, evidence, severity, related, about, what=what)
+
+
+def _is_flat(entry: LeafEntry) -> bool:
+    """A compiled graph gives zeros for an operation with no useful derivative."""
+    return entry.is_compiled and entry.gradient == 0 and not entry.nonzero and entry.fed >= DEEP_STEPS
+
+
+def _may_be_cause(cut: TracedCut, entry: LeafEntry, loss: LossRecord) -> bool:
+    if _is_flat(entry):
+        return cut.kind is CutKind.NO_DERIVATIVE and cut.feeds
+    return not entry.has_gradient or loss.step >= entry.steps - entry.missed
 
 
 def _is_users(cut: TracedCut, done: BackwardRecord) -> bool:

@@ -6,12 +6,9 @@ import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from torch.compiler import is_compiling
-
 from gradlint.core.finding import Span
 from gradlint.core.text import counted
-from gradlint.trace.hooks import internals
-from gradlint.trace.hooks.patches import Patches, add_hook
+from gradlint.trace.keepers.listening import Listening
 from gradlint.trace.lines.conditions import is_scheduled
 from gradlint.trace.lines.frames import outwards
 from gradlint.trace.lines.written import FramePosition
@@ -53,11 +50,10 @@ class LateFreezeWatcher(Watcher):
         self._setters: dict[tuple[tuple[int, int], ...], RequiresGradSetter] = {}
         self._frozen_by: dict[LeafEntry, RequiresGradSetter] = {}
         self._new: set[RequiresGradSetter] = set()  # since the last step
-        self._listening = Patches()
+        self._listening = Listening(run, self._called)
 
     def start(self) -> None:
         self.run.on_set_trainable.append(self._set)
-        self.run.cheap.callback(self._listening.close)
 
     def _way(self) -> Way:
         return [
@@ -79,20 +75,15 @@ class LateFreezeWatcher(Watcher):
             self._frozen_by[entry] = setter
         if was_trainable and not setter.next_step and setter not in self._new:
             self._new.add(setter)
-            if not self.run.is_compiled:  # a new hook would have it compiled again
-                add_hook(self._listening, internals.BEFORE_MODULES, self._before_forward)
+            self._listening.start()
 
-    def _before_forward(self, module: object, args: object) -> None:
-        if not is_compiling():
-            self.run.safely(self._called)
-
-    def _called(self) -> None:
-        self._listening.close()
+    def _called(self, module: object) -> None:
+        self._listening.stop()
         for setter in self._new:
             setter.next_call = setter.next_call or self._way()
 
     def on_step(self, step: OptimizerStep) -> None:
-        self._listening.close()
+        self._listening.stop()
         while self._new:
             self._new.pop().next_step = self._way()
 

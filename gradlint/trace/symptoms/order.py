@@ -19,7 +19,7 @@ from gradlint.trace.hooks import internals
 from gradlint.trace.hooks.calls import has_zero
 from gradlint.trace.provenance.tags import TorchCall
 from gradlint.trace.records.ledger import BackwardRecord, OptimizerRecord, grad_of, parameters_of
-from gradlint.trace.records.log import BACKWARD, named
+from gradlint.trace.records.log import BACKWARD, diagnosis, named
 from gradlint.trace.records.meter import Readings
 from gradlint.trace.run import OptimizerStep, Run, Watcher
 
@@ -36,6 +36,8 @@ class GradientStats:
     is_stale: bool = False  # they have been applied, and nothing has touched them since
     window: int = 0  # of the deep tier, which alone sees every way of touching them
     left: list[tuple[int, int] | None] = field(default_factory=list)  # by the step, beside compiled code
+    weights: list[int] = field(default_factory=list)  # their versions, after a compiled step
+    void_steps: int = 0  # compiled ones that wrote to no weight
     stale_steps: int = 0
     fresh_steps: int = 0
     lost: dict[Span, Span] = field(default_factory=dict)  # since its last step: backward -> where cleared
@@ -116,6 +118,9 @@ class StepOrderWatcher(Watcher):
             stats.fresh_steps += not stats.is_stale
         if step.is_late:
             step.on_measured.append(partial(_note_leftover, stats))
+            before, stats.weights = stats.weights, list(map(internals.version_of, step.parameters))
+            is_empty = not (any(step.fed) or step.optimizer.defaults.get("fused"))  # which writes unseen
+            stats.void_steps += bool(record.pending or stats.lost) and is_empty and before == stats.weights
         stats.accumulations += max(record.pending.values(), default=0) > 1
         if stats.lost:
             if not record.pending:
@@ -151,6 +156,12 @@ class StepOrderWatcher(Watcher):
         elif stats.fresh_steps and stats.cleared_at and not stats.stale_steps:
             self.log.note(
                 "GL501", Weight.HARMLESS, "the gradients were cleared between all steps seen in depth", at
+            )
+        if 1 < stats.void_steps == record.steps - 1 and record.steps not in stats.empty.values():
+            evidence = f"{stats.void_steps} compiled steps after a backward pass found no gradient"
+            self.log.explained.update(record.entries)
+            self.log.fault(
+                "GL502", "between", record.span or at, f"{evidence}; {diagnosis(0)} names the line", about=[]
             )
         for span, count in stats.empty.items():
             evidence = f"{count} of {steps} found no gradient, because this had cleared it"

@@ -108,9 +108,9 @@ class DistributedWatcher(Watcher):
         elif ABANDONED.search(text) or not isinstance(error, Exception):
             frames = [frame for frame, _ in walk_tb(error.__traceback__) if package_of(frame) != "gradlint"]
             if str(frames[-1].f_globals.get("__name__")).startswith("torch.distributed"):
-                # A peer that crashed looks the same, so this only confirms a suspicion.
+                # A peer that crashed looks the same, so only the ranks together can tell.
                 evidence = f"this rank waited in `{frames[-1].f_code.co_name}` for ranks that never came"
-                self.log.note("GL803", Weight.SYMPTOM, evidence, at)
+                self.log.note("GL803", Weight.SYMPTOM, evidence, at, subject=frames[-1].f_code.co_name)
 
     def _unused(self, at: Span) -> None:
         idle = [e for e, wrapper in self._around.items() if e in wrapper.reduced and not e.reached]

@@ -80,14 +80,20 @@ def _cause(entries: list[LeafEntry], record: OptimizerRecord, done: BackwardReco
     first, born, is_idle = entries[0], _origin(entries[0], record), _is_idle(record, done)
     models = {each.layer.model for each in record.entries if each.layer and each.has_gradient}
     is_inside = bool(first.layer and first.layer.model in models)
-    is_new = all(e.is_fresh and not e.grad_is_read and (not e.layer or e.layer.is_training) for e in entries)
+    is_new = all(
+        (e.is_fresh or _is_added_by_a_wrapper(e, record))
+        and not e.grad_is_read
+        and (not e.layer or e.layer.is_training)
+        for e in entries
+    )
     has_stale = any(
         e.is_parameter and e.trainable and not (e.layer or e.has_gradient) for e in record.entries
     )
+    has_empty_group = not record.holds_copies and [] in record.groups
     # Otherwise it optimizes an input, against a network that is meant to stay as it is.
     holds_a_model = any(e.layer and (e.layer.was_called or not e.layer.is_loose) for e in record.entries)
     is_new = is_new and (is_idle or holds_a_model)
-    is_wanted = is_idle or (is_inside and (is_new or has_stale or first.is_adapter))
+    is_wanted = is_idle or (is_inside and (is_new or has_stale or has_empty_group or first.is_adapter))
     if born and born.in_forward and born.by_user and _is_rebuilt(entries):
         return StrayCause("GL305", "built", born.span) if is_new else None
     if born and is_wanted and _is_later(born, record):
@@ -99,6 +105,24 @@ def _cause(entries: list[LeafEntry], record: OptimizerRecord, done: BackwardReco
     if is_wanted or (is_new and born):
         return StrayCause("GL302", "wrong" if is_idle else "missing")
     return None
+
+
+def _is_added_by_a_wrapper(entry: LeafEntry, record: OptimizerRecord) -> bool:
+    """A library's class has put its own layer around the optimizer's model, as a loss with a head does."""
+    born, layer = entry.born, entry.layer
+    if (
+        not (born and layer)
+        or layer.is_own
+        or entry.is_loaded
+        or born.is_copy
+        or "from_pretrained" in born.calls
+    ):
+        return False
+    inner = [each for each in record.entries if each.layer and each.layer.model == layer.model]
+    is_older = bool(inner) and all(
+        each.born and each.born.span != born.span and each.born.time < born.time for each in inner
+    )
+    return is_older and "__init__" in born.calls and not born.in_constructor
 
 
 def _is_idle(record: OptimizerRecord, done: BackwardRecord) -> bool:

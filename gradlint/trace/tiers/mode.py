@@ -17,7 +17,7 @@ from torch.nn import Parameter
 
 from gradlint.core import facts
 from gradlint.core.finding import Span
-from gradlint.trace.hooks.calls import DIFFERENTIATE, REDUCTIONS, is_inplace, name_of, tensors_in
+from gradlint.trace.hooks.calls import DIFFERENTIATE, LOSSES, REDUCTIONS, is_inplace, name_of, tensors_in
 from gradlint.trace.hooks.compilers import is_transforming
 from gradlint.trace.hooks.internals import SETS_GRAD_MODE, count_modes, is_jit_tracing, unseen_collectives
 from gradlint.trace.hooks.modes import RemovableMode, is_on_this_thread, keep_fast_paths
@@ -39,7 +39,7 @@ class OperationKind(Enum):
 
 
 UNFOLLOWED, SIZE, GRADIENT, PLAIN, SHAPE, SUM, NEW, OTHER = OperationKind  # a member is slow to look up
-SPECIAL = {DIFFERENTIATE, "requires_grad_", *GATHERS, *LEAVES_TORCH}
+SPECIAL = {DIFFERENTIATE, "requires_grad_", *GATHERS, *LEAVES_TORCH, *LOSSES}
 IGNORED = facts.words("metadata", "fresh") | {"backward", SETS_GRAD_MODE}
 SIZES = facts.words("size")  # these matter only for a partitioned weight
 NOT_VALUES = SIZES | {"grad", "grad="}
@@ -54,7 +54,7 @@ class DeepTierMode(RemovableMode):
         super().__init__()
         self.run = run
         self.is_updating = False  # inside an optimizer's arithmetic, where only a cleared gradient matters
-        self.weights_written = 0
+        self.noteworthy = 0  # how many losses and writes to weights it has seen
         self._operations: dict[Any, tuple[str, OperationKind]] = {}
         self.on_call: list[Callable[[TorchCall], None]] = []
         self.on_write: list[Callable[[TorchCall], None]] = []
@@ -128,6 +128,8 @@ class DeepTierMode(RemovableMode):
         is_plain = (kind is SHAPE or (kind is SUM and not run.suspected)) and type(args[0]) is Tensor
         if not is_plain or Parameter in map(type, args) or not run.provenance.is_clear(args, kwargs):
             return False
+        if kind is SUM and len({each.dim() for each in args if type(each) is Tensor}) > 1:
+            return False  # it broadcasts
         run.timeline.mark(caller)
         return True
 
@@ -144,16 +146,16 @@ class DeepTierMode(RemovableMode):
         try:
             result = func(*args, **kwargs)
         except Exception:
-            safely(self._after, name, args, before, None, True)
+            safely(self._after, name, args, kwargs, before, None, True)
             raise
-        safely(self._after, name, args, before, result, False)
+        safely(self._after, name, args, kwargs, before, result, False)
         return result
 
     def _afterwards(self, name: str, args: Any, kwargs: dict[str, Any], result: Any, raised: bool) -> None:
         """A routine call writes to nothing, so its operands are still as they were."""
         matters = raised or facts.of_operation(name) in facts.SUMS
         if not is_transforming() and (matters or _may_be_cut(args, kwargs, result)):
-            self._after(name, args, self._before(name, args, kwargs, None), result, raised)
+            self._after(name, args, kwargs, self._before(name, args, kwargs, None), result, raised)
 
     def _before(
         self, name: str, args: Any, kwargs: dict[str, Any], caller: FrameType | None
@@ -164,15 +166,16 @@ class DeepTierMode(RemovableMode):
         operands = [operand(tensor, writes) for tensor in tensors_in((*args, *kwargs.values()))]
         return operands, self.run.timeline.mark(caller), writes
 
-    def _after(self, name: str, args: Any, before: Any, result: Any, raised: bool) -> None:
+    def _after(self, name: str, args: Any, kwargs: Any, before: Any, result: Any, raised: bool) -> None:
         operands, at, writes = before
-        call = TorchCall(name, args, operands, result, tensors_in([result]), at, raised)
+        call = TorchCall(name, args, kwargs, operands, result, tensors_in([result]), at, raised)
+        self.noteworthy += name in LOSSES
         if not raised and name not in NOT_VALUES:
             self.run.provenance.record(call)
         for observe in self.on_call:
             observe(call)
         if writes and operands and not raised:
-            self.weights_written += isinstance(operands[0].tensor, Parameter)
+            self.noteworthy += isinstance(operands[0].tensor, Parameter)
             for observe in self.on_write:
                 observe(call)
 

@@ -1,7 +1,8 @@
 """Parts of a library's model that the deep tier need not follow twice.
 
 A model repeats one block many times, and runs it at every step. If one such block has run with no cut, no
-write to a weight and none of the user's code, the mode stands back while its like run on uncut values.
+loss, no write to a weight and none of the user's code, the mode stands back while its like run on uncut
+values.
 """
 
 from __future__ import annotations
@@ -90,7 +91,7 @@ class QuietParts:
             self._mode.put_back()
 
     def _events(self) -> int:
-        return self.run.provenance.cuts_made + self.run.timeline.marks + self._mode.weights_written
+        return self.run.provenance.cuts_made + self.run.timeline.marks + self._mode.noteworthy
 
     def _build(self, module: Module) -> Build:
         if (build := self._builds.get(module)) is None:

@@ -11,11 +11,14 @@ from torch.nn import Module, Parameter
 
 from gradlint.trace.hooks.modes import has_other_modes, is_on_this_thread
 from gradlint.trace.hooks.patches import add_module_hook
+from gradlint.trace.provenance.compiled import GraphReader
 from gradlint.trace.run import Run
 from gradlint.trace.tiers.mode import DeepTierMode
 from gradlint.trace.tiers.quiet import QuietParts
 from gradlint.trace.tiers.replicas import Replicas
 from gradlint.trace.tiers.schedule import Schedule
+
+MOST_GRAPHS = 256
 
 
 class PausedTier(NamedTuple):
@@ -55,6 +58,12 @@ class TierSwitcher:
             run.ledger.forget_inputs()
             run.changed_at = 0
 
+    def look_now(self) -> None:
+        run = self.run
+        if get_ident() == run.thread and not (run.in_backward or self._aside or has_other_modes()):
+            self.enter_deep()
+            run.timeline.mark(run.frames.caller())
+
     def enter_deep(self) -> None:
         run = self.run
         self.schedule.extend()
@@ -82,6 +91,8 @@ class TierSwitcher:
         """For as long as compiled code runs. During a backward pass the mode is off the stack already."""
         run = self.run
         run.is_compiled |= is_compiled and not self._mode.is_updating  # an optimizer's sums hide nothing
+        for stop in run.before_compiled_code:
+            stop()
         if self._aside is None and (get_ident() == run.thread or run.in_backward):
             if self.quiet.skipped:
                 self._mode.put_back()
@@ -103,10 +114,12 @@ class TierSwitcher:
             if aside.steps != self.run.steps:
                 self.choose()
 
-    def note_inputs(self, inputs: list[object]) -> None:
-        if torch.is_grad_enabled():
+    def note_graph(self, nodes: list[torch.fx.Node], inputs: list[object]) -> None:
+        run = self.run
+        if torch.is_grad_enabled() and run.is_observing and len(run.compiled_graphs) < MOST_GRAPHS:
             for parameter in (each for each in inputs if type(each) is Parameter):
-                self.run.ledger.entry(parameter).is_compiled = True
+                run.ledger.entry(parameter).is_compiled = True
+            run.compiled_graphs.append(GraphReader(run.frames, run.provenance.reach.of).read(nodes, inputs))
 
     def note_eager_call(self) -> None:
         self.run.trace.ran_eagerly = True

@@ -1,0 +1,57 @@
+"""GL901: an evaluation leaves the model in eval mode, and training goes on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.analysis.domain.marks import BackwardPass, Called, Mode
+from gradlint.analysis.domain.values import Obj, Source
+from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
+from gradlint.checks.queries import graph, modes, updates
+from gradlint.checks.queries.moments import may
+from gradlint.checks.queries.training import Training
+from gradlint.checks.registry import check
+
+
+@check("GL901")
+def training_in_eval_mode(t: Training) -> Iterator[Fault]:
+    for switch, model in t.history.targets(Mode):
+        backward = t.trained_after(switch, model) if switch.evaluates else None
+        if not backward or backward.by == "framework":
+            continue
+        runs = [each for each in t.attached(backward.loss) if modes.is_layer_of(t, each, model)]
+        first = min(runs, key=lambda each: each.time, default=None)
+        if not first or first.time < switch.time or modes.may_be_set_unseen(t, switch.time, backward.time):
+            continue
+        if any(may(each, switch) for each in modes.settings(t, model, switch.time, backward.time)):
+            continue
+        if not (
+            _evaluates(t, switch, model, backward, first.time) and _was_training(t, switch, model, backward)
+        ):
+            continue
+        layers, is_known = modes.layers_that_care(model), model.source is Source.BUILT
+        if layers or not is_known:
+            # Any other condition may hold only where `train()` comes next, as at the end of an epoch.
+            is_regular = all(updates.is_periodic(claim) for claim, _ in switch.path - backward.path)
+            way = (
+                (backward.site, backward.says),
+                (layers[0].site if layers else None, "this layer is affected"),
+            )
+            yield fault("left", switch.site, SOMETIMES if layers and is_regular else UNSETTLED, *way)
+
+
+def _evaluates(t: Training, switch: Mode, model: Obj, backward: BackwardPass, end: int) -> bool:
+    calls = (each.node for each in t.history.between(Called, switch.time, end))
+    used = set(graph.behind(backward.loss))
+    return any(modes.is_layer_of(t, each, model) and each not in used for each in calls)
+
+
+def _was_training(t: Training, switch: Mode, model: Obj, backward: BackwardPass) -> bool:
+    """Whether the same line has trained it in train mode, so that eval mode is no choice for it."""
+    for earlier in t.history.before(BackwardPass, switch.time):
+        if earlier.site is backward.site and t.reaches(earlier, model):
+            before = [each for each in t.on(Mode, model) if each.time < earlier.time]
+            last = max(before, key=lambda each: each.time, default=None)
+            if (not last.evaluates) if last else model.source is not Source.LOADED:
+                return True
+    return False

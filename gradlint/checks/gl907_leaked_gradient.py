@@ -1,0 +1,85 @@
+"""GL907: a gradient that was meant for other weights is stepped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+from gradlint.analysis.domain.marks import BackwardPass, Mode, Stepped, Zeroed
+from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.values import Obj
+from gradlint.checks.faults import SOMETIMES, Fault, fault
+from gradlint.checks.queries import loss_inputs, modes, updates
+from gradlint.checks.queries.moments import may, must
+from gradlint.checks.queries.training import Holds, Training
+from gradlint.checks.registry import check
+
+
+@check("GL907")
+def leaked_gradient(t: Training) -> Iterator[Fault]:
+    yield from _left_for_another(t)
+    yield from _into_a_teacher(t)
+
+
+def _into_a_teacher(t: Training) -> Iterator[Fault]:
+    """Two networks may teach each other, so only one that is in eval mode for good counts as a teacher."""
+    for switch, teacher in t.history.targets(Mode) if t.is_whole_program else ():
+        if not switch.evaluates or modes.settings(t, teacher, switch.time) or t.history.round_of(switch.time):
+            continue
+        for loss, prediction in t.once(loss_inputs.losses):
+            targets = (node for each in loss.inputs[1:] for node in t.certain.shared(each))
+            run = next((e for e in targets if modes.is_layer_of(t, e, teacher) and t.requires_grad(e)), None)
+            is_student = any(modes.is_layer_of(t, each, teacher) for each in t.attached(prediction))
+            is_student |= any(
+                each.evaluates for source in t.sources(prediction) for each in t.on(Mode, source)
+            )
+            if run and run.source and not is_student and t.held(run.source, t.stepping) is Holds.ALL:
+                yield fault(
+                    "target",
+                    loss.site,
+                    SOMETIMES,
+                    (run.site, "the target is made here"),
+                    what=t.name(teacher),
+                )
+
+
+def _left_for_another(t: Training) -> Iterator[Fault]:
+    if len(t.stepping) < 2:
+        return
+    steps = t.once(updates.by_hand)
+    for (other, theirs), (own, step) in pairwise(steps):
+        optimizer = step.optimizer
+        if theirs.optimizer is optimizer or other is own or other.site is own.site or other.is_partial:
+            continue
+        if not (must(other, step) and must(theirs, step) and must(own, step) and may(other, step)):
+            continue
+        if not (part := _reached_by_both(t, other, own, theirs, optimizer)):
+            continue
+        if any(t.may_clear(each, optimizer) for each in t.history.between(Zeroed, other.time, step.time)):
+            continue
+        is_cleared = any(t.clears(each, optimizer) for each in t.history.every(Zeroed))  # or else it is GL501
+        if is_cleared and not updates.may_be_done_unseen(
+            t, Does.ZERO | Does.FREEZE, optimizer, other.time, step.time
+        ):
+            way = (own.site, "their own gradient is added here"), (step.site, "and both are applied here")
+            yield fault("stale", other.site, SOMETIMES, *way, what=t.name(part))
+
+
+def _reached_by_both(
+    t: Training, other: BackwardPass, own: BackwardPass, theirs: Stepped, optimizer: Obj
+) -> Obj | None:
+    """A part of this optimizer's alone. The other's loss must also train something else."""
+    reached = [each for each in t.certain.shared(other.loss) if each.source and t.requires_grad(each)]
+    sources = [each.source for each in reached if each.source]
+    if not any(t.holds(theirs.optimizer, each) is Holds.ALL for each in sources):
+        return None
+    if other.retains and any(t.holds(theirs.optimizer, each) for each in t.sources(own.loss)):
+        return None  # one graph is kept for two losses, which both run through both
+    for each in sources:
+        is_its_own = t.holds(optimizer, each) is Holds.ALL and t.holds(theirs.optimizer, each) is Holds.NO
+        if is_its_own and t.reaches(own, each):
+            return next(
+                (holder for holder in reversed(t.above(each)) if t.holds(optimizer, holder) is Holds.ALL),
+                each,
+            )
+    return None

@@ -1,0 +1,91 @@
+"""Checksums of the weights under DDP, which the merged report compares between the ranks."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import Parameter
+from torch.nn.parallel import DistributedDataParallel
+
+from gradlint.core.finding import Span
+from gradlint.core.observation import Checksums
+from gradlint.trace.hooks import internals, tree
+from gradlint.trace.provenance.tags import TorchCall
+from gradlint.trace.records.ledger import LeafEntry, parameters_of
+from gradlint.trace.records.meter import Readings, spread
+from gradlint.trace.run import OptimizerStep, Run, Watcher
+
+KEPT_STEPS = 8  # the first, and the latest
+MOST_WEIGHTS = 256
+
+
+class ChecksumKeeper(Watcher):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._wrapped: dict[LeafEntry, Span] = {}
+        self._written: dict[LeafEntry, Span] = {}  # by the user's code, since then
+        self._sums: dict[LeafEntry, dict[int, float]] = {}
+        self._measured = -1  # the step
+        self._is_synced = True  # the latest pass
+        self._may_differ = False  # on purpose, as in local SGD
+
+    def start(self) -> None:
+        self.run.after(DistributedDataParallel, "__init__", self._wrap)
+        self.run.before(*internals.STARTS_DDP_FORWARD, self._called)
+
+    def _wrap(self, _: None, model: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+        self._may_differ |= model.process_group.size() != torch.distributed.get_world_size()
+        self._may_differ |= bool(model.parameters_to_ignore)
+        if model.process_group.size() > 1:
+            self._wrapped |= dict.fromkeys(map(self.ledger.entry, tree.parameters(model)), self.run.here())
+
+    def _called(self, model: DistributedDataParallel, *_: Any, **__: Any) -> None:
+        if torch.is_grad_enabled():
+            self._is_synced = model.require_backward_grad_sync
+            self._may_differ |= internals.has_communication_hooks(model)
+
+    def on_write(self, call: TorchCall) -> None:
+        target = call.operands[0]
+        entry = self.ledger.entry(target.tensor) if isinstance(target.tensor, Parameter) else target.tag.alias
+        if entry in self._wrapped and entry and call.at:
+            self._written[entry] = call.at
+
+    def on_step(self, step: OptimizerStep) -> None:
+        self._may_differ |= not self._is_synced
+
+    def before_backward(self, roots: list[torch.Tensor]) -> None:
+        run = self.run
+        if not (self._wrapped and run.is_due_deep) or self._measured == run.steps:
+            return
+        self._measured = run.steps
+        held = [each for optimizer, _ in self.ledger.optimizers.items() for each in parameters_of(optimizer)]
+        outside = [
+            each for each in held if type(each) is Parameter and self.ledger.entry(each) not in self._wrapped
+        ]
+        chosen = [*outside[:MOST_WEIGHTS], *held[:: len(held) // MOST_WEIGHTS + 1]]
+        samples = {self.ledger.entry(each): spread(each) for each in chosen if type(each) is Parameter}
+        sums = [None if each is None else each.sum(dtype=torch.float32) for each in samples.values()]
+        run.meter.largest(sums, partial(self._summed, run.steps, list(samples)))
+
+    def _summed(self, step: int, entries: list[LeafEntry], readings: Readings) -> None:
+        for entry, value in zip(entries, readings, strict=True):
+            if value is not None and math.isfinite(value):
+                sums = self._sums.setdefault(entry, {})
+                sums[step] = value
+                if len(sums) > KEPT_STEPS:
+                    del sums[list(sums)[1]]
+
+    def conclude(self) -> None:
+        self.run.trace.checksums = [
+            Checksums(
+                entry.name, self._place(entry), entry in self._written, entry in self._wrapped, dict(sums)
+            )
+            for entry, sums in self._sums.items()
+            if entry.name and not self._may_differ
+        ]
+
+    def _place(self, entry: LeafEntry) -> Span:
+        return self._written.get(entry) or self._wrapped.get(entry) or entry.born_at or self.run.backward_at
