@@ -33,6 +33,8 @@ test-adapters: .venv-adapters/ready
 # The tracer on the oldest and the newest torch that it supports. Each is a download of several gigabytes.
 TORCHES ?= 2.6.0 2.16.0
 ON_ANY_TORCH := $(addprefix tests/trace/test_,$(addsuffix .py,internals cases compiled long_runs stacks))
+# These need transformers or peft, or a later torch.
+ON_ANY_TORCH += -k "not (loaded or adapter or generator)"
 test-releases: $(TORCHES:%=.venv-torch-%/ready)
 	for release in $(TORCHES); do .venv-torch-$$release/bin/python -m pytest $(ON_ANY_TORCH) || exit; done
 

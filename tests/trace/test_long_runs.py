@@ -95,7 +95,9 @@ def train(loss, late, steps, device="cpu"):
 
 @pytest.mark.parametrize("loss", FAULTS, ids=lambda each: each.__name__)
 def test_the_step_and_the_line(loss, device):
-    if loss is takes_the_log_of_a_negative_number and (device != "cpu" or torch.__version__ < "2.7"):
+    if loss in (takes_the_log_of_a_negative_number, divides_by_an_empty_mask) and (
+        device != "cpu" or torch.__version__ < "2.7"
+    ):
         pytest.skip("a loss that is NaN is traced back only on a CPU, and not with torch 2.6")
     late = 5000 if loss in (becomes_zero, loses_a_term, takes_the_root_of_zero) else 300
     with suppress(RuntimeError), gradlint.watch() as report:

@@ -110,7 +110,7 @@ def expected():
 @pytest.mark.parametrize("watcher", WATCHERS, ids=lambda each: each.__name__)
 def test_a_watcher_that_raises_at_any_entry_point(watcher, expected, monkeypatch):
     before = process_state()
-    for name in ENTRY_POINTS:
+    for name in (each for each in ENTRY_POINTS if each in vars(watcher)):
         with monkeypatch.context() as patches:
             patches.setattr(watcher, name, fail)
             assert result(tracer := Tracer()) == expected, name

@@ -18,7 +18,7 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for step, x in enumerate(torch.randn(8, 2, 4)):
     target = model(x + 1).detach()
     logged = model(x).sum().item()
-    (model(x) - target).square().mean().backward()
+    ((model(x) - target).square().mean() / 2).backward()
     if step % 2:
         norm = model.weight.grad.norm()
         optimizer.step()

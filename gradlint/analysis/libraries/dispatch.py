@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.joins import sequence
+from gradlint.analysis.domain.joins import sequence, unwrapped
 from gradlint.analysis.domain.marks import Loaded, Mode, Scheduled, Unresolved, Zeroed
 from gradlint.analysis.domain.structure import carried, flattened
 from gradlint.analysis.domain.values import (
@@ -23,6 +23,7 @@ from gradlint.analysis.domain.values import (
     Tensor,
     Value,
     data,
+    options,
 )
 from gradlint.analysis.libraries import (
     building,
@@ -184,7 +185,8 @@ def _data(m: Machine, call: LibraryCall) -> Value:
 @effect("inert")
 def _inert(m: Machine, call: LibraryCall) -> Value:
     made = Obj(Source.BUILT, type=call.name)
-    for optimizer in call.objects("optimizer") if call.given("optimizer") else ():
+    first = call.args.at([0, "optimizer"]) if call.name.startswith("torch.optim.") else None
+    for optimizer in (each for each in options(unwrapped(first or NONE)) if isinstance(each, Obj)):
         made.attrs[kinds.SCHEDULES] = NONE
         m.record(Scheduled(call.site, m.path, optimizer), made)
     return made
