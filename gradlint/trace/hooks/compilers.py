@@ -69,8 +69,13 @@ class CompiledCodeDetector:
         self._listener.note_graph(list(module.graph.nodes), graph.example_inputs())
 
     def _switch(self, original: Callable[[Any], Any], callback: Any) -> Any:
+        """The tracer's work is done while Dynamo is off, since torch 2.6 would compile what it calls."""
+        if callback:
+            self._contained(self._note_switch, callback)
+            return original(callback)
+        prior = original(callback)
         self._contained(self._note_switch, callback)
-        return original(callback)
+        return prior
 
     def _note_switch(self, callback: Any) -> None:
         """A compiled function calls that once to turn Dynamo on, and once to put it back."""
