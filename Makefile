@@ -4,7 +4,7 @@ export PATH := $(BIN):$(PATH)
 # Compiling all that pip installs takes minutes, so only what is imported is compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-linter test-adapters test-releases lint models picture
+.PHONY: demo test test-slow test-gpu test-linter test-adapters test-releases lint models picture
 
 # Both commands find a fault, so each must exit with status 1.
 demo: .venv/ready
@@ -12,7 +12,11 @@ demo: .venv/ready
 	cd tests/cases/generate-opaque-model/broken && { $(BIN)/gradlint run train.py; test $$? = 1; }
 
 test: .venv/ready
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
+
+# Each launcher, and the tests that try one thing in very many ways.
+test-slow: .venv/ready
+	$(BIN)/pytest -n 2 --dist loadgroup -m slow
 
 # All that needs a CUDA device. The first line fails without one, where the tests would only be skipped.
 test-gpu: .venv/ready

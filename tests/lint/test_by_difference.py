@@ -36,6 +36,7 @@ def alarms(program, folder):
     return [f"{each.span.filename}:{each.span.row}: {each.code}" for each in findings if each.fails]
 
 
+@pytest.mark.slow
 def test_a_program_whose_gradients_arrive_gets_no_alarm(tmp_path):
     programs = [Program(Random(f"{SEED} {number}")) for number in range(WITHOUT_A_FAULT)]
     healthy = list(filter(is_healthy, programs))
@@ -43,6 +44,7 @@ def test_a_program_whose_gradients_arrive_gets_no_alarm(tmp_path):
     assert not [alarm for n, each in enumerate(healthy) for alarm in alarms(each, tmp_path / str(n))]
 
 
+@pytest.mark.slow
 def test_most_programs_whose_gradients_go_wrong_get_one(tmp_path):
     found = {fault: [] for fault in FAULTS}
     for fault, verdicts in found.items():

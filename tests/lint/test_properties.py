@@ -31,6 +31,7 @@ def scripts():
 SCRIPTS = list(scripts())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rewrite", REWRITES)
 def test_findings_survive(rewrite, tmp_path):
     changed = {}
@@ -46,6 +47,7 @@ def crashes(folder):
     return "\n".join(f"{f.span.filename}: {f.message}" for f in failures)
 
 
+@pytest.mark.slow
 def test_scrambled_programs_crash_nothing(tmp_path):
     """Any value may turn up where a loss, a module or an optimizer was."""
     random = Random(SEED)
@@ -66,6 +68,7 @@ def test_scrambled_programs_crash_nothing(tmp_path):
     assert crashes(tmp_path) == ""
 
 
+@pytest.mark.slow
 def test_the_standard_library_crashes_nothing(tmp_path):
     modules = [
         path for path in Path(sysconfig.get_path("stdlib")).glob("*.py") if path.stat().st_size < 40_000

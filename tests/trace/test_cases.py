@@ -64,6 +64,7 @@ def test_case(files, device, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_telling_of_progress_changes_no_conclusion(files, tmp_path):
     quiet, telling = (run(files, "cpu", tmp_path, Tracer(on_progress=each)) for each in (None, id))
     assert (telling.trace.observations, telling.trace.terms) == (quiet.trace.observations, quiet.trace.terms)

@@ -93,6 +93,7 @@ def test_a_diagnosis_names_the_lines(part, is_faulty, device):
     assert train(part, device=device)[1], "it compiles again afterwards"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["model", "step"])
 @pytest.mark.parametrize("order", list(ORDERS)[1:])
 def test_the_order_of_calls_is_judged_in_a_full_run(part, order):

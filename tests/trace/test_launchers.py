@@ -72,7 +72,9 @@ LAUNCHERS = {
     "spawn": [sys.executable, *MODULE],
     "lightning": [sys.executable, *MODULE],
 }
-launchers = pytest.mark.parametrize("launcher", LAUNCHERS)
+launchers = pytest.mark.parametrize(
+    "launcher", [pytest.param(name, marks=() if name == "spawn" else pytest.mark.slow) for name in LAUNCHERS]
+)
 pytestmark = pytest.mark.xdist_group("launchers")
 
 
@@ -131,6 +133,7 @@ def test_planted_faults_are_named_once_with_their_ranks(launcher, folder):
     assert done.returncode == 1
 
 
+@pytest.mark.slow
 @launchers
 def test_a_correct_run_is_clean_and_unchanged(launcher, folder, untraced):
     done, report, own = launch(folder, launcher, launcher)
@@ -138,6 +141,7 @@ def test_a_correct_run_is_clean_and_unchanged(launcher, folder, untraced):
     assert weights(folder, launcher) == untraced
 
 
+@pytest.mark.slow
 def test_a_diagnosis_ends_with_the_spawned_ranks(folder):
     done, report, _ = launch(folder, "spawn", "stopped", "--steps", "3")
     assert (report, done.returncode) == ([], 0)

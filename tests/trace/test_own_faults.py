@@ -142,6 +142,7 @@ def is_door(code):
     return code.co_name in DOORS.get(Path(code.co_filename).stem, "").split()
 
 
+@pytest.mark.slow
 def test_any_function_that_raises(expected):
     """It finds them by running, so a hook that is added later is tried too."""
     calls, before = {}, process_state()

@@ -44,6 +44,7 @@ def test_a_fault_of_rank_1_fails_the_launch_once_rank_0_has_saved(tmp_path, scra
     assert done.returncode == 1
 
 
+@pytest.mark.slow
 def test_a_crashed_rank_reports_while_rank_0_is_stuck(tmp_path, scratch):
     ending = """torch.distributed.init_process_group("gloo")
 torch.distributed.barrier()

@@ -95,6 +95,7 @@ def test_everything_is_put_back(cell, namespace):
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
+@pytest.mark.slow
 def test_everything_is_put_back_after_an_interrupt_at_any_moment(device):
     """The timer counts processor time, since the replay's own time limit takes the wall clock's."""
     cell = "log.append(1); data *= 2; teacher.bias.data.add_(1); model.eval()" + TRAIN
