@@ -11,12 +11,13 @@ demo: .venv/ready
 	cd tests/cases/generate-opaque-model/broken && { $(BIN)/gradlint .; test $$? = 1; }
 	cd tests/cases/generate-opaque-model/broken && { $(BIN)/gradlint run train.py; test $$? = 1; }
 
+# One thread for each worker, since torch's idle threads would spin on the other's core.
 test: .venv/ready
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
 
 # Each launcher, and the tests that try one thing in very many ways.
 test-slow: .venv/ready
-	$(BIN)/pytest -n 2 --dist loadgroup -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup -m slow
 
 # All that needs a CUDA device. The first line fails without one, where the tests would only be skipped.
 test-gpu: .venv/ready

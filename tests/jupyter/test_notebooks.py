@@ -23,7 +23,10 @@ def test_every_notebook_is_tested():
 
 
 @pytest.mark.xdist_group("notebooks")  # or a second worker would wait while DeepSpeed compiles its operators
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * name.startswith(("02", "04"))) for name in EXPECTED],
+)
 def test_notebook(name, execute):
     path = ROOT / "notebooks" / f"{name}.ipynb"
     if "deepspeed" in path.read_text():

@@ -110,6 +110,7 @@ def test_a_correct_run_is_unchanged_and_healthy(recipe, run):
     check_healthy(traced)
 
 
+@pytest.mark.slow
 @in_one_process
 def test_a_detached_penalty_is_found(recipe, run):
     check_found(run(recipe, "planted"))

@@ -133,6 +133,7 @@ def test_a_run_without_deepspeed_does_not_refute_its_launch(tmp_path):
     assert verdicts(findings) == [("GL801", "error", "inconclusive")]
 
 
+@pytest.mark.slow
 def test_two_ranks_each_write_a_report(tmp_path):
     pytest.importorskip("deepspeed")
     text = """
