@@ -130,6 +130,11 @@ class Tracer:
         run.contained(run.provenance.tags.clear)
         run.contained(run.ledger.let_all_go)
 
+    def so_far(self) -> Trace:
+        """The trace as it would be if the run were stopped now, between two steps. Tracing goes on."""
+        self.run.contained(self._count_compiled_steps)
+        return self.run.safely(self._conclude_tentatively) or self.trace
+
     def remove(self) -> None:
         """Take everything out of torch. It does no harm to do so twice."""
         self.run.contained(self._tiers.leave_deep)
@@ -417,10 +422,12 @@ class Tracer:
     # The end
 
     def _tell_progress(self, listener: Callable[[Trace], None]) -> None:
+        listener(self._conclude_tentatively())
+
+    def _conclude_tentatively(self) -> Trace:
         with self.run.tentatively():
             self._conclude(None)
-            so_far = replace(self.trace)
-        listener(so_far)
+            return replace(self.trace)
 
     def _conclude(self, error: BaseException | None) -> None:
         run, trace = self.run, self.trace

@@ -156,3 +156,18 @@ def test_a_fault_is_told_at_once_and_outlasts_a_kill(tmp_path):
     report = json.loads((tmp_path / "r.json").read_text())
     assert [each["code"] for each in report] == ["GL005", "GL111"]
     assert "had not ended" in report[0]["message"] and "step 200" in report[1]["message"]
+
+
+def test_the_trace_so_far_leaves_the_tracer_going():
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD([model.weight], lr=0.1)
+    with Tracer() as tracer:
+        for step in range(6):
+            model(torch.ones(1, 2)).sum().backward()
+            optimizer.step()
+            model.zero_grad()
+            if step == 3:
+                early = tracer.so_far()
+    assert (early.steps, tracer.trace.steps) == (4, 6)
+    for trace in (early, tracer.trace):
+        assert [each.code for each in trace.observations if each.finding] == ["GL302"]
