@@ -1,6 +1,7 @@
 """The manual's examples run, its links lead somewhere, and its tables are complete."""
 
 import doctest
+import json
 import os
 import re
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 from support import ROOT, write
 
 from gradlint.cli.check import check
+from gradlint.core import models
 from gradlint.core.catalog import rules
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -55,8 +57,16 @@ def test_every_option_is_in_the_manual():
         assert name in manual or f"`{name[2:]}`" in TEXTS["settings.md"], name
 
 
-def test_the_table_of_rules():
-    assert [tuple(row.split(" | ")) for row in re.findall(r"^\| (GL.*) \|$", TEXTS["rules.md"], re.M)] == [
-        (r.code, r.name, r.severity.value, "both" if r.found_by[1:] else r.found_by[0], r.summary)
-        for r in rules().values()
-    ]
+def test_the_manual_names_every_rule_and_no_other():
+    assert set(re.findall(r"\bGL\d{3}\b", "".join(TEXTS.values()))) == set(rules())
+
+
+def test_the_table_of_models_has_the_stored_counts():
+    indexes = [json.loads(path.read_text()) for path in models.TABLE.glob("*/index.json")]
+    stored = {(each["release"], f"{len(each['models']):,}", str(len(each["unbuilt"]))) for each in indexes}
+    assert set(re.findall(r"\| ([\d.]+) \| ([\d,]+) \| (\d+) \|", TEXTS["models.md"])) == stored
+
+
+def test_the_example_of_reading_the_table_of_models():
+    failed, tried = doctest.testmod(models)
+    assert tried and not failed

@@ -1,4 +1,8 @@
-"""Compares the linter's findings with a run's observations, and gives each a verdict."""
+"""Compares the linter's findings with a run's observations, and gives each a verdict.
+
+An observation is matched to a finding by its code and its line. Rules that share a symptom are kin, so one
+fault gives one finding even where the linter and the tracer would name it differently.
+"""
 
 from __future__ import annotations
 

@@ -26,21 +26,23 @@ CUT_CODES = {
 
 @dataclass(frozen=True)
 class Rule:
+    """A file rules/CODE-name.toml, whose keys are these fields. A code and a name never change meaning."""
+
     code: str
     name: str
     severity: Severity  # the gravest that it is reported with
     found_by: list[str]  # "linter", "tracer"
-    summary: str
-    explanation: str
-    messages: dict[str, str]
+    summary: str  # its line in `gradlint rules`
+    explanation: str  # for `gradlint explain`
+    messages: dict[str, str]  # what a finding may say, by a name that the check chooses
     help: str = ""
     helps: dict[str, str] = field(default_factory=dict)  # for the messages that need another
     fixes: dict[str, str] = field(default_factory=dict)  # what each of its fixes does
     deliberate: str = ""  # when the pattern is meant, and what is therefore not reported
-    label: str = ""
-    flagged: list[str] = field(default_factory=list)
-    accepted: list[str] = field(default_factory=list)
-    traced: list[str] = field(default_factory=list)  # faulty programs that the tracer finds by itself
+    label: str = ""  # beside the carets under the cause
+    flagged: list[str] = field(default_factory=list)  # whole faulty programs, which the tests lint and run
+    accepted: list[str] = field(default_factory=list)  # correct ones, likewise
+    traced: list[str] = field(default_factory=list)  # found by the tracer alone, where `flagged` may not be
 
     def finding(
         self,

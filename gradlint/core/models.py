@@ -1,4 +1,32 @@
-"""The module trees of library models, read from rules/models/. docs/models.md gives the format."""
+"""The module trees of library models, read from rules/models/. scripts/models generates them.
+
+>>> kind = model_type("Qwen/Qwen2.5-0.5B-Instruct")
+>>> newest, older = architectures("transformers.AutoModelForSequenceClassification", kind)
+>>> newest.name, newest.base, newest.heads
+('Qwen2ForSequenceClassification', 'model', ('score',))
+>>> list(newest.root.parameter_names())[:2]
+['model.embed_tokens.weight', 'model.layers.0.self_attn.q_proj.weight']
+
+Each release has a folder of JSON files, with a line for each model, part or word. Every file gives
+`format = 1`, the library and the release.
+
+    index.json        each model's family, the Auto classes' mappings, and what could not be built (`unbuilt`)
+    words.json        the words of all models
+    00.json, ...      the families, spread by the CRC-32 of their names, so that a lookup reads only one file
+    checkpoints.json  names that transformers' docstrings load as one type only, if they also spell that type
+
+Beside the folders, checkpoints.toml has patterns for well-known publishers. It alone is not generated.
+
+A family lists each distinct subtree once, under its class's name. `~2` marks a second shape of a class. A
+bare word is a parameter, `name=Label` a child, and `0..31=Label` a run of equal blocks:
+
+    "nn.Linear": "weight",
+    "LlamaMLP": "gate_proj=nn.Linear up_proj=nn.Linear down_proj=nn.Linear act_fn=SiLUActivation",
+    "nn.ModuleList": "0..31=LlamaDecoderLayer",
+    "nn.Linear~2": "weight bias"
+
+A model's words are its family's, its own, and the names in its tree. In a word, `#` stands for 0 to 63.
+"""
 
 import json
 import re
@@ -23,7 +51,7 @@ class Part:
 
     cls: str  # "torch.nn.Linear" for torch's classes and their subclasses, else the bare name
     parameters: tuple[str, ...]  # its own
-    children: Mapping[str, "Part"]  # as named_children()
+    children: Mapping[str, "Part"]  # as named_children(), in torch's order
 
     def modules(self, name: str = "") -> Iterator[tuple[str, "Part"]]:
         """As named_modules(), but a module with two parents comes under both."""
@@ -51,7 +79,7 @@ class Architecture:
     release: str
     root: Part
     base: str | None  # the attribute that holds the base model, if there are heads around it
-    heads: tuple[str, ...]
+    heads: tuple[str, ...]  # what has parameters beside `base`, or else the library's classifier
     tied: tuple[tuple[str, str], ...]  # (left out of named_parameters() if tied, kept)
     words: frozenset[str]  # each name that any config could give to a module or parameter
     is_open: bool  # a config can swap in another architecture, whose names are not in `words`

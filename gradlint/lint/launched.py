@@ -1,6 +1,8 @@
 """A script under the settings that its launches give it.
 
 It has run with every setting open. What that run found only on a way that no launch takes fails nothing.
+
+Launches that agree on every setting that the script asks about share one run.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""From the claims of all tasks to the findings. The order of the tasks has no part in it."""
+"""From the claims of all tasks to the findings. The order of the tasks has no part in it.
+
+A caller may make right what looks wrong in a function alone, as by stepping its optimizer. Each check says
+which actions would (`unless`). If an outermost unit follows the function to its end and sees one of them, the
+function's own claim is dropped.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A project's findings in the cache, with all that they depended on."""
+"""A project's findings in the cache, with all that they depended on.
+
+They are used for as long as sources/disk.py gives the same answers to what it was asked.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""What a worker is asked to do, and what it answers. Each task is a pure function of the project's text."""
+"""What a worker is asked to do, and what it answers. Each task is a pure function of the project's text.
+
+So neither the order of the files nor the number of workers can change a finding. A task learns of other files
+only through analysis/driver/index.py, and its outcome is cached while the index gives the same answers. An
+edit therefore costs only the tasks that used the edited statement, or a summary that has changed.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The processes that judge files. One that dies costs the file that it was reading, and is replaced."""
+"""The processes that judge files. One that dies costs the file that it was reading, and is replaced.
+
+They keep a crash of libcst away from the rest of the run. On Linux they are forked, which saves each of them
+its imports.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,9 @@
 """A text's outline: its top-level statements and its functions, with their places and what they mention.
 
 It decides which code is worth libcst's time. The standard `ast` makes it, at a fifth of the cost.
+
+libcst parses the inside of a function only when that runs, and a whole file only if its syntax is newer than
+the running Python.
 """
 
 from __future__ import annotations

@@ -1,4 +1,21 @@
-"""Traces a real run, and records observations. Only this package's modules import torch."""
+"""Traces a real run, and records observations. Only this package's modules import torch.
+
+`tracer` hooks into torch, and hands each call, backward pass and step to watchers, which share one `Run`.
+Each room imports only those above it:
+
+    lines       the user's lines in frames, in their source, and in tracebacks and warnings
+    hooks       getting into torch and out again; all of torch's private API is in `internals`
+    records     what happened to each parameter and optimizer; values, reduced on the device and fetched later
+    provenance  the cuts that a tensor comes from, the line of each node of a graph, and a loss's terms
+    keepers     watchers that only keep records: of steps, reach, losses, shards, and zeros behind a new LoRA
+    symptoms    a watcher for each family, which writes findings, and evidence for or against the linter's
+    tiers       the deep tier's `TorchFunctionMode`, when it runs, and when it stands back
+    replay      running a cell again, and undoing it
+
+A cut alone is never a finding: it only explains a symptom. The tracer holds no strong reference to a model,
+and no weak one to a parameter. To tell of a fault early, the watchers draw their conclusions in a log that is
+then put back as it was.
+"""
 
 import re
 import sys

@@ -1,4 +1,7 @@
-"""Values that a command line or a configuration file gives to a program."""
+"""Values that a command line or a configuration file gives to a program.
+
+Each is an unknown that remembers its default, and what each launch gives it.
+"""
 
 from __future__ import annotations
 

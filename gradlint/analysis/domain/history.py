@@ -1,4 +1,7 @@
-"""Everything that one unit did, on all of its paths, in the order in which it ran."""
+"""Everything that one unit did, on all of its paths, in the order in which it ran.
+
+It is a list of marks, such as backward passes, steps, freezes and wraps, each with its time and its path.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""A path is what has been assumed, at the branches still open, to get here."""
+"""A path is what has been assumed, at the branches still open, to get here.
+
+A cut, a freeze or a partition remembers the path that it happened on, which decides between an error, a
+warning and nothing. Guards such as `p.grad is not None` are assumptions too.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Variables and attributes, with a journal of writes so that a branch can be undone and merged."""
+"""Variables and attributes, with a journal of writes so that a branch can be undone and merged.
+
+A branch runs each arm, undoes it, and merges the outcomes with joins.py.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""A function's summary: the kinds of thing that it, or anything that it calls, may do to gradients."""
+"""A function's summary: the kinds of thing that it, or anything that it calls, may do to gradients.
+
+It comes from the library names in the function's outline, so libcst need not parse a function that never
+runs. Summaries choose the units that run, and stand in for calls that bear on nothing or are over budget.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Calling a function whose caller is out of sight."""
+"""Calling a function whose caller is out of sight.
+
+Its arguments are unknown, and their kind comes from use and annotations: what has its `parameters()` read is
+a module, and what is stepped after a backward pass is an optimizer. A method runs on an instance that its
+class's `__init__` has made. So a fault within one function is found whatever the rest of the project does.
+"""
 
 from __future__ import annotations
 

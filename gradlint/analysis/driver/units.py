@@ -1,4 +1,12 @@
-"""The units of one file: its top level, and each function by itself, on unknown arguments."""
+"""The units of one file: its top level, and each function by itself, on unknown arguments.
+
+A unit runs only if its summary says that it may back-propagate, or has what some rule needs. Its budget
+counts statements and not seconds, so that results repeat.
+
+A long unit gets a larger budget. Within one, all calls of a helper share 60 statements, and those of a
+function that runs layers 1,000 (python/following.py). Once four units of a file have used up a training
+budget and come to no backward pass, a function there gets such a budget only if one is within two calls.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The names of all that a model holds now: what the source has built, and what a library has."""
+"""The names of all that a model holds now: what the source has built, and what a library has.
+
+They are listed when a member's name is first tested. A part that is out of sight becomes an entry that may
+pass or fail any test, so it can only silence a finding.
+"""
 
 from __future__ import annotations
 

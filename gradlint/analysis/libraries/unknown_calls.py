@@ -1,4 +1,8 @@
-"""Calls that are not followed: unknown ones, and those known only by a summary."""
+"""Calls that are not followed: unknown ones, and those known only by a summary.
+
+A call into the project may do what its summary says. An unknown one is taken to be ordinary code, as
+docs/libraries.md spells out.
+"""
 
 from __future__ import annotations
 

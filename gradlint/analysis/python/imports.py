@@ -1,4 +1,7 @@
-"""Imports. Of a project's module, only the statements run that a name needs. Libraries are known by name."""
+"""Imports. Of a project's module, only the statements run that a name needs. Libraries are known by name.
+
+A script also runs the set-up of the modules that it imports directly, such as a switch of grad mode.
+"""
 
 from __future__ import annotations
 

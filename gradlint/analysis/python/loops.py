@@ -1,4 +1,8 @@
-"""`for` and `while`."""
+"""`for` and `while`.
+
+A loop runs once for each known item. If the items are unknown it runs once, and a second time if the first
+did anything to a model, changed a variable, or collected a new module.
+"""
 
 from __future__ import annotations
 

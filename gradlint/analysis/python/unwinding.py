@@ -1,4 +1,7 @@
-"""`try`, `raise` and `finally`: what runs when a block is left early."""
+"""`try`, `raise` and `finally`: what runs when a block is left early.
+
+`finally` and `__exit__` run once for all the ways out of their block.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A module's `forward`, judged where it stands: the loop that trains it may be in another project."""
+"""A module's `forward`, judged where it stands: the loop that trains it may be in another project.
+
+It is not judged so where a whole program with a backward pass is in sight.
+"""
 
 from __future__ import annotations
 

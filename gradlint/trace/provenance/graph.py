@@ -1,4 +1,7 @@
-"""Reading autograd's graph. A set of leaves is an integer, with the ledger's bit for each."""
+"""Reading autograd's graph. A set of leaves is an integer, with the ledger's bit for each.
+
+The sets are cached in the graph's own nodes.
+"""
 
 from __future__ import annotations
 
