@@ -76,6 +76,7 @@ class Run:
         self.look_now: Callable[[], None] = lambda: None  # it calls in the deep tier with no wait for a step
         self.last_pass: BackwardRecord | None = None
         self.is_observing = self.is_deep = self.wants_depth = False
+        self.has_visits = True  # the deep tier returns now and then, though nothing has changed
         self.is_due_deep = False  # it would be deep, were it not for compiled code
         self.thread = 0  # that the trace started on
         self.window = 0  # how often the deep tier has begun

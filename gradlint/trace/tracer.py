@@ -133,6 +133,7 @@ class Tracer:
     def so_far(self) -> Trace:
         """The trace as it would be if the run were stopped now, between two steps. Tracing goes on."""
         self.run.contained(self._count_compiled_steps)
+        self.run.safely(self.run.meter.flush)  # or what the readings show would be forgotten
         return self.run.safely(self._conclude_tentatively) or self.trace
 
     def remove(self) -> None:

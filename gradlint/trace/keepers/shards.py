@@ -26,13 +26,13 @@ from gradlint.trace.run import Run, Watcher
 
 DEEPSPEED = "deepspeed.runtime.engine"
 OPTIMIZED = ("bit16_groups", "fp16_groups", "bf16_groups")  # where its optimizers list the model's parameters
-WATCHED = "gradlint: watched"  # a key of a node's metadata
 
 
 class ShardKeeper(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._hooked: dict[LeafEntry, int] = {}  # the id of the tensor that has each one's hook
+        self._watched = object()  # a key of a node's metadata, where another tracer may have its own
 
     def start(self) -> None:
         self.run.after_import(DEEPSPEED, self._patch_deepspeed)
@@ -102,8 +102,8 @@ class ShardKeeper(Watcher):
                 split, output = node.next_functions[0]
                 if entry.trainable:
                     by_output[output] = entry
-        if split and WATCHED not in split.metadata:
-            split.metadata[WATCHED] = True
+        if split and self._watched not in split.metadata:
+            split.metadata[self._watched] = True
             entries = list(map(by_output.get, range(len(internals.results_of(split)))))
             split.register_prehook(partial(self._arrived, entries))
 

@@ -66,7 +66,7 @@ class Schedule:
         self._calls += is_called
         if not (is_called or run.is_due_deep):
             run.changed_at = 0
-        if is_time := steps >= self._next_visit:
+        if is_time := run.has_visits and steps >= self._next_visit:
             self._next_visit += min(3 * self._next_visit, LONGEST_ABSENCE)
         is_ending = steps > 0 and steps + DEEP_STEPS >= (run.last_step or math.inf)
         return is_called or is_time or is_ending
