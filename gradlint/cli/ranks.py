@@ -1,4 +1,8 @@
-"""Which process reports and when, and which one's exit status tells of a fault."""
+"""Which process reports and when, and which one's exit status tells of a fault.
+
+Only rank 0 lints, and as a rule it reports. A rank that has crashed waits for it only for a while, since it
+may be stuck in a collective, and then reports by itself. The last rank to end removes the file they share.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Tracing cells as they really run: one on request, or quietly every one."""
+"""Tracing cells as they really run: one on request, or quietly every one.
+
+While every cell is traced, the linter runs only after one that back-propagated or failed and had a symptom.
+"""
 
 from __future__ import annotations
 
