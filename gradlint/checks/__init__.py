@@ -47,7 +47,8 @@ def _concerns(own: Does, does: Does, name: str | None) -> Does:
 def review(history: History, code: Code, file: Path, script: Path) -> list[Fault]:
     """Unknown code is first taken to be harmless. A fault that it could undo is then only `possible`.
 
-    One that was no more than that anyway rests on two guesses, and is dropped.
+    So is one in a test, which seldom means to train, and often does on purpose what a program must not.
+    One that was no more than `possible` anyway rests on two guesses, and is dropped.
     """
     return [
         each
@@ -63,7 +64,7 @@ def _review(history: History, code: Code, file: Path, script: Path) -> list[Faul
     for name, check in CHECKS.items():
         if found := list(check.find(trusting)):
             doubting = doubting or Training(history, code, file, script, has_doubts=True)
-            sure = {each.site for each in check.find(doubting)}
+            sure = {each.site for each in check.find(doubting) if not _is_in_a_test(each, code)}
             if name.startswith(IN_DOUBT[history.ran_early]):
                 found = [each if each.mark else replace(each, certainty=UNSETTLED) for each in found]
             found = [each for each in found if each.site in sure or each.certainty is not UNSETTLED]
@@ -77,3 +78,7 @@ def _review(history: History, code: Code, file: Path, script: Path) -> list[Faul
                 for each in found
             ]
     return faults
+
+
+def _is_in_a_test(fault: Fault, code: Code) -> bool:
+    return code.has_tests(Path(fault.site.span().filename))

@@ -20,7 +20,7 @@ from gradlint.analysis.domain.marks import (
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj, Seq, Source, Tensor, Value, options
 from gradlint.analysis.libraries import building, signs
-from gradlint.checks.faults import SOMETIMES, Fault, fault
+from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import bare_tensors, readers
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import Need, check
@@ -52,7 +52,9 @@ def unregistered_parameter(t: Training) -> Iterator[Fault]:
                 if message == "converted" and (module, stored.name) in told:
                     break
                 told.add((module, stored.name))
-                found = fault(message, stored.site, SOMETIMES, (module.site, "made here"), name=stored.name)
+                is_used = message == "converted" or _is_seen_in_use(t, holder, stored.name)
+                certainty = SOMETIMES if is_used and not stored.may_be_a_module else UNSETTLED
+                found = fault(message, stored.site, certainty, (module.site, "made here"), name=stored.name)
                 # A caller may optimize the layers of a list, but not a tensor that is no leaf.
                 unless = ANYTHING if message == "container" else Does.NOTHING
                 yield replace(found, is_clear_cut=_is_a_list_of_layers(stored.value), unless=unless)
@@ -98,6 +100,12 @@ def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
         if users
         else readers.may_be_read(t, holder, stored.name)
     )
+
+
+def _is_seen_in_use(t: Training, holder: Obj, name: str) -> bool:
+    """What only a constructor reads may be a leftover, which no loss needs."""
+    methods = (each for each in structure.methods(holder) if each.name != "__init__")
+    return any(name in each.words for each in methods) or readers.is_read_outside(t, holder, name)
 
 
 def _hands_out(method: tree.FunctionDef, attribute: str) -> bool:

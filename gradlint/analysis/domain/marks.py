@@ -26,6 +26,7 @@ class Stored(Mark):
 
     name: str
     value: Value
+    may_be_a_module: bool = False  # the value is one of several, and another would be registered
 
 
 @record
@@ -33,6 +34,11 @@ class Adopted(Mark):
     """A submodule is added."""
 
     child: Obj
+
+
+@record
+class Reshaped(Mark):
+    """The module may have got a part under a name that is not known."""
 
 
 @record

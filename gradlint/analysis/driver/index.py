@@ -152,6 +152,13 @@ class Index:
         return not self.source(file).words.isdisjoint(words)
 
     @question
+    def has_tests(self, file: File) -> bool:
+        """Whether pytest would collect any from it."""
+        if not (file.match("test_*.py") or file.match("*_test.py")):
+            return False
+        return any(name.rpartition(".")[2].startswith("test") for name in self.source(file).functions)
+
+    @question
     def matching(self, file: File, pattern: str) -> list[str]:
         """Those of its words in which the pattern is found."""
         return sorted(filter(re.compile(pattern).search, self.source(file).words))

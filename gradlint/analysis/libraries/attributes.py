@@ -6,7 +6,16 @@ from dataclasses import replace
 
 from gradlint.analysis.domain import configured, paths, structure
 from gradlint.analysis.domain.joins import join
-from gradlint.analysis.domain.marks import Futile, GradRead, Loaded, Replaced, Stored, Unwrapped, Zeroed
+from gradlint.analysis.domain.marks import (
+    Futile,
+    GradRead,
+    Loaded,
+    Replaced,
+    Reshaped,
+    Stored,
+    Unwrapped,
+    Zeroed,
+)
 from gradlint.analysis.domain.values import (
     NONE,
     Class,
@@ -24,6 +33,7 @@ from gradlint.analysis.domain.values import (
     Tensor,
     Value,
     options,
+    unknown,
 )
 from gradlint.analysis.libraries import building, freezing, gradients, in_place, kinds, tensor_api, tensors
 from gradlint.analysis.python import aliases, conditions
@@ -73,8 +83,8 @@ def write(m: Machine, holder: Value, name: str, value: Value, site: tree.Node) -
                 tensors.released(m, holder, site)
             elif isinstance(site, tree.Attribute):
                 aliases.rebind(m, site.value, holder, tensors.made_leaf(m, holder, site))
-        case Ref() if isinstance(value, (Class, Func)):  # a library's class is patched
-            m.history.traits.add(building.RENAMES)
+        case Ref() if isinstance(value, (Class, Func)):  # a library's class is patched, and any model with it
+            m.record(Reshaped(site, m.path), unknown())
         case Obj():
             for each in structure.candidates(holder, name):
                 m.state.set(each.attrs, name, join(each.attrs.get(name, value), value))
@@ -90,10 +100,11 @@ def _register(m: Machine, holder: Obj, name: str, value: Value, site: tree.Node)
             m.record(Loaded(site, m.path), holder)
         if isinstance(option, (Seq, Map, Tensor)):
             if holder.is_module:
-                m.record(Stored(site, m.path, name, option), holder)
+                may_be_a_module = any(isinstance(each, Obj) and each.is_module for each in options(value))
+                m.record(Stored(site, m.path, name, option, may_be_a_module), holder)
         elif holder.is_module or not holder.cls:
             if isinstance(option, Obj) and _may_be_a_new_layer(holder, option):
-                m.history.traits.add(building.RENAMES)
+                m.record(Reshaped(site, m.path), holder)
             building.adopt(m, holder, option, site)
 
 

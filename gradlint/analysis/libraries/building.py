@@ -17,7 +17,6 @@ IN_PLACE = object()  # an activation overwrites its input
 NEW_HEAD = object()  # a pretrained model is loaded with a head for new labels
 WEIGHTLESS = object()  # a norm is made without its scale and shift
 TRIMMED = object()  # a model is made without its optional part
-RENAMES = "renames"  # the trait of a history in which a model may have got a part under an unknown name
 
 
 def has_weights(layer: Obj) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.marks import Reshaped
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import NONE, Const, Func, Graph, Obj, Param, Tensor, Value, data, unknown
 from gradlint.analysis.libraries import building, exposure, kinds, partitions, sections, tensors, zero_stage
@@ -41,8 +42,8 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
         case "setattr", [Obj() as holder, _, value]:
             exposure.hand_over(m, [holder, value], site, Does.BUILD)
             building.adopt(m, holder, value, site)
-            if not holder.is_module and any(structure.modules_in(value)):  # it may be any model's part
-                m.history.traits.add(building.RENAMES)
+            if not holder.is_module and any(structure.modules_in(value)):  # it may be a model's part
+                m.record(Reshaped(site, m.path), holder)
             return NONE
     match helper(qualified), args.positional:
         case "entry-point", [Func() as main, *_]:

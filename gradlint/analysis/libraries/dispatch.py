@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.joins import sequence, unwrapped
-from gradlint.analysis.domain.marks import Loaded, Mode, Scheduled, Unresolved, Zeroed
+from gradlint.analysis.domain.marks import Loaded, Mode, Reshaped, Scheduled, Unresolved, Zeroed
 from gradlint.analysis.domain.structure import carried, flattened
 from gradlint.analysis.domain.values import (
     NONE,
@@ -50,7 +50,7 @@ def call(m: Machine, name: str, args: Arguments) -> Value:
     _note_assertion(m, last, args)
     first = args.positional[0] if args.positional else None
     if name.startswith("torch.nn.utils.") and isinstance(first, Obj) and not first.node:
-        m.history.traits.add(building.RENAMES)  # as pruning and `weight_norm` do
+        m.record(Reshaped(args.site, m.path), first)  # as pruning and `weight_norm` do
     if isinstance(first, Obj) and first.cls and first.type == owner:  # as in `Trainer.train(self)`
         return method(m, first, last, replace(args, positional=args.positional[1:]))
     if fact := releases.fact_for(m, name):

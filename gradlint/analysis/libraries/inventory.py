@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import By, Exposed, Trainable, Wrapped
+from gradlint.analysis.domain.marks import By, Exposed, Reshaped, Trainable, Wrapped
 from gradlint.analysis.domain.names import Entry, Roster
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Graph, Map, Obj, Param, Seq, Source, Value, options
@@ -51,7 +51,7 @@ def take(m: Machine, module: Obj) -> Roster:
     taking.add(module, Entry("", module), ())
     family = [*structure.above(module), *structure.below(module)]
     handed = (getattr(mark, "may_do", ANYTHING) for each in family for mark in m.marks(each, Exposed))
-    if building.RENAMES in m.history.traits or any(does & MAY_ADD_LAYERS for does in handed):
+    if m.history.every(Reshaped) or any(does & MAY_ADD_LAYERS for does in handed):
         taking.leave_open(Entry("", module))
     return taking.found
 

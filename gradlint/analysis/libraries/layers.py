@@ -6,7 +6,7 @@ from functools import partial
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.joins import sequence
-from gradlint.analysis.domain.marks import Futile, Listed, Loaded, Mode, Replaced, Wrapped, Written
+from gradlint.analysis.domain.marks import Futile, Listed, Loaded, Mode, Replaced, Reshaped, Wrapped, Written
 from gradlint.analysis.domain.names import NAME, Members, Name
 from gradlint.analysis.domain.values import (
     NONE,
@@ -146,7 +146,7 @@ def _register(m: Machine, call: LibraryCall) -> Value:
     if isinstance(key, Const):
         members.write(m, call.receiver, str(key.value), value, call.site)
     elif any(structure.modules_in(value)):
-        m.history.traits.add(building.RENAMES)
+        m.record(Reshaped(call.site, m.path), call.receiver)
     building.adopt(m, call.receiver, value, call.site)
     return NONE
 

@@ -180,11 +180,11 @@ def made_leaf(m: Machine, value: Value, site: tree.Node) -> Tensor:
     """`requires_grad` is switched on: an input becomes live, but a finished loss stays cut off."""
     tensor = of(m, value, site)
     m.history.traits.add("makes-a-leaf")
-    if tensor.node:
-        m.record(Altered(site, m.path, tensor.node, "leaf"))
     source = Obj(Source.BUILT, type=LEAF, site=site)
     is_term = tensor.scalar or tensor.is_loss or bool(tensor.node and tensor.node.is_term)
     node = Node("leaf", (tensor.node,) if tensor.node else (), site, "", m.path, source, is_term=is_term)
+    if tensor.node or isinstance(site, tree.Attribute):  # else it has no other name yet
+        m.record(Altered(site, m.path, tensor.node or node, "leaf", result=node))
     is_score = any(tensor.scalar or not cut.floats for cut in tensor.cuts)
     if tensor.terms or is_score or (tensor.cuts and tensor.is_loss):
         return replace(tensor, node=node)

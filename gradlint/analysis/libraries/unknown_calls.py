@@ -21,6 +21,7 @@ from gradlint.analysis.domain.values import (
     Obj,
     Param,
     Source,
+    Tensor,
     Value,
     data,
     options,
@@ -29,6 +30,7 @@ from gradlint.analysis.domain.values import (
 from gradlint.analysis.libraries import exposure, optimizers, parsers, sections, tensors
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
+from gradlint.syntax import outline
 
 MOST_CANDIDATES = 30
 
@@ -76,11 +78,20 @@ def summarised(m: Machine, function: Func, args: Arguments, does: Does) -> Value
     parsers.hand_over(args.values)
     if does:
         m.record(Skipped(args.site, m.path, does))
+    if isinstance(receiver, Obj) and m.is_training:
+        _forget_tensors(m, receiver, function, args)
     if isinstance(receiver, Obj) and receiver.is_module and function.node.name == "forward":
         exposure.hand_over(m, [receiver], args.site, does)
         return tensors.through_module(m, receiver, args.values, args.site)
     exposure.hand_over(m, [receiver or NONE, *args.values], args.site, does)
     return tensors.through_unknown(m, args.values, args.site, unknown())
+
+
+def _forget_tensors(m: Machine, holder: Obj, method: Func, args: Arguments) -> None:
+    """Those that the method assigns to its object are others now."""
+    for name, value in list(holder.attrs.items()):
+        if type(value) is Tensor and f"{name}{outline.SET}" in method.node.words:
+            m.state.set(holder.attrs, name, tensors.through_unknown(m, [], args.site, unknown()))
 
 
 RUN_CODE = (

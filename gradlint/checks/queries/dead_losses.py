@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.marks import (
     Altered,
+    Differentiation,
 )
 from gradlint.analysis.domain.values import Node, Obj, Source
 from gradlint.checks.faults import ALWAYS, SOMETIMES, UNSETTLED, fault
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.loss_review import Blame, LossReview
-from gradlint.checks.queries.moments import may, must
+from gradlint.checks.queries.moments import is_on_a_guess, may, must
 from gradlint.core.events import CutKind
 from gradlint.syntax import tree
 
@@ -44,14 +45,27 @@ class WholeLoss(LossReview):
             certainty = ALWAYS if is_sure else SOMETIMES
             if self.mark.off and not self.mark.path <= culprits[0].path:
                 certainty = UNSETTLED  # a step that also evaluates may skip its backward pass then
-            if self._is_a_bootstrapped_target(culprits[0]):
-                certainty = UNSETTLED  # then it is the prediction whose graph is out of sight
+            if self._may_be_misread(culprits, has_a_graph=len(forced) < len(sources)):
+                certainty = UNSETTLED
             if is_sure or may(culprits[0], self.mark):
                 yield self._blame("whole", culprits, certainty, *forced[:1])
 
-    def _is_a_bootstrapped_target(self, cut: Node) -> bool:
-        is_switched_off = cut.cut is not None and cut.cut.kind is CutKind.NO_GRAD
-        return is_switched_off and cut not in graph.predictions(self.root)
+    def _may_be_misread(self, culprits: list[Node], has_a_graph: bool) -> bool:
+        """Such a loss stops most programs at once, so a guess on the way to it is likely wrong."""
+        trained = (node for cut in culprits for node in self._severed(cut) if self._is_trained(node))
+        is_of_a_model = any(node.effect != "unknown" or _is_of_a_module(node) for node in trained)
+        return (
+            (has_a_graph and not is_of_a_model)
+            or (self.mark.off is not None and is_on_a_guess(self.mark))
+            or self._may_have_lost_a_leaf()
+            or self.t.code.has_tests(self.t.file)
+        )
+
+    def _may_have_lost_a_leaf(self) -> bool:
+        """A tensor is made to require grad, and no loss is seen to use it. This may, by another name."""
+        history = self.t.history
+        leaves = {each.result for each in history.before(Altered, self.mark.time) if each.how == "leaf"}
+        return bool(leaves.difference(graph.behind(*(each.loss for each in history.every(Differentiation)))))
 
     def dead_on_a_branch(self) -> Iterator[Blame]:
         """A branch cuts the whole loss, and the backward follows whichever branch is taken."""
@@ -100,6 +114,12 @@ class WholeLoss(LossReview):
                         yield None, fault("forced", node.site, SOMETIMES, (self.mark.site, self.mark.says))
                     elif not any(map(self.t.requires_grad, sources)):
                         yield None, fault("forced", node.site, UNSETTLED, (self.mark.site, self.mark.says))
+
+
+def _is_of_a_module(call: Node) -> bool:
+    """Whatever else a model keeps, such as a logger, has methods too."""
+    callee = call.source
+    return callee is not None and (callee.is_module or bool(callee.owners))
 
 
 def _is_setting(claim: object) -> bool:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import Adopted, By, Optimizes, Replaced, Trainable
+from gradlint.analysis.domain.marks import Adopted, By, Optimizes, Replaced, Reshaped, Trainable
 from gradlint.analysis.domain.summary import Does
-from gradlint.analysis.domain.values import Mark, Obj, Param, Source
-from gradlint.analysis.libraries import building
+from gradlint.analysis.domain.values import Mark, Obj, Param, Source, options
 from gradlint.checks.faults import ALWAYS, SOMETIMES, UNSETTLED, Fault, fault
-from gradlint.checks.queries import training
+from gradlint.checks.queries import training, updates
 from gradlint.checks.queries.moments import may
 from gradlint.checks.queries.training import Training
+from gradlint.syntax import outline
 
 MADE = "the optimizer takes its parameters here"
 
@@ -34,7 +34,7 @@ def _frozen(t: Training, optimizer: Obj) -> Iterator[tuple[By, Fault]]:
         return
     freezes = [[t.freeze(each.owner, now) for now in moments] for each in held]
     is_closed = not any(each.tensors or (each.is_open and optimizer.type) for each in settings)
-    is_closed = is_closed and not t.uses(building.RENAMES)  # it may have got a new part
+    is_closed = is_closed and not any(t.near(Reshaped, each.owner) for each in held)
     is_all = is_closed and all(map(all, freezes)) and (optimizer.type or optimizer.source is Source.BUILT)
     for parameter, (freeze, *others) in zip(held, freezes, strict=True):
         if (
@@ -69,14 +69,25 @@ def _outdated(t: Training, setting: Optimizes) -> Iterator[Fault]:
                 continue
             if steps and may(mark, setting) and not t.held(module, later) and t.trained_after(mark, module):
                 certainty = (mark.certainty if isinstance(mark, Replaced) else None) or SOMETIMES
-                is_for_another_kind = any(map(_asks_for_a_class, mark.path - setting.path))
+                if any(map(_asks_for_a_class, mark.path - setting.path)) or _may_be_made_anew(
+                    t, setting, mark
+                ):
+                    certainty = UNSETTLED
                 yield fault(
-                    message,
-                    mark.site,
-                    UNSETTLED if is_for_another_kind else certainty,
-                    (setting.site, MADE),
-                    (steps[0].site, "and steps here"),
+                    message, mark.site, certainty, (setting.site, MADE), (steps[0].site, "and steps here")
                 )
+                if message == "added":
+                    return  # one new optimizer would take all the other layers too
+
+
+def _may_be_made_anew(t: Training, setting: Optimizes, change: Mark) -> bool:
+    """Between a constructor and the method that is judged, any other method may run."""
+    holder = t.history.instance
+    if not holder or t.history.call_of(change.time):
+        return False
+    names = (name for name, value in holder.attrs.items() if setting.optimizer in options(value))
+    assignments = frozenset(f"{name}{outline.SET}" for name in names)
+    return any(method.has(assignments) for method, _ in updates.methods_not_run(t))
 
 
 def _asks_for_a_class(test: tuple[object, bool]) -> bool:

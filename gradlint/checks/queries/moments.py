@@ -3,7 +3,7 @@
 from copy import copy
 
 from gradlint.analysis.domain import paths
-from gradlint.analysis.domain.values import Mark, Node
+from gradlint.analysis.domain.values import Either, Mark, Node, Obj
 
 Moment = Mark | Node
 
@@ -16,6 +16,15 @@ def may(one: Moment, *others: Moment) -> bool:
 def must(one: Moment, *others: Moment) -> bool:
     """Whether a run that has the others has this one too."""
     return one.path <= paths.ANYWHERE.union(*(other.path for other in others))
+
+
+def is_on_a_guess(one: Moment) -> bool:
+    """Whether the way to it takes an object for one of several classes. Its caller may know better."""
+    return any(
+        truth and isinstance(claim.subject, Either) and isinstance(claim.constant, Obj) and claim.constant.cls
+        for claim, truth in one.path
+        if isinstance(claim, paths.Equals)
+    )
 
 
 def on_the_way_of(earlier: Mark, now: Mark) -> Mark:

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from gradlint.analysis.domain.marks import Altered, BackwardPass, Futile, GradCall, Skipped, Stepped
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Node
-from gradlint.checks.faults import ALWAYS, Fault, fault
+from gradlint.checks.faults import ALWAYS, UNSETTLED, Fault, fault
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Holds, Training
@@ -47,6 +47,7 @@ def _freed(t: Training, first: BackwardPass, second: BackwardPass) -> Iterator[F
             if _may_be_reset(t, node, second) or _may_cut(t, node) or _may_have_separate_parts(t, node):
                 return
             this = t.history.round_of(node.time, first.time)
+            certainty = UNSETTLED if _is_an_unknown_method(node) else ALWAYS
             if (
                 first.site is second.site
                 and this
@@ -58,10 +59,10 @@ def _freed(t: Training, first: BackwardPass, second: BackwardPass) -> Iterator[F
                 hint = [
                     (each.site, "this returns a detached tensor, which is thrown away") for each in futile[:1]
                 ]
-                yield fault("carried", node.site, ALWAYS, *hint, (second.site, second.says))
+                yield fault("carried", node.site, certainty, *hint, (second.site, second.says))
             else:
                 way = (first.site, "this frees the graph"), (node.site, "both losses come from this call")
-                yield fault("loop" if first.site is second.site else "twice", second.site, ALWAYS, *way)
+                yield fault("loop" if first.site is second.site else "twice", second.site, certainty, *way)
 
 
 def _differentiated(t: Training, backward: BackwardPass) -> Iterator[Fault]:
@@ -96,6 +97,11 @@ def _may_have_separate_parts(t: Training, call: Node) -> bool:
     if not model or model.type or model.cls:
         return False
     return sum(t.holds(each, model) is Holds.SOME for each in t.optimizers) > 1
+
+
+def _is_an_unknown_method(call: Node) -> bool:
+    """It is only taken for a submodule. Some of its results may have no graph, or one of their own."""
+    return call.source is not None and call.source.label.startswith("()")
 
 
 def _may_cut(t: Training, call: Node) -> bool:
