@@ -13,8 +13,8 @@ from gradlint.core.catalog import rules
 LAYERS = ["core", "sources", "syntax", "analysis", "checks", "fixes", "lint", "trace", "confirm", "report"]
 ROOMS = ["domain", "python", "libraries", "driver"]  # of analysis
 TRACE_ROOMS = [
-    *("startup", "lines", "hooks", "records", "provenance", "run", "keepers", "symptoms", "tiers", "tracer"),
-    *("state", "replay"),
+    *("startup", "lines", "hooks", "records", "provenance", "run", "keepers", "symptoms", "tiers", "phases"),
+    *("tracer", "state", "replay"),
 ]
 
 

@@ -68,6 +68,7 @@ class Run:
         self.models = Models(self.ledger, self.frames)
         self.provenance = Provenance(self.frames, self.timeline, self.ledger, self.switches)
         self.cheap, self.deep = Patches(), Patches()
+        self.listeners: dict[str, list[Callable[..., None]]] = {}  # the watchers' methods, by name
         self.losses: dict[BackwardRecord, LossRecord] = defaultdict(LossRecord)
         self.on_set_trainable: list[Callable[[LeafEntry, bool], None]] = []  # also told what it was before
         self.last_operations: list[Any] = []  # of the loss, while a backward pass is being announced
@@ -81,6 +82,7 @@ class Run:
         self.thread = 0  # that the trace started on
         self.window = 0  # how often the deep tier has begun
         self.steps = 0  # unlike the trace's count, with those that a fused optimizer skipped
+        self.idle_passes = 0  # backward passes since the latest step
         self.last_step: int | None = None  # after which the program is to be stopped
         self.changed_at = 0  # the step that was unlike the others, if that is why the deep tier has come back
         self.has_scaler = False  # a loss has been scaled
@@ -93,6 +95,10 @@ class Run:
         self.is_cut_short = False  # by gradlint, an interrupt or an error
         self.is_going_on = False  # a conclusion is only for the time being
         self.is_compiled = self.has_compiled_steps = self.has_replicas = False
+
+    def tell(self, event: str, *args: Any) -> None:
+        for listener in self.listeners.get(event, ()):
+            listener(*args)
 
     def find_optimizers(self) -> None:
         """Add the older ones that have not stepped in this run."""

@@ -68,11 +68,6 @@ def hide_module_hooks(stack: Stack) -> None:
         wrap(stack, *internals.FINDS_MODULE_HOOKS, has_any_hook)
 
 
-def add_module_hook(stack: Stack, hook: Callable[..., Any]) -> None:
-    """Run it before every module's call."""
-    add_hook(stack, internals.BEFORE_MODULES, hook)
-
-
 def add_module_post_hook(stack: Stack, hook: Callable[..., Any]) -> None:
     """Run it after every module's call, also one that raises."""
     key = add_hook(stack, internals.AFTER_MODULES, hook)

@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from torch.nn import Module
 
 from gradlint.trace.hooks import internals
-from gradlint.trace.hooks.patches import Patches, add_module_hook, add_module_post_hook
+from gradlint.trace.hooks.patches import Patches, add_hook, add_module_post_hook
 from gradlint.trace.run import Run
 
 
@@ -29,7 +29,7 @@ class Listening:
         """Not beside compiled code, which a new hook would have compiled again."""
         if not (self._is_on or self.run.is_compiled):
             self._is_on = True
-            add_module_hook(self.patches, self._before_forward)
+            add_hook(self.patches, internals.BEFORE_MODULES, self._before_forward)
             if self._after:
                 add_module_post_hook(self.patches, self._after_forward)
 

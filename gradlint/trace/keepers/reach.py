@@ -23,15 +23,12 @@ class Reach:
         self._doubtful: list[torch.Tensor] = []
 
     def add(self, roots: list[torch.Tensor], inputs: Any) -> None:
-        """Before the pass. `inputs` is that argument of `backward`."""
+        """Before a pass of the deep tier. `inputs` is that argument of `backward`."""
         run = self.run
-        if run.is_due_deep:
-            for root in roots:
-                self._bits |= run.provenance.reach.of_loss(root)
-            if run.is_compiled:
-                self._doubtful += [
-                    node.variable for node in graph.walk(roots) if type(node) is internals.LEAF
-                ]
+        for root in roots:
+            self._bits |= run.provenance.reach.of_loss(root)
+        if run.is_compiled:
+            self._doubtful += [node.variable for node in graph.walk(roots) if type(node) is internals.LEAF]
         given = tensors_inside(list(inputs) if isinstance(inputs, Iterator) else inputs)
         if named := {run.ledger.bit(each) for each in given if each.is_leaf}:
             self._bits &= sum(named)  # no other leaf gets a gradient

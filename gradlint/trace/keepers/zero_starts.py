@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 
 from gradlint.trace.hooks import tree
 from gradlint.trace.records.ledger import LeafEntry, parameters_of
-from gradlint.trace.records.meter import SMALL, Readings, local_values, spread
+from gradlint.trace.records.meter import Readings, local_values, spread
 from gradlint.trace.records.outline import holders
+from gradlint.trace.records.peaks import SMALL
 from gradlint.trace.run import DEEP_STEPS, Run, Watcher
 
 

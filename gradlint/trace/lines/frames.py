@@ -120,7 +120,7 @@ class Frames:
         self._find_cell = find_cell or (lambda filename: None)
         self._is_user: dict[str, bool] = {}
         self.foreign: set[str] = set()  # the files that are known so far not to be the user's
-        self.runs_hooks: CodeType | None = None  # torch's function between a module's call and its `forward`
+        self._runs_hooks: CodeType | None = None  # torch's, between a module's call and its `forward`
         self._spans: dict[tuple[int, int], tuple[CodeType, Span]] = {}  # hashing a code object is slow
         self._expressions: dict[tuple[Span, object], Span] = {}
 
@@ -137,10 +137,17 @@ class Frames:
     def is_foreign(self, frame: FrameType | None) -> bool:
         return frame is not None and frame.f_code.co_filename in self.foreign
 
+    def caller_of_module(self, runs_hooks: FrameType) -> FrameType | None:
+        """What calls a module, from the frame that runs its hooks."""
+        self._runs_hooks, frame = runs_hooks.f_code, runs_hooks.f_back
+        while frame and frame.f_code.co_name != MODULE_CALL:
+            frame = frame.f_back
+        return frame and frame.f_back and frame.f_back.f_back  # past `__call__`
+
     def is_in_layer(self, frame: FrameType | None) -> bool:
         """Whether it is sure that only libraries' code lies between the frame and the call of a module."""
         while frame and (code := frame.f_code).co_filename in self.foreign:
-            if code is self.runs_hooks or code.co_name == MODULE_CALL:
+            if code is self._runs_hooks or code.co_name == MODULE_CALL:
                 return True
             frame = frame.f_back
         return False

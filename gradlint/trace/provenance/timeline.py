@@ -73,14 +73,6 @@ class Timeline:
             self._rows.add((line.filename, line.cell, line.row))
             self.ran[id(line)] = line, frame.f_code
 
-    def unmarked_call(self, runs_hooks: FrameType) -> FrameType | None:
-        """What calls a module, from the frame that runs its hooks; None if that is a library's layer."""
-        self.frames.runs_hooks, frame = runs_hooks.f_code, runs_hooks.f_back
-        while frame and frame.f_code.co_name != MODULE_CALL:
-            frame = frame.f_back
-        caller = frame and frame.f_back
-        return None if self.frames.is_in_layer(caller) else caller
-
     def settle(self) -> None:
         if self.latest and next_number() > self._numbers[-1]:
             self.recording.add(id(self.latest))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from itertools import chain, islice
 from operator import attrgetter
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 
 from gradlint.trace.hooks import internals
+from gradlint.trace.records.peaks import SMALL, Peaks, one_by_one
 
 Readings = list[float | None]  # None for a tensor that cannot be read
 Kept = tuple[torch.Tensor, int]  # with its version
@@ -20,9 +20,9 @@ DEVICES = ("cpu", "cuda", "mps", "xpu")  # on a lazy device, a reading would cut
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 SAMPLE = 256  # values
-SMALL = 2048  # values in the average tensor, below which the number of calls is what costs
-FEW = 8  # tensors, below which it does not pay to join them
-TRAITS = ("dtype", "layout", "requires_grad", "is_nested")
+TRAITS, TRAITS_ON_HOST = (
+    attrgetter(each, "dtype", "layout", "requires_grad", "is_nested") for each in ("device", "is_cpu")
+)
 
 
 def local_values(tensor: torch.Tensor | None) -> torch.Tensor | None:
@@ -60,7 +60,7 @@ def sample(tensor: torch.Tensor | None) -> torch.Tensor | None:
 def peak(tensor: torch.Tensor) -> torch.Tensor:
     """A tiny tensor that reads the same; an empty one if it cannot be read."""
     values = local_values(tensor)
-    return torch.empty(0) if values is None else _reduce([values])
+    return torch.empty(0) if values is None else one_by_one([values])
 
 
 def are_finite(readings: Readings) -> bool:
@@ -77,6 +77,7 @@ class Meter:
     def __init__(self) -> None:
         self._queue: list[tuple[list[tuple[list[int], torch.Tensor]], int, Callable[[Readings], None]]] = []
         self._kept: list[tuple[list[Kept | None], Callable[[Readings], None]]] = []
+        self._peaks = Peaks()
         self._streams: set[torch.cuda.Stream] = set()
 
     def largest(self, tensors: Sequence[torch.Tensor | None], then: Callable[[Readings], None]) -> None:
@@ -86,15 +87,17 @@ class Meter:
         positions = [position for position, tensor in enumerate(tensors) if tensor is not None]
         given: list[Any] = [tensors[position] for position in positions]
         if _are_alike(given):
-            parts = [(positions, _reduce(given))]
+            parts = [(positions, self._peaks.of(given))]
         else:
             groups: dict[object, dict[int, torch.Tensor]] = defaultdict(dict)
             for position, values in zip(positions, map(local_values, given), strict=True):
                 if values is not None:
                     groups[values.is_cpu or values.device, values.dtype][position] = values
-            parts = [(list(group), _reduce(list(group.values()))) for group in groups.values()]
+            parts = [(list(group), self._peaks.of(list(group.values()))) for group in groups.values()]
         self._queue.append((parts, len(tensors), then))
-        self._streams.update(torch.cuda.current_stream(each.device) for _, each in parts if each.is_cuda)
+        for _, peaks in parts:
+            if peaks.is_cuda:
+                self._streams.add(torch.cuda.current_stream(peaks.device))
 
     def largest_later(self, tensors: Sequence[torch.Tensor | None], then: Callable[[Readings], None]) -> None:
         """The same for many small jobs. Small tensors are kept for a moment, and measured together."""
@@ -135,35 +138,16 @@ class Meter:
                 by_device[values.device].append(values)
         fetched = {device: iter(torch.cat(values).tolist()) for device, values in by_device.items()}
         for parts, size, then in queue:
-            found: dict[int, float] = {}
+            readings: Readings = [None] * size
             for positions, values in parts:
-                found.update(zip(positions, fetched[values.device], strict=False))
-            then(list(map(found.get, range(size))))
+                for position, value in zip(positions, fetched[values.device], strict=False):
+                    readings[position] = value
+            then(readings)
 
 
 def _are_alike(tensors: list[torch.Tensor]) -> bool:
     """Whether all can be read as they are, and together. Most steps' gradients can, and this is quick."""
     if set(map(type, tensors)) != {torch.Tensor} or local_values(tensors[0]) is not tensors[0]:
         return False
-    place = attrgetter("is_cpu" if tensors[0].is_cpu else "device", *TRAITS)
-    return len(set(map(place, tensors))) == 1 and all(map(torch.Tensor.numel, tensors))
-
-
-def _reduce(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """The largest absolute value of each, in the way that is quickest for their device and size."""
-    if tensors[0].is_cuda:  # one launch for all; on a CPU this is ten times slower
-        peaks = torch.stack(internals.norms(tensors, torch.inf))
-        return peaks if peaks.dtype is torch.float64 else peaks.float()
-    sizes = tuple(map(torch.Tensor.numel, tensors))
-    if tensors[0].is_cpu and sum(sizes) < SMALL * len(sizes):
-        if len(sizes) < FEW:
-            return torch.stack(internals.norms(tensors, torch.inf))
-        return torch.segment_reduce(
-            internals.flattened(tensors).abs_(), "max", lengths=_lengths(sizes), unsafe=True
-        )
-    return torch.stack(list(chain.from_iterable(map(torch.aminmax, tensors)))).abs_().view(-1, 2).amax(1)
-
-
-@lru_cache(maxsize=16)
-def _lengths(sizes: tuple[int, ...]) -> torch.Tensor:
-    return torch.tensor(sizes, device="cpu")
+    traits = TRAITS_ON_HOST if tensors[0].is_cpu else TRAITS
+    return len(set(map(traits, tensors))) == 1 and all(map(torch.Tensor.numel, tensors))

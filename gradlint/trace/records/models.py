@@ -7,7 +7,8 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import dropwhile, islice, zip_longest
+from itertools import zip_longest
+from types import FrameType
 from typing import TypeVar
 
 import torch
@@ -17,7 +18,7 @@ from torch.nn import Module, Parameter
 from gradlint.core import facts
 from gradlint.core.finding import Span
 from gradlint.trace.hooks import internals, tree
-from gradlint.trace.lines.frames import MODULE_CALL, Frames, is_library_class, outwards
+from gradlint.trace.lines.frames import Frames, is_library_class, outwards
 from gradlint.trace.lines.written import FramePosition, callee
 from gradlint.trace.records.ledger import Layer, LeafEntry, Ledger
 from gradlint.trace.records.outline import ModelOutline
@@ -48,9 +49,10 @@ class Models:
         self._searched: list[set[int]] = []
         self._bypassed: dict[type, list[str]] = {}
 
-    def note_call(self, module: Module, at: Span) -> None:
+    def note_call(self, module: Module, at: Span, caller: FrameType | None = None) -> None:
         if (calls := self.calls.get(module)) is None:
-            calls = self.calls[module] = ModuleCalls(at, self._direct_call())
+            first = FramePosition.of(caller) if caller and self.frames.is_user(caller) else None
+            calls = self.calls[module] = ModuleCalls(at, first)
             self.kinds.add(type(module))
         calls.latest = at
         if torch.is_grad_enabled():
@@ -58,20 +60,16 @@ class Models:
         self._recent.pop(key := id(module), None)
         self._recent[key] = None
 
-    def _direct_call(self) -> FramePosition | None:
-        outer = dropwhile(lambda frame: frame.f_code.co_name != MODULE_CALL, outwards(sys._getframe()))
-        caller = next(islice(outer, 2, None), None)  # past `__call__`
-        return FramePosition.of(caller) if caller and self.frames.is_user(caller) else None
-
     def end_pass(self) -> None:
         self._recent.clear()
 
     def was_called(self, module: Module) -> bool:
         return self.calls.get(module) is not None
 
-    def recent(self) -> list[Module]:
-        called = {id(module): module for module, _ in self.calls.items()}
-        return [called[key] for key in self._recent if key in called]
+    def recent(self) -> Iterator[Module]:
+        """Those called since the last backward pass, the latest first."""
+        modules = map(self.calls.key_with_id, reversed(self._recent))
+        return (each for each in modules if each is not None)
 
     def roots(self, only_recent: bool = False, beside: Iterable[Module] = ()) -> list[Module]:
         """The outermost of the called modules, and of some others."""
@@ -116,7 +114,7 @@ class Models:
                         found[entry], entry.position = None, len(found)
                         entry.name, entry.layer = f"{layer.path}.{name}".lstrip("."), layer
                         entry.outline = outline
-                        outline.add(entry.name)
+                        outline.parameters.append(entry.name)
         self.listed = list(found) or self.listed
         for name, value in pairs:
             if type(value) is Parameter:  # one that no model holds, such as a temperature

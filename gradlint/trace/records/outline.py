@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import accumulate
 
 from gradlint.core.text import MOST_NAMES
@@ -14,10 +15,12 @@ class ModelOutline:
 
     def __init__(self) -> None:
         self.variables: dict[str, str] = {}  # the user's names for those that have only a number, or no path
-        self._sizes: Counter[str] = Counter()  # how many parameters each part holds
+        self.parameters: list[str] = []
 
-    def add(self, parameter: str) -> None:
-        self._sizes.update(holders(parameter))
+    @cached_property
+    def _sizes(self) -> Counter[str]:
+        """How many parameters each part holds."""
+        return Counter(path for parameter in self.parameters for path in holders(parameter))
 
     def subject(self, parameters: Iterable[str], loose: Sequence[str] = ()) -> str:
         """Such as "`encoder`" or "each `v_proj` in `layers`". It takes a singular verb.

@@ -27,6 +27,10 @@ class WeakTable(Generic[Key, Value]):
         row = self.rows.get(id(key))
         return row[1] if row and row[0]() is key else None
 
+    def key_with_id(self, number: int) -> Key | None:
+        row = self.rows.get(number)
+        return row[0]() if row else None
+
     def __setitem__(self, key: Key, value: Value) -> None:
         if len(self.rows) > self._sweep_at:
             self._sweep()

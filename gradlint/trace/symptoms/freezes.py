@@ -28,8 +28,8 @@ class FreezeWatcher(Watcher):
         self._last_layer: list[LeafEntry] = []
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
-        recent = self.run.models.recent() if self.run.is_deep else []
-        weighted = (module for module in reversed(recent) if internals.own_parameters(module).keys())
+        recent = self.run.models.recent() if self.run.is_deep else ()
+        weighted = (module for module in recent if internals.own_parameters(module).keys())
         if (last := next(weighted, None)) is not None:
             self._last_layer = [self.ledger.entry(parameter) for parameter in tree.parameters(last)]
 

@@ -32,18 +32,21 @@ class OperationKind(Enum):
     SIZE = auto()
     GRADIENT = auto()  # a read of `.grad`
     PLAIN = auto()  # it computes a new value
+    SMOOTH = auto()  # the same, with a finite value and derivative for any usual activations
     SHAPE = auto()  # it only rearranges values
     SUM = auto()
     NEW = auto()  # it makes a tensor of Python's values, or copies one
     OTHER = auto()  # it may cut, write or communicate
 
 
-UNFOLLOWED, SIZE, GRADIENT, PLAIN, SHAPE, SUM, NEW, OTHER = OperationKind  # a member is slow to look up
+# A member is slow to look up.
+UNFOLLOWED, SIZE, GRADIENT, PLAIN, SMOOTH, SHAPE, SUM, NEW, OTHER = OperationKind
 SPECIAL = {DIFFERENTIATE, "requires_grad_", *GATHERS, *LEAVES_TORCH, *LOSSES}
 IGNORED = facts.words("metadata", "fresh") | {"backward", SETS_GRAD_MODE}
 SIZES = facts.words("size")  # these matter only for a partitioned weight
 NOT_VALUES = SIZES | {"grad", "grad="}
 REARRANGES = {"chunk", "contiguous", "flatten", "permute", "reshape", "split", "transpose", "unbind", "view"}
+SMOOTH_LAYERS = {"dropout", "gelu", "relu", "scaled_dot_product_attention", "silu", "tanh"}
 MOST_NAMES = 2048
 
 
@@ -98,7 +101,7 @@ class DeepTierMode(RemovableMode):
         has_graph = type(result) is Tensor and result.requires_grad
         is_residual = kind is SUM and has_graph and self.run.contained(_is_wide, result)
         if (
-            (kind is PLAIN and not has_graph)
+            ((kind is PLAIN or kind is SMOOTH) and not has_graph)
             or (kind is SHAPE and not _all_have_graphs(result))
             or (kind is SUM and not is_residual)
         ):
@@ -124,8 +127,11 @@ class DeepTierMode(RemovableMode):
             return False
         if run.frames.is_in_layer(caller):
             return run.provenance.is_clear(args, kwargs)
-        # The user's own calls matter more, but not those that only rearrange or add up activations.
-        is_plain = (kind is SHAPE or (kind is SUM and not run.suspected)) and type(args[0]) is Tensor
+        # The user's own calls matter more, but not those that only pass activations on, as a layer would.
+        if kind is SMOOTH:
+            is_plain = all(map(_is_roomy_activation, tensors_in((*args, *kwargs.values()))))
+        else:
+            is_plain = (kind is SHAPE or (kind is SUM and not run.suspected)) and type(args[0]) is Tensor
         if not is_plain or Parameter in map(type, args) or not run.provenance.is_clear(args, kwargs):
             return False
         if kind is SUM and len({each.dim() for each in args if type(each) is Tensor}) > 1:
@@ -208,6 +214,11 @@ def _has_partitions(values: Sequence[Any]) -> bool:
     return any(type(each) is not Tensor and "ds_status" in vars(each) for each in tensors_in(values))
 
 
+def _is_roomy_activation(tensor: Tensor) -> bool:
+    """Not a mask or the data, which may bring a NaN in, nor in float16, which may overflow."""
+    return type(tensor) is Tensor and tensor.requires_grad and tensor.dtype is not torch.float16
+
+
 def _all_have_graphs(result: Any) -> bool:
     first = result[0] if type(result) is tuple and result else result
     return type(first) is Tensor and first.requires_grad
@@ -236,4 +247,6 @@ def _kind_of(name: str) -> OperationKind:
     is_special = name in SPECIAL or name.endswith("=") or name.startswith(REDUCTIONS) or is_inplace(name, {})
     if is_special or effect in ("detach", "stack", *FLAT):
         return OTHER
-    return SUM if effect in facts.SUMS else SHAPE if name in REARRANGES else PLAIN
+    if effect in facts.SUMS:
+        return SUM
+    return SHAPE if name in REARRANGES else SMOOTH if name in SMOOTH_LAYERS else PLAIN

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch.nn import Module, Parameter
 
+from gradlint.trace.hooks import internals
 from gradlint.trace.hooks.modes import has_other_modes, is_on_this_thread
-from gradlint.trace.hooks.patches import add_module_hook
+from gradlint.trace.hooks.patches import add_hook
 from gradlint.trace.provenance.compiled import GraphReader
 from gradlint.trace.run import Run
 from gradlint.trace.tiers.mode import DeepTierMode
@@ -31,19 +32,14 @@ class PausedTier(NamedTuple):
 
 
 class TierSwitcher:
-    def __init__(
-        self,
-        run: Run,
-        mode: DeepTierMode,
-        replicas: Replicas,
-        before_forward: Callable[[Module, object], None],
-        count_compiled_steps: Callable[[], None],
-    ) -> None:
-        self.run, self.schedule = run, Schedule(run)
-        self._mode, self._replicas, self._before_forward = mode, replicas, before_forward
-        self._count_compiled_steps = count_compiled_steps
+    # The phases set these.
+    before_forward: Callable[[Module, object], None]
+    after_compiled_code: Callable[[], None]
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.schedule, self.mode = run, Schedule(run), DeepTierMode(run)
+        self.replicas, self.quiet = Replicas(run, self.mode), QuietParts(run, self.mode)
         self._aside: PausedTier | None = None
-        self.quiet = QuietParts(run, mode)
 
     def choose(self) -> None:
         run = self.run
@@ -52,7 +48,7 @@ class TierSwitcher:
         is_due = run.is_observing and self.schedule.is_due()
         if is_due and not has_other_modes():  # one that is left would take ours off instead
             self.enter_deep()
-        elif self._mode.active and (not run.is_observing or self.schedule.is_over()):
+        elif self.mode.active and (not run.is_observing or self.schedule.is_over()):
             self.leave_deep()
             run.provenance.tags.clear()
             run.ledger.forget_inputs()
@@ -71,46 +67,46 @@ class TierSwitcher:
             run.window, run.is_due_deep = run.window + 1, True
             run.timeline.resume()
             self._hook_deeply()
-            self._mode.push_on()
+            self.mode.push_on()
 
     def leave_deep(self) -> None:
         was_deep, self.run.is_deep, self.run.is_due_deep = self.run.is_deep, False, False
-        self._mode.take_off()
+        self.mode.take_off()
         self.quiet.forget()
         self.run.deep.close()
         if was_deep:
             self.run.timeline.pause()
 
     def _hook_deeply(self) -> None:
-        add_module_hook(self.run.deep, self._before_forward)
-        self._mode.patch()
-        self._replicas.patch()
+        add_hook(self.run.deep, internals.BEFORE_MODULES, self.before_forward)
+        self.mode.patch()
+        self.replicas.patch()
         self.run.is_deep = self.run.is_observing
 
     def step_aside(self, is_compiled: bool) -> None:
         """For as long as compiled code runs. During a backward pass the mode is off the stack already."""
         run = self.run
-        run.is_compiled |= is_compiled and not self._mode.is_updating  # an optimizer's sums hide nothing
+        run.is_compiled |= is_compiled and not self.mode.is_updating  # an optimizer's sums hide nothing
         for stop in run.before_compiled_code:
             stop()
         if self._aside is None and (get_ident() == run.thread or run.in_backward):
             if self.quiet.skipped:
-                self._mode.put_back()
+                self.mode.put_back()
             self.quiet.forget()
-            self._aside = PausedTier(get_ident(), run.is_deep, is_on_this_thread(self._mode), run.steps)
+            self._aside = PausedTier(get_ident(), run.is_deep, is_on_this_thread(self.mode), run.steps)
             if self._aside.had_mode:
-                self._mode.take_off()
+                self.mode.take_off()
             run.is_deep = False
             run.deep.close()
 
     def step_back(self) -> None:
-        self._count_compiled_steps()
+        self.after_compiled_code()
         if (aside := self._aside) and aside.thread == get_ident():
             self._aside = None
             if aside.was_deep:
                 self._hook_deeply()
                 if aside.had_mode:
-                    self._mode.push_on()
+                    self.mode.push_on()
             if aside.steps != self.run.steps:
                 self.choose()
 
