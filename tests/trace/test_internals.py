@@ -89,8 +89,7 @@ def test_tensors():
     assert internals.is_view(view) and internals.base_of(view) is x and internals.shares_memory(x, view)
     internals.set_version(x, 7)
     assert internals.version_of(view) == 7 and internals.use_count(view) == 1
-    internals.copy_all([copy := torch.zeros(2)], [view.detach()])
-    assert copy.tolist() == [1, -3]
+    assert internals.flattened([view, x]).tolist() == [1, -3, 1, -3]
     assert internals.norms([x], torch.inf)[0] == 3 and internals.sparse_values(x.to_sparse()).numel() == 2
     assert all(hasattr(x, table) for table in internals.HOOK_TABLES)
 

@@ -119,3 +119,16 @@ def test_a_late_read_of_a_gradient_is_seen(tmp_path):
     """
     write(tmp_path, {"a.py": loop, "logs.py": "def show(model):\n    print(model.bias.grad.norm())"})
     assert [each["code"] for each in traced(tmp_path, "--no-lint", "a.py")[1]] == ["GL401"]
+
+
+@pytest.mark.parametrize("through", ["data", "a mask"])
+def test_a_nan_that_comes_in_at_a_plain_layer_is_traced_to_it(through):
+    model, bad = nn.Linear(2, 2), torch.full((1, 2, 2), torch.nan)
+    optimizer = torch.optim.SGD(model.parameters())
+    attend = nn.functional.scaled_dot_product_attention
+    with gradlint.watch() as report:
+        hidden = nn.functional.gelu(model(torch.ones(1, 2, 2)))
+        hidden = attend(hidden, hidden, bad) if through == "data" else attend(hidden, hidden, hidden, bad)
+        hidden.square().sum().backward()
+        optimizer.step()
+    assert [(each.code, "attend(" in each.span.line) for each in report.findings] == [("GL111", True)]

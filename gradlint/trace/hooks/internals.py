@@ -123,7 +123,7 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 use_count: Callable[[Tensor], int] = methodcaller("_use_count")
 sparse_values: Callable[[Tensor], Tensor] = methodcaller("_values")
 shares_memory: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
-copy_all = torch._foreach_copy_
+flattened = _C._nn.flatten_dense_tensors
 unlinked_view, norms = torch.ops.aten._unsafe_view, torch._foreach_norm
 schemas_of = _C._jit_get_schemas_for_operator
 

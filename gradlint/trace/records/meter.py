@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from gradlint.trace.hooks import internals
-from gradlint.trace.records.peaks import SMALL, Peaks, one_by_one
+from gradlint.trace.records.peaks import SMALL, Copy, fetch, measure, one_by_one
 
 Readings = list[float | None]  # None for a tensor that cannot be read
 Kept = tuple[torch.Tensor, int]  # with its version
+Part = tuple[list[int], torch.Tensor | Copy]  # the positions of some tensors in a job, and their peaks
 DEVICES = ("cpu", "cuda", "mps", "xpu")  # on a lazy device, a reading would cut the program's graph in two
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -75,9 +76,8 @@ class Meter:
     """Measures tensors on their device, and fetches the results later in one batch."""
 
     def __init__(self) -> None:
-        self._queue: list[tuple[list[tuple[list[int], torch.Tensor]], int, Callable[[Readings], None]]] = []
+        self._queue: list[tuple[list[Part], int, Callable[[Readings], None]]] = []
         self._kept: list[tuple[list[Kept | None], Callable[[Readings], None]]] = []
-        self._peaks = Peaks()
         self._streams: set[torch.cuda.Stream] = set()
 
     def largest(self, tensors: Sequence[torch.Tensor | None], then: Callable[[Readings], None]) -> None:
@@ -87,16 +87,16 @@ class Meter:
         positions = [position for position, tensor in enumerate(tensors) if tensor is not None]
         given: list[Any] = [tensors[position] for position in positions]
         if _are_alike(given):
-            parts = [(positions, self._peaks.of(given))]
+            parts = [(positions, measure(given))]
         else:
             groups: dict[object, dict[int, torch.Tensor]] = defaultdict(dict)
             for position, values in zip(positions, map(local_values, given), strict=True):
                 if values is not None:
                     groups[values.is_cpu or values.device, values.dtype][position] = values
-            parts = [(list(group), self._peaks.of(list(group.values()))) for group in groups.values()]
+            parts = [(list(group), measure(list(group.values()))) for group in groups.values()]
         self._queue.append((parts, len(tensors), then))
         for _, peaks in parts:
-            if peaks.is_cuda:
+            if isinstance(peaks, torch.Tensor) and peaks.is_cuda:
                 self._streams.add(torch.cuda.current_stream(peaks.device))
 
     def largest_later(self, tensors: Sequence[torch.Tensor | None], then: Callable[[Readings], None]) -> None:
@@ -132,17 +132,12 @@ class Meter:
         while self._streams:  # these may still be at work on a reading
             stream = self._streams.pop()
             torch.cuda.current_stream(stream.device).wait_stream(stream)
-        by_device = defaultdict(list)
-        for parts, _, _ in queue:
-            for _, values in parts:
-                by_device[values.device].append(values)
-        fetched = {device: iter(torch.cat(values).tolist()) for device, values in by_device.items()}
+        fetched = iter(fetch([peaks for parts, _, _ in queue for _, peaks in parts]))
         for parts, size, then in queue:
-            readings: Readings = [None] * size
-            for positions, values in parts:
-                for position, value in zip(positions, fetched[values.device], strict=False):
-                    readings[position] = value
-            then(readings)
+            found: dict[int, float] = {}
+            for positions, _ in parts:
+                found.update(zip(positions, next(fetched), strict=False))
+            then(list(map(found.get, range(size))))
 
 
 def _are_alike(tensors: list[torch.Tensor]) -> bool:

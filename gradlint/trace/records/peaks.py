@@ -1,10 +1,12 @@
-"""The largest absolute value of each of many tensors, in the way that is quickest for their device and size."""
+"""The largest absolute value of each of many tensors, in the quickest way for their device and size."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
-from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,49 +14,24 @@ from gradlint.trace.hooks import internals
 
 SMALL = 2048  # values in the average tensor, below which the number of calls is what costs
 FEW = 8  # tensors, below which it does not pay to join them
-ROW = 64  # values
-MOST_TRAYS = 8
-SHAPE = attrgetter("shape")
+MOST_KEPT = 2**16  # values in a copy that waits to be measured
 
 
-class Tray:
-    """Host memory in which each of some small tensors has whole rows, so that a few calls measure all."""
+class Copy(NamedTuple):
+    """Small tensors on the host, joined. The copies of many steps are measured at once."""
 
-    def __init__(self, shapes: tuple[torch.Size, ...], dtype: torch.dtype) -> None:
-        sizes = [shape.numel() for shape in shapes]
-        rows = [-(-size // ROW) for size in sizes]
-        self._rows = torch.tensor(rows, device="cpu")
-        self._values = torch.zeros(sum(rows), ROW, dtype=dtype, device="cpu")
-        lengths = [
-            each for size, count in zip(sizes, rows, strict=True) for each in (size, count * ROW - size)
-        ]
-        parts = self._values.view(-1).split(lengths)[::2]
-        self._places = [
-            each if len(shape) == 1 else each.view(shape) for each, shape in zip(parts, shapes, strict=True)
-        ]
-
-    def peaks(self, tensors: list[torch.Tensor]) -> torch.Tensor:
-        internals.copy_all(self._places, tensors)
-        return torch.segment_reduce(self._values.abs_().amax(1), "max", lengths=self._rows, unsafe=True)
+    values: torch.Tensor
+    sizes: tuple[int, ...]
 
 
-class Peaks:
-    """Takes tensors of one device and type."""
-
-    def __init__(self) -> None:
-        self._tray = lru_cache(MOST_TRAYS)(_tray_for)
-
-    def of(self, tensors: list[torch.Tensor]) -> torch.Tensor:
-        if len(tensors) >= FEW and tensors[0].is_cpu:
-            shapes = tuple(map(SHAPE, tensors))
-            if tray := self._tray(shapes, tensors[0].dtype, torch.is_inference_mode_enabled()):
-                return tray.peaks(tensors)
-        return one_by_one(tensors)
-
-
-def _tray_for(shapes: tuple[torch.Size, ...], dtype: torch.dtype, is_inference: bool) -> Tray | None:
-    """One that was made in inference mode cannot be written to outside it."""
-    return Tray(shapes, dtype) if sum(map(torch.Size.numel, shapes)) < SMALL * len(shapes) else None
+def measure(tensors: list[torch.Tensor]) -> torch.Tensor | Copy:
+    """These are on one device, and of one type. `fetch` reads the result."""
+    if len(tensors) >= FEW and tensors[0].is_cpu:
+        sizes = tuple(map(torch.Tensor.numel, tensors))
+        if (total := sum(sizes)) < SMALL * len(sizes):
+            copy = Copy(internals.flattened(tensors), sizes)
+            return copy if total <= MOST_KEPT else _of_copies([copy])
+    return one_by_one(tensors)
 
 
 def one_by_one(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -64,3 +41,30 @@ def one_by_one(tensors: list[torch.Tensor]) -> torch.Tensor:
     if tensors[0].is_cpu and sum(map(torch.Tensor.numel, tensors)) < SMALL * len(tensors):
         return torch.stack(internals.norms(tensors, torch.inf))  # for large ones, this is ten times slower
     return torch.stack(list(chain.from_iterable(map(torch.aminmax, tensors)))).abs_().view(-1, 2).amax(1)
+
+
+def fetch(measured: Sequence[torch.Tensor | Copy]) -> list[Iterator[float]]:
+    """With one wait for each device. Those read together share an iterator, so take the values in order."""
+    keys = [each.sizes if isinstance(each, Copy) else each.device for each in measured]
+    groups = defaultdict(list)
+    for key, each in zip(keys, measured, strict=True):
+        groups[key].append(each)
+    values = {key: iter(_joined(group).tolist()) for key, group in groups.items()}
+    return [values[key] for key in keys]
+
+
+def _joined(group: list[Any]) -> torch.Tensor:
+    return _of_copies(group) if isinstance(group[0], Copy) else torch.cat(group)
+
+
+def _of_copies(copies: list[Copy]) -> torch.Tensor:
+    values, sizes = copies[0]
+    if len(copies) == 1:
+        return torch.segment_reduce(values.abs(), "max", lengths=_lengths(sizes), unsafe=True)
+    columns = torch.stack([each.values for each in copies]).abs_().split_with_sizes(sizes, 1)
+    return torch.stack([each.amax(1) for each in columns], 1).view(-1)
+
+
+@lru_cache(maxsize=16)
+def _lengths(sizes: tuple[int, ...]) -> torch.Tensor:
+    return torch.tensor(sizes, device="cpu")
