@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gradlint.core.finding import KERNEL, Finding
@@ -13,7 +13,7 @@ from gradlint.lint.request import Request
 from gradlint.lint.tasks import Outcome, Setting, Task
 from gradlint.lint.workers import workers
 from gradlint.sources import documents
-from gradlint.sources.dependants import dependants
+from gradlint.sources.dependants import Dependants
 from gradlint.sources.discovery import is_code, is_config, is_shell
 from gradlint.sources.documents import Chunk
 from gradlint.sources.launch import Launches, kind_of
@@ -30,22 +30,14 @@ def analyse(
     launches = Launches(project)
     launches.pins.reads_installed = request.is_program
     texts, problems = _read(launches, _files(launches, named, request), request, progress)
-    scripts = [Task(file, file, tuple(launches.of_script(file)), chunks) for file, chunks in texts.items()]
+    scripts = [script_task(launches, file, chunks) for file, chunks in texts.items()]
 
     setting = Setting(launches, cache, request.is_program)
     outcomes = pool.perform(setting, scripts, progress)
-    outcomes += pool.perform(setting, list(_imported(scripts, outcomes, request.is_program)), progress)
+    outcomes += pool.perform(setting, list(imported(scripts, outcomes, request.is_program)), progress)
 
-    shown = {str(file) for file in named}
-
-    def is_asked_for(finding: Finding) -> bool:
-        if request.is_program or finding.span.filename in shown:
-            return True
-        is_related = any(span.filename in shown for span in finding.spans)
-        return is_related and not project.settings.excludes(Path(finding.span.filename))
-
-    found = (*merging.findings(outcomes), *problems, *launches.notes.values())
-    survey = Survey(list(filter(is_asked_for, found)), named)
+    found = [*merging.findings(outcomes), *problems, *launches.notes.values()]
+    survey = Survey(found if request.is_program else asked_for(found, named, project), named)
     for outcome in outcomes:
         project.disk.take_over(outcome.disk_answers)
         survey.freezes += outcome.freezes
@@ -55,6 +47,30 @@ def analyse(
     return survey
 
 
+def asked_for(findings: Iterable[Finding], named: list[Path], project: Project) -> list[Finding]:
+    """Those whose cause, or one of whose related places, is in a named file."""
+    shown = {str(file) for file in named}
+
+    def is_asked_for(finding: Finding) -> bool:
+        if finding.span.filename in shown:
+            return True
+        is_related = any(span.filename in shown for span in finding.spans)
+        return is_related and not project.settings.excludes(Path(finding.span.filename))
+
+    return list(filter(is_asked_for, findings))
+
+
+def script_task(launches: Launches, file: Path, chunks: list[Chunk]) -> Task:
+    return Task(file, file, tuple(launches.of_script(file)), chunks)
+
+
+def bearing_on(named: list[Path], launches: Launches, dependants: Dependants) -> list[Path]:
+    """The files to judge, for the findings of the named ones."""
+    scripts = [file for file in named if is_code(file) or not (is_shell(file) or is_config(file))]
+    launched = {script for file in named for script in launches.by_file.get(file, ())}
+    return sorted({*scripts, *launched, *dependants.of(named)})
+
+
 def _files(launches: Launches, named: list[Path], request: Request) -> list[Path]:
     if request.cells:
         return [Path.cwd() / KERNEL]
@@ -62,9 +78,7 @@ def _files(launches: Launches, named: list[Path], request: Request) -> list[Path
         for script in named:
             launches.run_as(script, request.command)
         return named
-    scripts = [file for file in named if is_code(file) or not (is_shell(file) or is_config(file))]
-    launched = {script for file in named for script in launches.by_file.get(file, ())}
-    return sorted({*scripts, *launched, *dependants(launches.project, named)})
+    return bearing_on(named, launches, Dependants(launches.project))
 
 
 def _read(
@@ -90,7 +104,7 @@ def _read(
     return texts | {file: [written.chunks[file]] for file in written.scripts_of(files)}, problems
 
 
-def _imported(scripts: list[Task], outcomes: list[Outcome], is_program: bool) -> Iterator[Task]:
+def imported(scripts: list[Task], outcomes: list[Outcome], is_program: bool) -> Iterator[Task]:
     """What a script imports runs under that script's launches. Scripts that are alike in this count once."""
     own = {task.file: task for task in scripts}
     seen = set()

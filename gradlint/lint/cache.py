@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from gradlint.core import data
+from gradlint.core.settings import Settings
 from gradlint.core.storage import write_atomically
 
 FOLDER = ".gradlint_cache"
@@ -59,6 +60,31 @@ class Cache:
                     (folder / name).write_text(text)
             (folder / ENTRIES).mkdir(exist_ok=True)
             self._is_made = True
+
+
+class MemoryCache(Cache):
+    """It reads the folder, and keeps what is new to itself."""
+
+    def __init__(self, folder: Path | None) -> None:
+        super().__init__(folder)
+        self._entries: dict[str, tuple[tuple[str, ...], list[str]]] = {}
+
+    @property
+    def is_on(self) -> bool:
+        return True
+
+    def get(self, slot: str, *key: str) -> list[str] | None:
+        if slot not in self._entries:
+            return super().get(slot, *key)
+        known, rows = self._entries[slot]
+        return rows if known == key else None
+
+    def put(self, slot: str, rows: list[str], *key: str) -> None:
+        self._entries[slot] = key, rows
+
+
+def folder_of(settings: Settings) -> Path | None:
+    return (settings.cache_dir or settings.root / FOLDER) if settings.cache else None
 
 
 def digest(*texts: str) -> str:

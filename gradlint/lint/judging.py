@@ -34,12 +34,27 @@ class Judging:
         self._reader = Reader(self._project, setting.cache, announce)
         self._index = Index(setting.launches, self._reader.source)
         self._fingerprints: dict[Question, str] = {}
+        self.grounds: set[Question] = set()  # on which the latest outcome rests
 
-    def perform(self, task: Task) -> Outcome:
+    def forget(self, file: Path) -> set[Question]:
+        """Its text has changed. Gives the questions that may now have another answer."""
+        self._project.disk.forget(file)
+        self._reported = len(self._project.disk.answers)
+        stale = self._index.forget(file)
+        for question in stale:
+            self._fingerprints.pop(question, None)
+        return stale
+
+    def index_for(self, task: Task) -> Index:
         self._reader.lethal = task.lethal
         self._reader.given = {} if task.chunks is None else {task.file: task.chunks}
+        return self._index
+
+    def perform(self, task: Task) -> Outcome:
+        index = self.index_for(task)
         outcome = self._recall(task) or self._judge(task)
-        self._index.source(task.file)
+        index.source(task.file)
+        self.grounds.add(("content", task.file))
         notes = (*self._reader.problems.get(task.file, ()), *self._setting.launches.notes.values())
         outcome.claims += map(Claim, notes)
         disk = self._project.disk
@@ -69,6 +84,8 @@ class Judging:
             outcome = launched.weigh(outcome, claims.trains)
         if is_script and (any(kinds) or is_program):
             outcome.imports = index.all_imports(task.file, task.script)[1:]
+        placed = {Path(span.filename) for claim in outcome.claims for span in claim.finding.spans}
+        self.grounds, index.asked = index.asked | {("content", file) for file in placed}, set()
         if failures:
             message = "depth" if isinstance(failures[0], RecursionError) else "failure"
             span = self._project.written.span_of(task.file)
@@ -89,9 +106,7 @@ class Judging:
 
     def _keep(self, task: Task, outcome: Outcome) -> None:
         if entry := self._entry(task):
-            placed = {Path(span.filename) for claim in outcome.claims for span in claim.finding.spans}
-            questions = self._index.asked | {("content", file) for file in placed}
-            asked = [[*each, self._fingerprint(each)] for each in questions]
+            asked = [[*each, self._fingerprint(each)] for each in self.grounds]
             claims = [(asdict(finding), *rest) for finding, *rest in outcome.claims]
             parts = asked, claims, outcome.visits, outcome.imports
             rows = [json.dumps(each, default=lambda path: {"path": str(path)}) for each in parts]
@@ -101,8 +116,10 @@ class Judging:
         if not ((entry := self._entry(task)) and (rows := self._setting.cache.get(*entry))):
             return None
         asked, claims, visits, imports = map(json.loads, rows)
-        if any(self._fingerprint(_restored(question)) != answer for *question, answer in asked):
+        answers = {_restored(question): answer for *question, answer in asked}
+        if any(self._fingerprint(question) != answer for question, answer in answers.items()):
             return None
+        self.grounds = set(answers)
         return Outcome(
             [Claim(results.finding_of(**finding), *_restored(rest)) for finding, *rest in claims],
             [Visit(*_restored(each)) for each in visits],

@@ -165,8 +165,9 @@ class Policy:
         return bool(mention.search(self._content(path)))
 
     def _content(self, path: Path) -> bytes:
+        overlay = self.request.overlay
         try:
-            return self.request.overlay.get(path) or reading.read_bytes(path)
+            return overlay[path] if path in overlay else reading.read_bytes(path)
         except reading.Unreadable:
             return b""
 

@@ -74,5 +74,5 @@ def _lint_project(project: Project, named: list[Path], request: Request, progres
 
 def _cache_folder(project: Project, request: Request) -> Path | None:
     """A traced program uses the cache that is there, and makes none."""
-    folder = project.settings.cache_dir or project.root / cache.FOLDER
-    return folder if project.settings.cache and (not request.is_program or os.path.isdir(folder)) else None
+    folder = cache.folder_of(project.settings)
+    return None if folder and request.is_program and not os.path.isdir(folder) else folder

@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -151,15 +152,20 @@ def _end(process: processes.Process, patience: float = 0) -> int:
 
 
 def serve() -> None:
+    gc.set_threshold(1_000_000, 1_000)  # most objects stay, or die young, so each is looked at only once
+    live_for(_perform_tasks)
+
+
+def live_for(work: Callable[[], None]) -> None:
+    """The life of a process that parses."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the end of standard input ends it
     with suppress(ImportError, OSError, ValueError):
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_AS, (MOST_MEMORY, MOST_MEMORY))
-    gc.set_threshold(1_000_000, 1_000)  # most objects stay, or die young, so each is looked at only once
     try:
-        on_a_deep_stack(_perform_tasks)
+        on_a_deep_stack(work)
     finally:
         os._exit(0)
 

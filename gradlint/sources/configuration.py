@@ -25,6 +25,10 @@ class Configuration:
     _tables: dict[Path, tuple[Path, dict[str, Any]] | None] = field(default_factory=dict)
     _settings: dict[Path, Settings] = field(default_factory=dict)
 
+    def afresh(self) -> Configuration:
+        """One that has read no file yet."""
+        return Configuration(self.flags, self.file, self.isolated, self.folder)
+
     def root_of(self, path: Path) -> Path:
         """The nearest settings file or git root; else pyproject.toml or baseline; else the named folder."""
         folder = path if os.path.isdir(path) else path.parent

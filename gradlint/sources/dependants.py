@@ -20,7 +20,7 @@ NAMES = r"import(\s*\((?:[^)#]|#.*)*\)|[ \t]*\*|[ \t](?:[\w., \t]|\\\r?\n)+)"
 IMPORT = re.compile(NAMES)
 IMPORT_FROM = re.compile(r"from[ \t]*(\.*)[ \t]*([\w.]*)[\s\\]+" + NAMES)
 BINDING = re.compile(r"(?:def|class)[ \t]+(\w+)|^[ \t]*([\w, ]+)(?::.*)?=(?!=)", re.MULTILINE)
-BUILDS_BY_NAME = re.compile("hydra|LightningCLI")  # such code reaches classes and files that it never names
+BUILDS_BY_NAME = ("hydra", "LightningCLI")  # such code reaches classes and files that it never names
 YAML = (".yaml", ".yml")
 DEFINITIONS = ("def ", "async def ", "class ")
 Module = tuple[str, ...]  # the parts of its path, or the last ones
@@ -35,11 +35,15 @@ class FileText:
     def is_package(self) -> bool:
         return self.path.name == "__init__.py"
 
-    @property
+    @cached_property
     def module(self) -> Module:
         return self.path.parent.parts if self.is_package else self.path.with_suffix("").parts
 
-    def imports(self) -> Iterator[ImportEdge]:
+    @cached_property
+    def imports(self) -> list[ImportEdge]:
+        return list(self._edges())
+
+    def _edges(self) -> Iterator[ImportEdge]:
         for dots, source, listed in IMPORT_FROM.findall(self.text):
             if dots or not facts.is_library(source):
                 module = (*(self.path.parts[: -len(dots)] if dots else ()), *filter(None, source.split(".")))
@@ -79,52 +83,79 @@ class ImportEdge(NamedTuple):
         return set(self.names or self.module[-1:]) if is_wanted else set()
 
 
-def dependants(project: Project, files: Iterable[Path]) -> set[Path]:
-    """Code that may import these files, however indirectly, or that may read or build them by a setting.
+class Dependants:
+    """Code that may import some files, however indirectly, or that may read or build them by a setting.
 
     The answer errs on the side of too many. But a package may import everything, so it passes on only the
     names that it has from these files and their dependants, or may have made of those.
     """
-    found = set(files)
-    others = [path for path in project.files if is_code(path) and path not in found]
-    if not others:
-        return set(filter(is_code, found))
-    texts: list[FileText] = []
-    for path in [*filter(is_code, found), *others]:
+
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._code = set(filter(is_code, project.files))
+        self._unread = set(self._code)
+        self._texts: dict[Path, FileText] = {}
+        self._imports: dict[Module, dict[FileText, list[ImportEdge]]] = {}
+        self._builders: set[Path] = set()
+
+    def forget(self, path: Path) -> None:
+        """Its text has changed."""
+        if text := self._texts.pop(path, None):
+            for each in text.imports:
+                self._imports[each.module].pop(text, None)
+            self._builders.discard(path)
+        self._unread |= self._code & {path}
+
+    def of(self, files: Iterable[Path]) -> set[Path]:
+        found = set(files)
+        self._unread |= (outside := set(filter(is_code, found - self._code)))
+        self._code |= outside
+        if self._code <= found:
+            return set(filter(is_code, found))
+        while self._unread:
+            self._read(self._unread.pop())
+        has_settings = any(path.suffix in YAML for path in found)
+        for name in [path.name for path in found if is_config(path)]:
+            found |= {path for path, each in self._texts.items() if name in each.text}
+
+        passed = {each: {each.module[-1]} for each in map(self._texts.get, found) if each}
+        pending = dict.fromkeys(passed)
+        while pending:
+            del pending[source := next(iter(pending))]
+            is_whole = source.path in found or not source.is_package
+            for each in self._edges_to(source):
+                importer, taken = each.importer, each.taken(source, passed[source], is_whole)
+                if taken and importer.is_package and not importer.uses.isdisjoint(taken - importer.bindings):
+                    taken = taken | importer.bindings
+                if not taken <= passed.get(importer, set()):
+                    passed[importer] = passed.get(importer, set()) | taken
+                    pending[importer] = None
+        builders, modules = self._builders - found, {each.module[-1] for each in passed}
+        if builders and (has_settings or not modules.isdisjoint(self._named_in_settings)):
+            found |= builders
+        return set(filter(is_code, found | {each.path for each in passed}))
+
+    def _read(self, path: Path) -> None:
         with suppress(Unreadable):
-            texts.append(FileText(path, project.disk.read(path).decode(errors="replace")))
-    configs = [path.name for path in found if is_config(path)]
-    found |= {each.path for each in texts if any(name in each.text for name in configs)}
-    has_settings = any(path.suffix in YAML for path in found)
-    imports: dict[Module, list[ImportEdge]] = {}
-    for each in (each for text in texts for each in text.imports()):
-        imports.setdefault(each.module, []).append(each)
+            text = self._texts[path] = FileText(path, self._project.disk.read(path).decode(errors="replace"))
+            for each in text.imports:
+                self._imports.setdefault(each.module, {}).setdefault(text, []).append(each)
+            if any(word in text.text for word in BUILDS_BY_NAME):
+                self._builders.add(path)
 
-    passed = {each: {each.module[-1]} for each in texts if each.path in found}
-    pending = dict.fromkeys(passed)
-    while pending:
-        del pending[source := next(iter(pending))]
-        is_whole = source.path in found or not source.is_package
+    def _edges_to(self, source: FileText) -> Iterator[ImportEdge]:
         module = source.module if source.path.suffix == ".py" else ()
-        for each in (each for start in range(len(module)) for each in imports.get(module[start:], ())):
-            importer, taken = each.importer, each.taken(source, passed[source], is_whole)
-            if taken and importer.is_package and not importer.uses.isdisjoint(taken - importer.bindings):
-                taken = taken | importer.bindings
-            if not taken <= passed.get(importer, set()):
-                passed[importer] = passed.get(importer, set()) | taken
-                pending[importer] = None
-    builders = {each.path for each in texts if BUILDS_BY_NAME.search(each.text)} - found
-    if builders and (has_settings or _is_named_in_settings(project, {each.module[-1] for each in passed})):
-        found |= builders
-    return set(filter(is_code, found | {each.path for each in passed}))
+        for start in range(len(module)):
+            for edges in self._imports.get(module[start:], {}).values():
+                yield from edges
 
-
-def _is_named_in_settings(project: Project, modules: set[str]) -> bool:
-    """As in `_target_: nets.Plain`, in a configuration or on a launch's command line."""
-    for path in project.files:
-        if path.suffix in YAML or is_shell(path):
-            with suppress(Unreadable):
-                text = project.disk.read(path).decode(errors="replace")
-                if not modules.isdisjoint(re.findall(r"(\w+)\.(?=\w)", text)):
-                    return True
-    return False
+    @cached_property
+    def _named_in_settings(self) -> set[str]:
+        """As in `_target_: nets.Plain`, in a configuration or on a launch's command line."""
+        found: set[str] = set()
+        for path in self._project.files:
+            if path.suffix in YAML or is_shell(path):
+                with suppress(Unreadable):
+                    text = self._project.disk.read(path).decode(errors="replace")
+                    found.update(re.findall(r"(\w+)\.(?=\w)", text))
+        return found

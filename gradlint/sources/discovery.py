@@ -34,11 +34,15 @@ def git_root(folder: Path) -> Path | None:
     return next((above for above in (folder, *folder.parents) if os.path.exists(above / ".git")), None)
 
 
-def walk(folder: Path, settings: Settings) -> Iterator[Path]:
-    """The files below a folder that gradlint reads, less environments and what is excluded or ignored."""
+def walk(folder: Path, settings: Settings, note: Callable[[Path], None] = lambda _: None) -> Iterator[Path]:
+    """The files below a folder that gradlint reads, less environments and what is excluded or ignored.
+
+    `note` is told of each folder and .gitignore that it looks into.
+    """
     excluded = settings.excluded
 
     def below(folder: Path, rules: GitRules, is_top: bool = False) -> Iterator[Path]:
+        note(folder)
         try:
             entries = {entry.name: entry.is_dir(follow_symlinks=False) for entry in os.scandir(folder)}
         except OSError:
@@ -46,6 +50,7 @@ def walk(folder: Path, settings: Settings) -> Iterator[Path]:
         if not is_top and not ENVIRONMENT_MARKS.isdisjoint(entries):
             return
         if settings.respect_gitignore and ".gitignore" in entries:
+            note(folder / ".gitignore")
             rules += _git_rules(folder, ".gitignore")
         for name, is_folder in sorted(entries.items()):
             path = folder / name

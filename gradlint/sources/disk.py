@@ -33,6 +33,10 @@ class Disk:
         """Of its content; or why it has none."""
         return self._answer("content", str(path))
 
+    def forget(self, path: Path) -> None:
+        """What stands in for it has changed."""
+        self.answers.pop(("content", str(path)), None)
+
     def take_over(self, answers: Mapping[tuple[str, str], str]) -> None:
         """Those that another process got."""
         for (question, path), answer in answers.items():
@@ -50,6 +54,17 @@ class Disk:
 
     def still_gives(self, answers: Iterable[tuple[str, str, str]]) -> bool:
         return all(self._answer(question, path) == answer for question, path, answer in answers)
+
+    def answers_about(self, paths: Iterable[str]) -> list[tuple[str, str, str]]:
+        wanted = set(paths)
+        return [
+            (question, path, answer) for (question, path), answer in self.answers.items() if path in wanted
+        ]
+
+    def has_outlived(self, question: str, path: Path) -> bool:
+        """Whether it has given an answer that it would not give now."""
+        known = self.answers.get((question, str(path)))
+        return known is not None and known != Disk(self.overlay)._answer(question, str(path))
 
     def _answer(self, question: str, path: str) -> str:
         if (question, path) not in self.answers:

@@ -293,6 +293,11 @@ class Launches:
         self.notes.setdefault(path, rule("GL004").finding("launch", span, related=related, cause=cause))
 
 
+def bears_on_launches(chunk: Chunk) -> bool:
+    """Whether `read_chunks` may take anything from it."""
+    return bool(chunk.escapes or chunk.writes or (chunk.cell and "install" in chunk.text))
+
+
 def kind_of(zero: Zero | None) -> object:
     """Launches of one kind make no difference to what DeepSpeed does."""
     return zero and (zero.stage, zero.init, zero.via, zero.is_guess)

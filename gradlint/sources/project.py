@@ -16,7 +16,12 @@ from gradlint.sources.written import WrittenFiles
 class Project:
     def __init__(self, settings: Settings, overlay: Mapping[Path, bytes] | None = None) -> None:
         self.settings, self.root = settings, settings.root
-        self.disk = Disk(overlay or {})
+        self.disk = Disk({} if overlay is None else overlay)
+        self.walked: set[Path] = set()  # the folders and .gitignore files that `files` rests on
+        self.forget_written()
+
+    def forget_written(self) -> None:
+        """And with them, what each import was found to mean."""
         self.written = WrittenFiles(self.disk)
         self._modules: dict[object, Path | None] = {}
         self._import_folders: dict[object, list[Path]] = {}
@@ -24,7 +29,7 @@ class Project:
 
     @cached_property
     def files(self) -> list[Path]:
-        return list(walk(self.root, self.settings))
+        return list(walk(self.root, self.settings, self.walked.add))
 
     @cached_property
     def file_set(self) -> frozenset[Path]:

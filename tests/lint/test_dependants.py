@@ -7,7 +7,7 @@ from lint.programs import read_cases
 from support import lint, write
 
 from gradlint.lint.request import Request
-from gradlint.sources.dependants import dependants
+from gradlint.sources.dependants import Dependants
 from gradlint.sources.project import Project
 
 CUT = "def score(net, x):\n    return net(x).detach().sum()\n"
@@ -64,7 +64,7 @@ def test_a_script_is_found_by_a_file_that_hydra_composes(tmp_path):
     files = {"gradlint.toml": "", "conf/model/small.yaml": "width: 1", "train.py": script, "other.py": ""}
     write(tmp_path, files)
     named = tmp_path / "conf/model/small.yaml"
-    assert dependants(Project(Request([named]).settings(named)), [named]) == {tmp_path / "train.py"}
+    assert Dependants(Project(Request([named]).settings(named))).of([named]) == {tmp_path / "train.py"}
 
 
 def test_a_package_passes_on_only_what_it_has_from_the_file(tmp_path):
@@ -80,7 +80,7 @@ def test_a_package_passes_on_only_what_it_has_from_the_file(tmp_path):
     write(tmp_path, files)
     named = tmp_path / "lib/losses.py"
     project = Project(Request([named]).settings(named))
-    assert dependants(project, [named]) == {named, tmp_path / "lib/__init__.py"}
+    assert Dependants(project).of([named]) == {named, tmp_path / "lib/__init__.py"}
 
 
 @pytest.mark.parametrize("files", [pytest.param(f, id=name) for name, f in read_cases() if len(f) > 1])

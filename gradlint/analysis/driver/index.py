@@ -51,7 +51,7 @@ def question(method: Q) -> Q:
             try:
                 answer = self._answers[key] = method(self, *arguments)
             finally:
-                self.asked = asked
+                self._grounds[key], self.asked = self.asked, asked
         return answer
 
     return cast(Q, ask)
@@ -63,12 +63,15 @@ class Index:
         self._read, self._config_files = read, ConfigFiles(launches)
         self._sources: dict[File, SourceFile] = {}
         self._answers: dict[Question, object] = {}
+        self._grounds: dict[Question, set[Question]] = {}  # of the answers since the last `forget`
+        self._resting_on: dict[Question, set[Question]] = {}  # the same turned round, of the earlier ones
         self.asked: set[Question] = set()
         self._names = Resolver(self.source, self._project.find_module)
         self._summaries = Summaries(self._names)
 
     def source(self, path: File) -> SourceFile:
         """A folder stands for a package with no code of its own."""
+        self.asked.add(("content", path))
         if path not in self._sources:
             is_folder = path not in self._project.written.chunks and self._project.disk.is_folder(path)
             self._sources[path] = SourceFile(path / "__init__.py", []) if is_folder else self._read(path)
@@ -76,6 +79,22 @@ class Index:
 
     def answer(self, asked: Question) -> str:
         return repr(getattr(self, asked[0])(*asked[1:]))
+
+    def forget(self, file: File) -> set[Question]:
+        """Its text has changed. Gives the questions that may now have another answer."""
+        for asked, grounds in self._grounds.items():
+            for ground in grounds:
+                self._resting_on.setdefault(ground, set()).add(asked)
+        self._grounds.clear()
+        reached = self._names.forget(self._sources.pop(file)) if file in self._sources else set()
+        self._summaries.forget(reached)
+        stale: set[Question] = {("content", file), *(("content", source.path) for source in reached)}
+        pending = list(stale)
+        for asked in pending:
+            self._answers.pop(asked, None)
+            pending += (fresh := self._resting_on.pop(asked, set()) - stale)
+            stale |= fresh
+        return stale
 
     # Code
 

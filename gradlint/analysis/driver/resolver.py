@@ -6,6 +6,7 @@ import builtins
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path as File
 
+from gradlint.analysis.driver.memo import Memo
 from gradlint.analysis.driver.source import SourceFile
 from gradlint.core import facts
 from gradlint.syntax.outline import Imported
@@ -21,14 +22,23 @@ class Resolver:
         self, source: Callable[[File], SourceFile], find: Callable[[str, int, File], File | None]
     ) -> None:
         self._source, self._find = source, find
-        self._meanings: dict[Definition, list[Meaning]] = {}
-        self._lineages: dict[Definition, list[Definition]] = {}
+        self._meanings, self._lineages = Memo(self._find_meanings), Memo(self._find_lineage)
+        self._users: dict[SourceFile, set[SourceFile]] = {}  # the files with a name that was sought in each
 
     def resolve(self, source: SourceFile, dotted: str) -> list[Meaning]:
-        if (source, dotted) not in self._meanings:
-            found = list(self._sought(source, dotted.split("."), set()))
-            self._meanings[source, dotted] = found or [_unbound(dotted)]
         return self._meanings[source, dotted]
+
+    def forget(self, source: SourceFile) -> set[SourceFile]:
+        """Gives the file, and those whose names have led into it, however indirectly."""
+        reached, pending = {source}, [source]
+        for each in pending:
+            pending += (fresh := self._users.pop(each, set()) - reached)
+            reached |= fresh
+        for users in self._users.values():
+            users.discard(source)
+        self._meanings.forget(reached)
+        self._lineages.forget(reached)
+        return reached
 
     def members(self, cls: Definition, names: Iterable[str]) -> Iterator[Definition]:
         """The methods and attributes with these names, in the class and in its ancestors."""
@@ -42,12 +52,21 @@ class Resolver:
 
     def lineage(self, cls: Definition) -> list[Definition]:
         """The class, and its ancestors in the project."""
-        if cls not in self._lineages:
-            found = self._lineages[cls] = [cls]
-            for source, name in found:
-                bases = (each for base in source.classes.get(name, ()) for each in self.resolve(source, base))
-                found += [each for each in bases if not isinstance(each, str) and each not in found]
         return self._lineages[cls]
+
+    def _find_lineage(self, cls: Definition) -> list[Definition]:
+        found = [cls]
+        for source, name in found:
+            bases = (each for base in source.classes.get(name, ()) for each in self.resolve(source, base))
+            found += [each for each in bases if not isinstance(each, str) and each not in found]
+        return found
+
+    def _find_meanings(self, name: Definition) -> list[Meaning]:
+        (source, dotted), seen = name, set[Definition]()
+        found = list(self._sought(source, dotted.split("."), seen))
+        for holder, _ in seen:
+            self._users.setdefault(holder, set()).add(source)
+        return found or [_unbound(dotted)]
 
     def _sought(self, source: SourceFile, parts: list[str], seen: set[Definition]) -> Iterator[Meaning]:
         head, *rest = parts
@@ -71,7 +90,7 @@ class Resolver:
         if file is None and not level:
             yield ".".join([module, *parts])
         while file and parts:
-            source = self._source(file)
+            seen.add((source := self._source(file), ""))
             file = self._find(parts[0], 1, source.path) if source.path.name == "__init__.py" else None
             if (parts[0] in source.binders or not file) and (
                 found := list(self._sought(source, parts, seen))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import builtins
-from functools import cache
+from collections.abc import Collection
 
 from gradlint.analysis.domain.summary import ANYTHING, Does, with_bits
+from gradlint.analysis.driver.memo import Memo
 from gradlint.analysis.driver.resolver import Definition, Resolver
 from gradlint.analysis.driver.source import SourceFile
 from gradlint.analysis.libraries import signs
@@ -20,28 +21,36 @@ THROUGH_AN_ATTRIBUTE = ~(Does.BUILD | Does.FIT)
 class Summaries:
     def __init__(self, names: Resolver) -> None:
         self._names = names
-        self._direct = cache(self._scan)
-        self._named = cache(self._scan_name)
-        self._code_of = cache(self._find_code)
-        self.near, self.is_small = cache(self._near), cache(self._is_small)
-        self._solved: dict[Definition, Does] = {}
+        self._direct, self._named = Memo(self._scan), Memo(self._scan_name)
+        self._code_of, self._solved = Memo(self._find_code), Memo(self._solve)
+        self._nearby, self._small = Memo(self._near), Memo(self._is_small)
 
     def own(self, definition: Definition) -> Does:
         """Without what it calls."""
-        return self._direct(definition)[0]
+        return self._direct[definition][0]
 
     def of(self, definition: Definition) -> Does:
-        if definition not in self._solved:
-            self._solve(definition)
         return self._solved[definition]
 
-    def _solve(self, start: Definition) -> None:
+    def near(self, definition: Definition, calls: int) -> Does:
+        """With only what is a few calls away. In a large library, all of it leads to almost everything."""
+        return self._nearby[(*definition, calls)]
+
+    def is_small(self, definition: Definition) -> bool:
+        """Whether all that it may call is little."""
+        return self._small[definition]
+
+    def forget(self, sources: Collection[SourceFile]) -> None:
+        for memo in (self._direct, self._named, self._code_of, self._solved, self._nearby, self._small):
+            memo.forget(sources)
+
+    def _solve(self, start: Definition) -> Does:
         """From callees to callers, until nothing changes. So recursion needs no care."""
         callers: dict[Definition, list[Definition]] = {start: []}
         reached = [start]
         for each in reached:
             if each not in self._solved:
-                for callee in self._direct(each)[1]:
+                for callee in self._direct[each][1]:
                     if callee not in callers:
                         reached.append(callee)
                     callers.setdefault(callee, []).append(each)
@@ -55,11 +64,13 @@ class Summaries:
                 if passed & ~found[caller]:
                     found[caller] |= passed
                     reached.append(caller)
-        self._solved |= {each: with_bits(does) for each, does in found.items()}
+        for each, does in found.items():
+            self._solved.keep(each, with_bits(does))
+        return self._solved[start]
 
-    def _near(self, definition: Definition, calls: int) -> Does:
-        """With only what is a few calls away. In a large library, all of it leads to almost everything."""
-        own, callees = self._direct(definition)
+    def _near(self, asked: tuple[SourceFile, str, int]) -> Does:
+        definition, calls = asked[:2], asked[2]
+        own, callees = self._direct[definition]
         if definition[1] not in definition[0].functions:
             return own
         if self.is_small(definition):
@@ -68,7 +79,7 @@ class Summaries:
             return own
         found = [own]
         for callee in callees:
-            does = signs.union(self.near(each, calls - 1) for each in self._code_of(callee))
+            does = signs.union(self.near(each, calls - 1) for each in self._code_of[callee])
             found.append(does & THROUGH_AN_ATTRIBUTE if callee[1].endswith("=") else does)
         return signs.union(found)
 
@@ -77,7 +88,7 @@ class Summaries:
         found = [definition]
         for source, name in found:
             if name in source.classes or name.endswith("="):
-                for callee in self._direct((source, name))[1]:
+                for callee in self._direct[source, name][1]:
                     is_run = "." not in callee[1] or callee[1].endswith(("__", ".forward"))
                     if callee not in found and (is_run or name not in source.classes):
                         found.append(callee)
@@ -117,13 +128,14 @@ class Summaries:
                 siblings = (each for each in source.functions if each.startswith(f"{owner}."))
                 callees += [(source, each) for each in siblings if not each.endswith("__")]
             for dotted in mentions.names:
-                does, definitions = self._named(source, dotted)
+                does, definitions = self._named[source, dotted]
                 found.append(does)
                 callees += definitions
         return signs.union(found), list(dict.fromkeys(callees))
 
-    def _scan_name(self, source: SourceFile, dotted: str) -> tuple[Does, list[Definition]]:
+    def _scan_name(self, name: Definition) -> tuple[Does, list[Definition]]:
         """What it does if it is a library's, and the project's definitions that it may mean."""
+        source, dotted = name
         does, definitions = Does.NOTHING, []
         for meaning in self._names.resolve(source, dotted.removesuffix(DISCARDED)):
             if isinstance(meaning, str):
@@ -133,10 +145,9 @@ class Summaries:
         return does, definitions
 
     def _is_small(self, definition: Definition) -> bool:
-        """Whether all that it may call is little."""
         reached = [definition]
         for each in reached:
-            reached += [callee for callee in self._direct(each)[1][: SMALL + 1] if callee not in reached]
+            reached += [callee for callee in self._direct[each][1][: SMALL + 1] if callee not in reached]
             if len(reached) > SMALL:
                 return False
         return True
@@ -147,7 +158,7 @@ class Summaries:
             Does.COLLECT in self.own(each)
             if each[1].endswith("=")
             else Does.RETURN_CONTAINER | Does.BUILD in self.own(each)
-            for each in self._direct(definition)[1]
+            for each in self._direct[definition][1]
         )
 
 
