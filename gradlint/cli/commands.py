@@ -10,6 +10,7 @@ from gradlint.cli.check import check
 from gradlint.cli.merge import merge
 from gradlint.cli.options import settings_options
 from gradlint.cli.output import Output, output_options
+from gradlint.cli.server import server
 from gradlint.cli.status import INTERRUPTED
 from gradlint.core import catalog, selection
 from gradlint.core.data import BadFile
@@ -49,6 +50,7 @@ def command() -> None:
 
 command.add_command(check)
 command.add_command(merge)
+command.add_command(server)
 
 
 @command.command(context_settings={"allow_interspersed_args": False})

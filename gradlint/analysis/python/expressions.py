@@ -62,6 +62,8 @@ def evaluate(m: Machine, node: tree.Node) -> Value:
 
 def _name(m: Machine, node: tree.Name) -> Value:
     value = m.frames[-1].scope.cells.get(node.id) or look_up(m, node)  # most are local
+    if node.id == m.watched:
+        m.saw(node, value)
     return generators.forced(m, value) if type(value) in (Pending, Either) else value
 
 
@@ -79,7 +81,10 @@ def look_up(m: Machine, node: tree.Name) -> Value:
 def deferred(m: Machine, node: tree.Node) -> Value:
     match node:
         case tree.Name():
-            return look_up(m, node)
+            value = look_up(m, node)
+            if node.id == m.watched:
+                m.saw(node, value)
+            return value
         case tree.Call():
             return _call(m, node, may_wait=True)
         case tree.Comprehension([tree.Loop(iterable=tree.Node() as first)], is_lazy=True):

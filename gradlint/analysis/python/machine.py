@@ -110,6 +110,8 @@ class Machine(ABC):
     methods. `interpreter.py` fills those in.
     """
 
+    watched = ""  # `saw` is told of the variables with this name
+
     def __init__(
         self, code: Code, libraries: Libraries, script: File, launch: Zero | None, is_only_launch: bool
     ) -> None:
@@ -148,6 +150,9 @@ class Machine(ABC):
 
     @abstractmethod
     def method(self, receiver: Value, name: str, args: Arguments, /) -> Value: ...
+
+    def saw(self, node: tree.Node, value: Value) -> None:  # noqa: B027
+        """The watched name is read or assigned."""
 
     def bind(self, name: str, value: Value) -> None:
         scope = self.frame.scope

@@ -37,6 +37,8 @@ def assign(m: Machine, target: tree.Node, value: Value, is_rebinding: bool = Fal
     match target:
         case tree.Name():
             m.bind(target.id, value)
+            if target.id == m.watched:
+                m.saw(target, value)
         case tree.Attribute():
             members.write(m, m.evaluate(target.value), target.name, value, target)
         case tree.Subscript():
