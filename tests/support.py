@@ -2,8 +2,11 @@
 
 import json
 import os
+import pty
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from textwrap import dedent
 from unittest.mock import patch
@@ -60,6 +63,28 @@ def gradlint(*args, cwd, ranks=0, env=None):
         text=True,
         timeout=600,
     )
+
+
+def in_a_terminal(folder, on_output=lambda process, text: None, args=(), **env):
+    reader, writer = pty.openpty()
+    environment = {key: value for key, value in os.environ.items() if key != "NO_COLOR"} | env
+    with subprocess.Popen(
+        [sys.executable, "-m", "gradlint", *args],
+        cwd=folder,
+        stdout=writer,
+        stderr=writer,
+        env=environment,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        os.close(writer)
+        text = ""
+        with suppress(OSError):
+            while part := os.read(reader, 4096):
+                text += part.decode()
+                on_output(process, text)
+    os.close(reader)
+    return process.returncode, text
 
 
 def traced(folder, *args, **options):

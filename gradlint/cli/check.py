@@ -89,7 +89,7 @@ def _request(paths: tuple[Path, ...], stdin_filename: Path | None, configuration
 def _survey(request: Request) -> Survey:
     from gradlint.lint.run import lint
 
-    with progress_bar() as progress:
+    with progress_bar("finding files") as progress:
         survey = lint(request, progress)
     for note in nothing_checked(request, survey):
         click.echo(f"warning: {note.message}", err=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from gradlint.cli.output import Output, output_options, rank_of
+from gradlint.cli.progress import progress_bar
 from gradlint.confirm.ranks import merged_reports
 from gradlint.core.finding import Finding, Span
 from gradlint.report import json_reader, words
@@ -20,9 +21,12 @@ from gradlint.report import json_reader, words
 )
 def merge(reports: tuple[Path, ...], output: Output) -> None:
     """Join the JSON reports of a run's ranks, such as `report.json report.rank*.json`."""
-    findings = merged_reports(
-        [(rank_of(each), _read(each)) for each in reports], Span(str(reports[0].absolute()))
-    )
+    with progress_bar("merging") as progress:
+        read = []
+        for each in reports:
+            read.append((rank_of(each), _read(each)))
+            progress("merging", len(read), len(reports))
+        findings = merged_reports(read, Span(str(reports[0].absolute())))
     output.write(findings)
     sys.exit(any(finding.fails for finding in findings))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+from contextlib import nullcontext
 
 import click
 
@@ -11,9 +12,12 @@ from gradlint.cli.children import Children
 from gradlint.cli.job import Job, Tracing
 from gradlint.cli.output import Output
 from gradlint.cli.program import Program
+from gradlint.cli.progress import progress_bar, progress_lines
 from gradlint.cli.ranks import Rank
 from gradlint.core.finding import Span
+from gradlint.core.observation import Trace
 from gradlint.core.survey import Survey
+from gradlint.core.text import counted
 from gradlint.lint import isolated
 from gradlint.lint.request import Request
 from gradlint.report import words
@@ -37,7 +41,8 @@ def trace(
         tracing.begin()
         if rank.number is None:
             Children(program, rank, tracing).watch()
-        program.run()
+        with nullcontext() if rank.number else progress_lines(lambda: _state(tracing.trace)):
+            program.run()
 
     failed = program.show_ending(tracing.around(work))
     if (
@@ -51,9 +56,17 @@ def trace(
     return status
 
 
+def _state(trace: Trace) -> str:
+    if not trace.backward_passes:
+        return "tracing, no backward pass in this process yet"
+    passes, steps = counted(trace.backward_passes, "backward pass"), counted(trace.steps, "optimizer step")
+    return f"traced {passes} and {steps}"
+
+
 def _lint(request: Request) -> Survey:
     try:
-        return isolated.lint(request)
+        with progress_bar("linting"):
+            return isolated.lint(request)
     except isolated.LinterFailed as error:
         click.echo(f"gradlint: tracing without the linter, because {error}", err=True)
         return Survey()

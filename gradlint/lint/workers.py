@@ -110,10 +110,10 @@ class Pool:
             threading.Thread(target=feed, args=[worker], daemon=True).start()
         outcomes: dict[int, Outcome] = {}
         while len(outcomes) < len(tasks):
+            progress("judging", len(outcomes), len(tasks))
             if isinstance(answer := finished.get(), Exception):
                 raise answer
             outcomes.update([answer])
-            progress("judging", len(outcomes), len(tasks))
         return [outcomes[number] for number in range(len(tasks))]
 
     def _hire(self, wanted: int) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import signal
 import subprocess
 import sys
@@ -11,35 +10,13 @@ from contextlib import suppress
 
 import pytest
 from lint.samples import FROZEN, NO_ZERO_GRAD, SETUP, found, invoke
-from support import notebook, write
+from support import in_a_terminal, notebook, write
 
 COMMAND = [sys.executable, "-m", "gradlint"]
 LOOP = SETUP + "for p in model.parameters():\n    p.grad.mul_(2)\n"
 GUARDED = (
     SETUP + "for p in model.parameters():\n    if p.grad is None:\n        continue\n    p.grad.mul_(2)\n"
 )
-
-
-def in_a_terminal(folder, on_output=lambda process, text: None, **env):
-    reader, writer = pty.openpty()
-    environment = {key: value for key, value in os.environ.items() if key != "NO_COLOR"} | env
-    with subprocess.Popen(
-        COMMAND,
-        cwd=folder,
-        stdout=writer,
-        stderr=writer,
-        env=environment,
-        start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
-        os.close(writer)
-        text = ""
-        with suppress(OSError):
-            while part := os.read(reader, 4096):
-                text += part.decode()
-                on_output(process, text)
-    os.close(reader)
-    return process.returncode, text
 
 
 def test_colour_only_in_a_terminal_and_not_with_no_color(tmp_path):
@@ -63,6 +40,16 @@ def test_a_long_run_shows_progress_and_ctrl_c_ends_it_quietly(tmp_path):
     assert time.monotonic() - sent[0] < 15
     assert "\n" not in text
     assert text.endswith(" \r")
+
+
+def test_progress_does_not_wait_for_a_file_to_be_done(tmp_path):
+    def interrupt(process, text):
+        if "0:00:02" in text:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+    write(tmp_path, {"a.py": NO_ZERO_GRAD * 10_000})
+    assert "\rjudging [--------------------] 0/1 0:00:02" in in_a_terminal(tmp_path, interrupt)[1]
 
 
 def test_a_closed_pipe_is_silent(tmp_path):
