@@ -130,6 +130,18 @@ def sharded(recipe, device, kind):
     return report.findings, report.parameters, started() - before
 
 
+def accumulated(device, kind):
+    """The findings of a loop that, if planted, counts the accumulation that its engine counts too."""
+    with gradlint.watch() as report:
+        model = planted.Net(is_faulty=False)
+        engine, _ = engine_of(model, planted.make_optimizer(model, False), 2, gradient_accumulation_steps=2)
+        for number, x in enumerate([*planted.batches(dist.get_rank())] * 2):
+            engine.backward(engine(x.to(device)))
+            if kind != "planted" or number % 2:
+                engine.step()
+    return report.findings
+
+
 def main(folder, device):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute of compiling, for speed only
     if device == "cuda":
@@ -138,6 +150,7 @@ def main(folder, device):
     for kind in ("untraced", "traced", "planted"):
         works = {name: partial(outcome, each, device, folder / name / kind) for name, each in RECIPES.items()}
         works |= {f"sharded-{name}": partial(sharded, each, device) for name, each in SHARDED.items()}
+        works |= {} if kind == "untraced" else {"accumulated": partial(accumulated, device)}
         for name, work in works.items():
             try:
                 result = work(kind)

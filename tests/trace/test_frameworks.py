@@ -154,6 +154,13 @@ def test_each_sharded_parameter_is_judged_as_in_a_plain_loop(name, kind, launche
 
 
 @in_the_launch
+@pytest.mark.parametrize(("kind", "faults"), [("planted", [("GL504", "engine.step()")]), ("traced", [])])
+def test_an_engine_must_step_after_each_backward_pass(kind, faults, launched):
+    for findings in launched("accumulated", kind):
+        assert [(each.code, each.span.line.strip()) for each in findings if each.fails] == faults
+
+
+@in_the_launch
 @sharded
 def test_the_tracer_starts_no_collective(name, launched):
     untraced, traced = (
