@@ -13,6 +13,8 @@ import torch
 from gradlint.trace.hooks import internals
 
 MISSING = object()
+# Patches that were undone beneath another, as of a second tracer, each with what it had replaced.
+_covered: dict[tuple[int, str, int], tuple[object, object]] = {}
 
 
 class Patches:
@@ -39,10 +41,15 @@ def patch(stack: Stack, owner: Any, name: str, value: Any) -> None:
 
     def undo() -> None:
         if vars(owner).get(name) is value:
-            if before is MISSING:
+            restored = before
+            while below := _covered.pop((id(owner), name, id(restored)), None):
+                restored = below[1]
+            if restored is MISSING:
                 delattr(owner, name)
             else:
-                setattr(owner, name, before)
+                setattr(owner, name, restored)
+        elif callable(value) or isinstance(value, property):
+            _covered[id(owner), name, id(value)] = value, before
 
     stack.callback(undo)
     setattr(owner, name, value)
