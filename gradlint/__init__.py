@@ -1,6 +1,8 @@
 """Finds why a gradient does not reach what you mean to train, and which line is to blame.
 
 Importing this package imports neither torch nor libcst.
+
+PYTEST_DONT_REWRITE, or pytest would warn whenever this is imported before it loads the plugin.
 """
 
 from __future__ import annotations
@@ -9,10 +11,10 @@ TYPE_CHECKING = False  # the command and each of its workers start here, and nee
 if TYPE_CHECKING:
     from typing import Any
 
-    from gradlint.api import Report, check, watch
+    from gradlint.api import Report, TrainingStopped, check, watch
     from gradlint.core.finding import Finding, Severity, Span, Verdict
 
-__all__ = ["Finding", "Report", "Severity", "Span", "Verdict", "check", "watch"]
+__all__ = ["Finding", "Report", "Severity", "Span", "TrainingStopped", "Verdict", "check", "watch"]
 
 
 def __getattr__(name: str) -> Any:
@@ -21,7 +23,7 @@ def __getattr__(name: str) -> Any:
     from gradlint import api
     from gradlint.core import finding
 
-    return getattr(api if name in ("Report", "check", "watch") else finding, name)
+    return getattr(api if name in ("Report", "TrainingStopped", "check", "watch") else finding, name)
 
 
 def __dir__() -> list[str]:

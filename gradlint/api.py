@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gradlint.confirm import judge
 from gradlint.core.catalog import rule
@@ -19,7 +20,12 @@ from gradlint.lint.request import Request
 from gradlint.trace import require_torch
 from gradlint.trace.startup import own_fault
 
+if TYPE_CHECKING:
+    from gradlint.trace.tracer import Tracer
+
 PathLike = str | os.PathLike[str]
+# The last is entered around each watched block, so that `pytest --gradlint` leaves the block to its test.
+around_watches: list[Callable[[], AbstractContextManager[None]]] = [nullcontext]
 
 
 def check(paths: PathLike | Iterable[PathLike]) -> list[Finding]:
@@ -57,23 +63,47 @@ class Report:
         return unstyle(terminal.without_picture(self.findings, self._trace))
 
 
+class TrainingStopped(RuntimeError):
+    """A callback has stopped a job, because of these `findings`."""
+
+    def __init__(self, message: str, findings: Iterable[Finding] = ()) -> None:
+        super().__init__(message)
+        self.findings = list(findings)
+
+
 @contextmanager
 def watch() -> Iterator[Report]:
     """Trace a block as it really runs."""
+    with watching(policy_of()) as (report, _):
+        yield report
+
+
+@contextmanager
+def watching(policy: Policy) -> Iterator[tuple[Report, Tracer]]:
     require_torch()
-    policy = Policy(Request())
-    policy.prepare()
     from gradlint.trace.tracer import Tracer
 
-    report, tracer = Report(), Tracer()
-    try:
-        with tracer:
-            yield report
-    finally:
-        tracer.remove()  # an interrupt may have come just as the block was left
-        report.parameters, report._trace = tracer.trace.parameters, tracer.trace
+    with around_watches[-1]():
+        report, tracer = Report(), Tracer()
         try:
-            report.findings = policy.sift(judge(Survey(), tracer.trace))
-        except Exception as error:
-            tracer.trace.gaps.append(gap := own_fault(error))
-            report.findings = [rule("GL005").finding("gap", tracer.trace.start, gap=gap)]
+            with tracer:
+                yield report, tracer
+        finally:
+            tracer.remove()  # an interrupt may have come just as the block was left
+            report.parameters, report._trace = tracer.trace.parameters, tracer.trace
+            report.findings = findings_of(tracer.trace, policy)
+
+
+def policy_of(*paths: Path) -> Policy:
+    """The settings, comments and baselines of their projects, or else of the current folder's."""
+    policy = Policy(Request(list(paths)))
+    policy.prepare()
+    return policy
+
+
+def findings_of(trace: Trace, policy: Policy) -> list[Finding]:
+    try:
+        return policy.sift(judge(Survey(), trace))
+    except Exception as error:
+        trace.gaps.append(gap := own_fault(error))
+        return [rule("GL005").finding("gap", trace.start, gap=gap)]

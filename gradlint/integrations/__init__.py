@@ -1,0 +1,1 @@
+"""gradlint inside other tools: pytest, transformers' Trainer and Lightning."""
