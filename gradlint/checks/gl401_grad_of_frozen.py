@@ -3,21 +3,59 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
+from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.marks import GradUse
 from gradlint.analysis.domain.summary import ANYTHING, Does
-from gradlint.checks.faults import UNSETTLED, Fault
+from gradlint.analysis.libraries import kinds
+from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault
 from gradlint.checks.queries import grad_uses
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check, in_a_framework
 from gradlint.core.events import Step
+from gradlint.syntax import outline, tree
 
 
-@check("GL401", Need(Does.READ_GRAD), in_a_framework(Does.READ_GRAD), unless=ANYTHING)
+@check("GL401", Need(Does.READ_GRAD), in_a_framework(Does.READ_GRAD))
 def grad_of_frozen(t: Training) -> Iterator[Fault]:
     for use, also in t.once(grad_uses.gravest):
-        if not grad_uses.is_cleared(use):
-            way = [Step(use.freeze, "frozen here")] if use.freeze else []
-            if not use.source.span().shares_a_row(use.site.span()):
-                way.append(Step(use.source, "all parameters are taken here"))
-            message = "possible" if use.freeze_certainty is UNSETTLED else "frozen"
-            yield Fault(message, use.site, use.freeze_certainty, (*way, *also), mark=use)
+        if grad_uses.is_cleared(use):
+            continue
+        way = [Step(use.freeze, "frozen here")] if use.freeze else []
+        if not use.source.span().shares_a_row(use.site.span()):
+            way.append(Step(use.source, "all parameters are taken here"))
+        found = Fault("frozen", use.site, use.freeze_certainty, (*way, *also), mark=use, unless=ANYTHING)
+        yield _by_its_guards(t, use, found) if use.freeze_certainty is UNSETTLED else found
+
+
+def _by_its_guards(t: Training, use: GradUse, found: Fault) -> Fault:
+    """With no freeze in sight, the author's own tests may show that a `.grad` is expected to be None."""
+    if not use.is_selected:
+        if use.is_misguarded:
+            return replace(found, message="misguarded", certainty=SOMETIMES, unless=Does.NOTHING)
+        if guard := next(_guards_of_its_optimizer(t), None):
+            way = Step(guard, "this loop skips them"), *found.way
+            return replace(found, message="forgotten", certainty=SOMETIMES, way=way, unless=Does.NOTHING)
+    return replace(found, message="possible")
+
+
+def _guards_of_its_optimizer(t: Training) -> Iterator[tree.Node]:
+    """The tests by which its methods skip a gradient that is None, unless one of them fills those in."""
+    holder = t.history.instance
+    methods = structure.methods(holder) if holder and kinds.is_optimizer(holder) else []
+    if any(f"grad{outline.SET}" in each.words for each in methods):
+        return
+    for node in tree.descend([each.body for each in methods if "grad" in each.words]):
+        match node:
+            case tree.If(test, [tree.Jump("continue")], []) if _is_for_none(test):
+                yield test
+            case tree.If(tree.Not(test), [_, *_], []) if _is_for_none(test):
+                yield test
+
+
+def _is_for_none(test: tree.Node) -> bool:
+    match test:
+        case tree.Compare("is", tree.Attribute(name="grad"), tree.Literal(None)):
+            return True
+    return False

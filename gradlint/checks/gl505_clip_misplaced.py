@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradlint.analysis.domain.marks import BackwardPass, Clipped, Stepped, Zeroed
+from gradlint.analysis.domain import paths, structure
+from gradlint.analysis.domain.history import Stretch
+from gradlint.analysis.domain.marks import Accumulates, BackwardPass, Clipped, Stepped, Zeroed
 from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import check, in_a_framework
+from gradlint.core import facts
 
 
 @check("GL505", in_a_framework(Does.CLIP))
@@ -26,6 +30,8 @@ def _misplaced(t: Training, clip: Clipped) -> Iterator[Fault]:
         yield fault("before-backward", clip.site, SOMETIMES, (following.site, following.says))
     if backward and len(steps) == 1 and _clips_a_partial_sum(t, backward, clip, steps[0]):
         yield fault("partial", clip.site, SOMETIMES, (steps[0].site, "the optimizer steps only here"))
+    if backward and steps and _clips_within_an_accumulation(t, backward, clip):
+        yield fault("partial", clip.site, SOMETIMES, (steps[0].site, "this steps only after the last batch"))
     is_applied = any(each.optimizer.type or not backward for each in steps)
     if is_applied or history.hides(Does.BACKWARD | Does.STEP, backward.time if backward else 0):
         return
@@ -78,3 +84,18 @@ def _clips_a_partial_sum(t: Training, backward: BackwardPass, clip: Clipped, ste
         return False
     accumulates = not any(must(each, backward) for each in t.history.between(Zeroed, this.start, this.end))
     return accumulates and any(updates.is_periodic(claim) for claim, _ in step.path - clip.path)
+
+
+def _clips_within_an_accumulation(t: Training, backward: BackwardPass, clip: Clipped) -> bool:
+    """Whether an accelerator accumulates, and only the program's settings decide if it clips."""
+    this = t.history.round_of(backward.time, clip.time)
+    blocks = t.history.between(Accumulates, this.start, backward.time) if this else []
+    tests = [each for claim, _ in clip.path - backward.path for each in paths.subjects(claim)]
+    is_for_some = any(isinstance(each, Obj) and _tells_batches_apart(each, this) for each in tests)
+    return any(each.owner is None and must(each, backward) for each in blocks) and not is_for_some
+
+
+def _tells_batches_apart(subject: Obj, this: Stretch | None) -> bool:
+    fact = facts.for_attribute(subject.label)
+    is_new = this is not None and structure.lineage(subject)[0].born in this
+    return is_new or (fact is not None and "steps" in fact.traits)

@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 
 from gradlint.analysis.domain.history import Stretch
-from gradlint.analysis.domain.marks import Accumulated, Appended, BackwardPass, Differentiation, Returned
-from gradlint.analysis.domain.values import Node
+from gradlint.analysis.domain.marks import (
+    Accumulated,
+    Appended,
+    BackwardPass,
+    Carried,
+    Differentiation,
+    Returned,
+)
+from gradlint.analysis.domain.structure import carried
+from gradlint.analysis.domain.summary import ANYTHING
+from gradlint.analysis.domain.values import Mark, Node, Seq
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.moments import may, must
@@ -24,14 +34,36 @@ def loss_summed_with_graph(t: Training) -> Iterator[Fault]:
 def _listed(t: Training) -> Iterator[Fault]:
     """A step's loss goes into a list that outlives the step."""
     for mark in t.history.every(Appended):
-        this = t.history.round_of(mark.time)
-        if not (this and this.loop and this.repeats and mark.list_born < this.loop.start):
+        this = t.history.round_of(mark.time) or _call_that_keeps(t, mark)
+        if not (this and this.repeats and mark.list_born < (this.loop or this).start):
             continue
         for backward in t.history.between(BackwardPass, this.start, this.end):
             is_whole = backward.loss and backward.loss.time < mark.time  # so it is not made of the list
-            is_kept = is_whole and mark.node in graph.summands(backward.loss) and not mark.node.cut
+            is_kept = is_whole and _has_a_term(mark.node, backward) and not mark.node.cut
             if is_kept and not backward.retains and must(mark, backward):
-                yield fault("listed", mark.site, SOMETIMES, (backward.site, backward.says))
+                yield _kept("listed", mark, backward, this)
+
+
+def _has_a_term(kept: Node, backward: BackwardPass) -> bool:
+    """Whether it is one, or the output of which one is a field."""
+    terms = graph.summands(backward.loss)
+    is_a_term = kept in terms and kept.is_term and kept.effect != "unknown"
+    return is_a_term or any(
+        each.site is kept.site and each.inputs == (kept,) and each.effect == "loss" for each in terms
+    )
+
+
+def _call_that_keeps(t: Training, mark: Appended) -> Stretch | None:
+    """That of the unit's method, if its object has the loss in that list when it ends."""
+    held = t.history.instance.attrs.values() if t.history.instance else ()
+    lists = (each for each in held if isinstance(each, Seq) and each.cells.born == mark.list_born)
+    return t.history.call_of(mark.time) if carried(lists) else None
+
+
+def _kept(message: str, mark: Mark, backward: BackwardPass, this: Stretch) -> Fault:
+    """Where the loop is out of sight, it may start anew at each step."""
+    found = fault(message, mark.site, SOMETIMES, (backward.site, backward.says))
+    return found if this.loop else replace(found, unless=ANYTHING)
 
 
 def _summed(t: Training) -> Iterator[Fault]:
@@ -48,7 +80,7 @@ def _summed(t: Training) -> Iterator[Fault]:
             shared = (n for n in t.certain.shared(mark.node, backward.loss) if n.is_term and n in summands)
             whole = (each for each in summands if _is_the_loss(t, each, backward))
             if may(backward, mark) and any(each.time in this for each in chain(shared, whole)):
-                yield fault("summed", mark.site, SOMETIMES, (backward.site, backward.says))
+                yield _kept("summed", mark, backward, this)
 
 
 def _is_the_loss(t: Training, node: Node, backward: BackwardPass) -> bool:
@@ -65,6 +97,8 @@ def _round(t: Training, mark: Accumulated) -> Stretch | None:
     """That of the training loop, even where the sum is made in a loop over the losses of one step."""
     this, backward = t.history.round_of(mark.time), t.last_backward(mark)
     outer = t.history.round_of(mark.time, backward.time) if backward else None
+    if isinstance(mark, Carried) and not outer:
+        return t.history.call_of(mark.time)
     if not (this and outer) or t.history.between(BackwardPass, this.start, this.end):
         return this
     goes_on = any(each.site is mark.site and each.time < outer.start for each in graph.summands(mark.node))

@@ -254,6 +254,11 @@ class Accumulated(Mark):
 
 
 @record
+class Carried(Accumulated):
+    """A sum is added to that an object has kept since before the unit's call."""
+
+
+@record
 class Appended(Mark):
     """A scalar that may have a graph is put in a list."""
 
@@ -555,6 +560,8 @@ class GradUse(Mark):
     freeze_certainty: Certainty
     cleared_by: tuple[Step, ...]  # DeepSpeed's backward, and what turns DeepSpeed on
     cleared_certainty: Certainty
+    is_selected: bool  # another test has picked the parameter
+    is_misguarded: bool  # the parameter itself is tested for None
 
 
 @record

@@ -25,7 +25,7 @@ class Guard(NamedTuple):
     """A test of one parameter."""
 
     parameter: Hashable
-    about: str  # "grad" for `.grad is not None`, or "requires_grad"
+    about: str  # "grad" for `.grad is not None`, "itself" for `is not None`, or "requires_grad"
 
 
 class Both(NamedTuple):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from gradlint.analysis.domain import configured, paths, structure
 from gradlint.analysis.domain.joins import join
 from gradlint.analysis.domain.marks import (
+    Carried,
     Futile,
     GradRead,
     Loaded,
@@ -25,6 +26,7 @@ from gradlint.analysis.domain.values import (
     Grad,
     Graph,
     Map,
+    Node,
     Obj,
     Param,
     Ref,
@@ -88,8 +90,19 @@ def write(m: Machine, holder: Value, name: str, value: Value, site: tree.Node) -
         case Obj():
             for each in structure.candidates(holder, name):
                 m.state.set(each.attrs, name, join(each.attrs.get(name, value), value))
+            if isinstance(value, Tensor) and value.node and _carries_on(m, holder, name, value.node):
+                m.record(Carried(value.node.site or site, m.path, value.node))
             m.state.set(holder.attrs, name, value)
             _register(m, holder, name, value, site)
+
+
+def _carries_on(m: Machine, holder: Obj, name: str, total: Node) -> bool:
+    """Whether it adds to what the attribute was when the unit's function was called."""
+    if not (total.effect == "add" and m.is_training and m.history.function and len(m.frames) > 1):
+        return False
+    call, operands = m.frames[1].start, getattr(total.site, "operands", ())
+    is_its_own = any(isinstance(each, tree.Attribute) and each.name == name for each in operands)
+    return is_its_own and holder.born < call.time and (holder.attrs, name) not in m.state.changes(call)
 
 
 def _register(m: Machine, holder: Obj, name: str, value: Value, site: tree.Node) -> None:

@@ -54,6 +54,8 @@ def use(m: Machine, grad: Grad, site: tree.Node, bears_none: bool = False, only_
             freeze_certainty=Certainty.UNSETTLED if is_selected else frozen,
             cleared_by=cleared_by,
             cleared_certainty=cleared,
+            is_selected=is_selected,
+            is_misguarded=(paths.Guard(parameter.identity, "itself"), True) in known,
         )
     )
 

@@ -72,8 +72,12 @@ def add_by_hand(m: Machine, part: Obj, added: Value, site: tree.Node) -> None:
 def listed_in(m: Machine, part: Obj) -> list[Value]:
     """The parameters in `group["params"]`, for any of an optimizer's `param_groups`."""
     root, *inner = structure.lineage(part)
-    labels = [each.label for each in inner]
-    if len(labels) != 3 or labels[::2] != ["param_groups", f"[{PARAMS}]"] or not labels[1].startswith("[?"):
+    labels = [each.label for each in inner[-3:]]
+    if labels[::2] != ["param_groups", f"[{PARAMS}]"] or not labels[1].startswith("[?"):
+        return []
+    if m.function and m.history.instance and kinds.is_optimizer(m.history.instance):  # it may hold any model
+        return [Param(Obj(is_module=True), "", m.function.node, object(), m.path)]
+    if len(inner) > 3:
         return []
     settings = [each for each in m.history.every(Optimizes) if each.optimizer is root]
     is_known = not any(each.is_open or each.tensors for each in settings)

@@ -125,8 +125,10 @@ class LibrarySemantics:
             case Tensor() | Param() | Grad():
                 return tensor_api.method(m, receiver, name, args)
             case Seq() if name == "append" and m.is_training and not m.ambient.off:
+                is_whole = all(map(_is_an_untouched_result, args.values))
                 for node in tensors.nodes_in(m, args.values, args.site):
-                    if node.is_term and node.effect != "unknown":  # that does not tell its results apart
+                    # The node of an unknown call does not tell its results apart.
+                    if (node.is_term and node.effect != "unknown") or (is_whole and node.effect != "given"):
                         m.record(Appended(args.site, m.path, node, receiver.cells.born))
             case Either() if name == "backward" and not args.positional:
                 return tensor_api.method(m, tensors.of(m, receiver, args.site), name, args)
@@ -237,3 +239,8 @@ class LibrarySemantics:
                 if each.node and each.scalar and each.graph is not Graph.NONE:
                     m.record(SumReturned(site, m.path, each.node, function.name))
         return generation.returned(value, site, function.name)
+
+
+def _is_an_untouched_result(value: Value) -> bool:
+    """Of an unknown call. It still has whatever loss is read from it."""
+    return isinstance(value, Obj) and not (value.parent or value.attrs or value.is_module)

@@ -173,6 +173,8 @@ def _equals(m: Machine, value: Value, constant: Const) -> Test:
     match next((option for option in options(value) if isinstance(option, Grad)), value):
         case Grad(parameter) if constant == NONE:
             return negated(decided(m, has_grad(parameter)))
+        case Param(name="") as member if constant == NONE:
+            return negated(decided(m, about(Guard(member.identity, "itself"))))
         case Cond() as condition if isinstance(constant.value, bool):
             return condition if constant.value else negated(condition)
     answers = {_is_constant(option, constant) for option in options(value)}

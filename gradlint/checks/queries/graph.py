@@ -52,9 +52,9 @@ def behind(*roots: Node | None) -> list[Node]:
     return _walk(roots, lambda node: True)
 
 
-def predictions(root: Node | None) -> list[Node]:
+def predictions(*roots: Node | None) -> list[Node]:
     """The same, without what serves only as a loss function's target."""
-    return _walk([root], lambda node: node.effect != "target")
+    return _walk(roots, lambda node: node.effect != "target")
 
 
 def values(root: Node | None) -> list[Node]:

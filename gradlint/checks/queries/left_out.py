@@ -20,6 +20,8 @@ from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import graph, updates
 from gradlint.checks.queries.training import Holds, Training
+from gradlint.core import facts
+from gradlint.syntax import tree
 
 MAY_TRAIN_OR_FREEZE = TRAINS | Does.TRAINER | Does.FREEZE | Does.OVERWRITE | Does.UNKNOWN | Does.BUILD
 
@@ -51,9 +53,15 @@ def _may_be_set_up_elsewhere(t: Training, module: Obj) -> bool:
         if not {*t.above(module)}.isdisjoint(structure.modules_in(each))
     }
     takes_care = (
-        method for method, does in updates.methods_not_run(t) if does & (Does.FREEZE | Does.WEIGHTS)
+        method
+        for method, does in updates.methods_not_run(t)
+        if Does.FREEZE in does or (Does.WEIGHTS in does and not _only_saves(method))
     )
     return not names or any(method.has(frozenset(map(str, names))) for method in takes_care)
+
+
+def _only_saves(method: tree.FunctionDef) -> bool:
+    return method.has(facts.words("state")) and not method.has(facts.words("load-weights", "parameters"))
 
 
 def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:

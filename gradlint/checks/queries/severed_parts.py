@@ -23,12 +23,15 @@ def of(t: Training, forward: Forwarded, module: Obj) -> Iterator[tuple[CutKind, 
     attached = graph.attached(*forward.outputs, *kept)
     if t.history.every(Scored) or not any(map(t.requires_grad, attached)):
         return  # a sample is scored, or nothing of the module trains by its output
-    for cut in graph.boundary(*forward.outputs):
+    reached = [
+        n.source for n in attached if n.source and (n.effect != "given" or module in t.above(n.source))
+    ]
+    for cut in graph.predictions(*forward.outputs):
         if not (cut.cut and cut.time > forward.began and _is_a_slip(cut) and must(cut, forward)):
             continue
-        lost = (each.source for each in graph.attached(*cut.inputs) if t.requires_grad(each))
+        lost = (each.source for each in graph.attached(*_before(cut)) if t.requires_grad(each))
         for name, part in _parts_with(t, module, lost):
-            is_reached = any(each.source and t.overlap(each.source, part) for each in attached)
+            is_reached = any(t.overlap(each, part) for each in reached)
             if not (is_reached or _may_be_used_elsewhere(t, forward, part, name)):
                 way = part.site, "it starts from random weights"
                 yield cut.cut.kind, fault("starved", cut.site, SOMETIMES, way, what=f"`{name}`")
@@ -36,7 +39,19 @@ def of(t: Training, forward: Forwarded, module: Obj) -> Iterator[tuple[CutKind, 
 
 
 def _is_a_slip(cut: Node) -> bool:
-    return bool(cut.cut and cut.cut.kind in (CutKind.DETACH, CutKind.SAMPLE)) and cut.name in SLIPS
+    """With gradients off it is one to go on computing with a result that has just been given a graph."""
+    kind = cut.cut.kind if cut.cut else None
+    if kind is CutKind.NO_GRAD:
+        return cut.effect not in ("layer", "unknown", "loss")
+    return kind in (CutKind.DETACH, CutKind.SAMPLE) and cut.name in SLIPS
+
+
+def _before(cut: Node) -> tuple[Node, ...]:
+    """Its inputs, past the `detach` without which `numpy` would raise."""
+    inputs = cut.inputs
+    while cut.name == "numpy" and len(inputs) == 1 and inputs[0].name in ("detach", "cpu", "float", "to"):
+        inputs = inputs[0].inputs
+    return inputs
 
 
 def _parts_with(t: Training, module: Obj, layers: Iterable[Obj | None]) -> Iterator[tuple[str, Obj]]:

@@ -180,14 +180,18 @@ class Training:
 
     @cached_property
     def _resumes(self) -> set[Loaded]:
-        """The loads of a whole model that a first run goes without."""
-        return {
-            load
+        """The loads of a whole model that a first run goes without, and the other loads beside them."""
+        optional = [
+            (load, module)
             for load, module in self.history.targets(Loaded)
-            if load.is_exact
-            and self.held(module, self.optimizers) is Holds.ALL
-            and (load.may_fail or not any(must(load, each) for each in self.passes))
+            if load.is_exact and (load.may_fail or not any(must(load, each) for each in self.passes))
+        ]
+        ways = {
+            (load.path, load.may_fail)
+            for load, module in optional
+            if self.held(module, self.optimizers) is Holds.ALL
         }
+        return {load for load, _ in optional if (load.path, load.may_fail) in ways}
 
     def may_be_frozen(self, module: Obj) -> bool:
         return any(
