@@ -30,20 +30,19 @@ def grad_of_frozen(t: Training) -> Iterator[Fault]:
 
 
 def _by_its_guards(t: Training, use: GradUse, found: Fault) -> Fault:
-    """With no freeze in sight, the author's own tests may show that a `.grad` is expected to be None."""
-    if not use.is_selected:
+    """An optimizer may be given any model. Its own tests may show that it expects a `.grad` of None."""
+    holder = t.history.instance
+    if holder and kinds.is_optimizer(holder) and not use.is_selected:
         if use.is_misguarded:
             return replace(found, message="misguarded", certainty=SOMETIMES, unless=Does.NOTHING)
-        if guard := next(_guards_of_its_optimizer(t), None):
+        if guard := next(_guards(structure.methods(holder)), None):
             way = Step(guard, "this loop skips them"), *found.way
             return replace(found, message="forgotten", certainty=SOMETIMES, way=way, unless=Does.NOTHING)
     return replace(found, message="possible")
 
 
-def _guards_of_its_optimizer(t: Training) -> Iterator[tree.Node]:
-    """The tests by which its methods skip a gradient that is None, unless one of them fills those in."""
-    holder = t.history.instance
-    methods = structure.methods(holder) if holder and kinds.is_optimizer(holder) else []
+def _guards(methods: list[tree.FunctionDef]) -> Iterator[tree.Node]:
+    """The tests by which they skip a gradient that is None, unless one of them fills those in."""
     if any(f"grad{outline.SET}" in each.words for each in methods):
         return
     for node in tree.descend([each.body for each in methods if "grad" in each.words]):

@@ -46,14 +46,19 @@ def try_backward(m: Machine, backward: Func, holder: Obj) -> None:
     parameters = backward.node.parameters
     if not isinstance(forward, Func) or len(parameters) < 2:
         return
+    is_a_function = kinds.effect_of(holder.type) == "function"
+    is_spare = facts.has_trait(holder.type, "no-backward-hook") and "backward" not in backward.node.words
+    if not (is_a_function or is_spare):
+        return  # it is given losses, or anything else
     incoming = Node("gradient")
     gradients = [Tensor(Graph.NONE, node=incoming)] * (len(parameters) - 1)
     result = m.call(replace(backward, receiver=Obj()), Arguments(backward.node, list(gradients)))
     if not m.last_return:
         return
-    if kinds.effect_of(holder.type) == "function":
-        has_context = backward.owner and "setup_context" not in backward.owner.cells
-        inputs = sum(not (p.kind or p.default) for p in forward.node.parameters) - bool(has_context)
+    if is_a_function:
+        has_context = bool(backward.owner and not backward.owner.defines("setup_context"))
+        inputs = sum(not (p.kind or p.default) for p in forward.node.parameters)
+        inputs -= has_context + (forward.kind == "classmethod")
         returned = [_length(option) or inputs for option in options(result)]
         # One that gives only None has results such as indices, which autograd never comes to.
         gives_any = any(each != NONE for each in flattened([result]))
@@ -61,12 +66,11 @@ def try_backward(m: Machine, backward: Func, holder: Obj) -> None:
         if gives_any and not is_for_export and max(returned) < inputs:
             words = ("inputs", str(inputs)), ("gradients", str(max(returned)))
             m.record(BadHook(m.last_return, m.path, "too-few", words))
-    elif facts.has_trait(holder.type, "no-backward-hook") and tensors.nodes_in(m, [result], backward.node):
+    elif tensors.nodes_in(m, [result], backward.node):
         every_call = (
             n for n in nodes_with(m.code, backward.scope.module.file, "backward") if isinstance(n, tree.Call)
         )
-        is_called = any(n.method == "backward" and n.positional for n in every_call)
-        if not is_called and "backward" not in backward.node.words:
+        if not any(n.method == "backward" and n.positional for n in every_call):
             m.record(BadHook(backward.node, m.path, "never-called"))
 
 

@@ -20,6 +20,7 @@ from gradlint.analysis.domain.values import (
     Func,
     Obj,
     Param,
+    Partial,
     Source,
     Tensor,
     Value,
@@ -83,8 +84,18 @@ def summarised(m: Machine, function: Func, args: Arguments, does: Does) -> Value
     if isinstance(receiver, Obj) and receiver.is_module and function.node.name == "forward":
         exposure.hand_over(m, [receiver], args.site, does)
         return tensors.through_module(m, receiver, args.values, args.site)
-    exposure.hand_over(m, [receiver or NONE, *args.values], args.site, does)
+    exposure.hand_over(m, [*_within_reach(function), *args.values], args.site, does)
     return tensors.through_unknown(m, args.values, args.site, unknown())
+
+
+def _within_reach(method: Func) -> list[Value]:
+    """Its object; or only the attributes that it names, if it calls no other method and passes nothing on."""
+    holder, later = method.receiver, method.node.later
+    if isinstance(holder, Obj) and later:
+        named = [holder.attrs.get(name) for name in later.outline.mentions.members]
+        if all(each and not isinstance(each, (Func, Partial)) for each in named):
+            return list(filter(None, named))
+    return [holder or NONE]
 
 
 def _forget_tensors(m: Machine, holder: Obj, method: Func, args: Arguments) -> None:

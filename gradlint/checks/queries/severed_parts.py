@@ -26,15 +26,19 @@ def of(t: Training, forward: Forwarded, module: Obj) -> Iterator[tuple[CutKind, 
     reached = [
         n.source for n in attached if n.source and (n.effect != "given" or module in t.above(n.source))
     ]
+    blamed = set()
     for cut in graph.predictions(*forward.outputs):
         if not (cut.cut and cut.time > forward.began and _is_a_slip(cut) and must(cut, forward)):
+            continue
+        if cut.cut.site in blamed:
             continue
         lost = (each.source for each in graph.attached(*_before(cut)) if t.requires_grad(each))
         for name, part in _parts_with(t, module, lost):
             is_reached = any(t.overlap(each, part) for each in reached)
             if not (is_reached or _may_be_used_elsewhere(t, forward, part, name)):
-                way = part.site, "it starts from random weights"
-                yield cut.cut.kind, fault("starved", cut.site, SOMETIMES, way, what=f"`{name}`")
+                way = (cut.cut.site, cut.cut.says), (part.site, "it starts from random weights")
+                yield cut.cut.kind, fault("starved", cut.site, SOMETIMES, *way, what=f"`{name}`")
+                blamed.add(cut.cut.site)
                 break
 
 
