@@ -13,6 +13,8 @@ from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
+from gradlint.core import facts
+from gradlint.syntax import tree
 
 
 @check("GL503")
@@ -73,6 +75,8 @@ def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterato
     for zero in history.between(Zeroed, this.start, this.end):
         if not ((t.clears(zero, step.optimizer) or zero.subject in models) and must(zero, backward)):
             continue
+        if not this.loop and _is_behind_a_latch(t, zero):
+            continue
         if must(first, backward) and not must(zero, first):
             continue  # this pass is an extra one, which only the batches that step have
         is_on_a_model = zero.subject and (zero.subject.is_module or zero.subject in models)
@@ -91,6 +95,19 @@ def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterato
             is_one_step = history.round_of(step.time, backward.time) or history.call_of(backward.time)
             if is_one_step and not is_stepped_inside:
                 yield fault("inner-loop", zero.site, SOMETIMES, *way)
+
+
+def _is_behind_a_latch(t: Training, zero: Zeroed) -> bool:
+    """Whether its branch sets the very flag that it tests, which has its first value in a lone call."""
+    functions = (each for each in (t.history.function, *t.history.visits) if each)
+    bodies = [each.body for each in functions if each.has(facts.words("zero-grad"))]
+    for branch in (each for each in tree.descend(bodies) if isinstance(each, tree.If)):
+        inside = list(tree.descend(branch.then))
+        flags = {each.name for each in tree.descend(branch.test) if isinstance(each, tree.Attribute)}
+        targets = (target for each in inside if isinstance(each, tree.Assign) for target in each.targets)
+        if zero.site in inside and any(getattr(each, "name", None) in flags for each in targets):
+            return True
+    return False
 
 
 def _drops_another_loss(t: Training, zero: Zeroed, step: Stepped, this: Stretch) -> bool:

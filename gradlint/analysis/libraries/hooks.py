@@ -66,12 +66,19 @@ def try_backward(m: Machine, backward: Func, holder: Obj) -> None:
         if gives_any and not is_for_export and max(returned) < inputs:
             words = ("inputs", str(inputs)), ("gradients", str(max(returned)))
             m.record(BadHook(m.last_return, m.path, "too-few", words))
-    elif tensors.nodes_in(m, [result], backward.node):
+    elif results := tensors.nodes_in(m, [result], backward.node):
         every_call = (
             n for n in nodes_with(m.code, backward.scope.module.file, "backward") if isinstance(n, tree.Call)
         )
         if not any(n.method == "backward" and n.positional for n in every_call):
-            m.record(BadHook(backward.node, m.path, "never-called"))
+            is_sure = not _may_be_for_its_callers(backward, results)
+            m.record(BadHook(backward.node, m.path, "never-called", is_sure=is_sure))
+
+
+def _may_be_for_its_callers(backward: Func, results: tuple[Node, ...]) -> bool:
+    """In other files. It overrides a method of the project's, or ends in a call, as a flow's inverse does."""
+    ancestors = backward.owner.ancestors if backward.owner else []
+    return any("backward" in each.cells for each in ancestors) or any(each.source for each in results)
 
 
 def _length(result: Value) -> int | None:

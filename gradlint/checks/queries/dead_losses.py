@@ -57,9 +57,17 @@ class WholeLoss(LossReview):
         return (
             (has_a_graph and not is_of_a_model)
             or (self.mark.off is not None and is_on_a_guess(self.mark))
+            or self._may_be_no_loss()
             or self._may_have_lost_a_leaf()
             or self.t.code.has_tests(self.t.file)
         )
+
+    def _may_be_no_loss(self) -> bool:
+        """Only a method's name makes an unknown an engine, and it is not seen to be given a scalar."""
+        engine = getattr(self.mark, "engine", None)
+        is_unknown = engine is not None and not (engine.type or engine.is_module or self.t.steps(engine))
+        given = (each for each in graph.behind(self.root) if each.site is not self.mark.site)
+        return is_unknown and not any(each.is_term for each in given)
 
     def _may_have_lost_a_leaf(self) -> bool:
         """A tensor is made to require grad, and no loss is seen to use it. This may, by another name."""
