@@ -12,6 +12,7 @@ from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import RanEarly
 from gradlint.analysis.driver.index import Unit
 from gradlint.checks.faults import UNSETTLED, Fault
+from gradlint.checks.queries import benchmarks
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import CHECKS
 
@@ -47,7 +48,7 @@ def _concerns(own: Does, does: Does, name: str | None) -> Does:
 def review(history: History, code: Code, file: Path, script: Path) -> list[Fault]:
     """Unknown code is first taken to be harmless. A fault that it could undo is then only `possible`.
 
-    So is one in a test, which seldom means to train, and often does on purpose what a program must not.
+    So is one in a test or a benchmark, which often does on purpose what training must not.
     One that was no more than `possible` anyway rests on two guesses, and is dropped.
     """
     return [
@@ -65,6 +66,8 @@ def _review(history: History, code: Code, file: Path, script: Path) -> list[Faul
         if found := list(check.find(trusting)):
             doubting = doubting or Training(history, code, file, script, has_doubts=True)
             sure = {each.site for each in check.find(doubting) if not _is_in_a_test(each, code)}
+            if name in benchmarks.SPARED and benchmarks.is_one(trusting):
+                sure = set()
             if name.startswith(IN_DOUBT[history.ran_early]):
                 found = [each if each.mark else replace(each, certainty=UNSETTLED) for each in found]
             found = [each for each in found if each.site in sure or each.certainty is not UNSETTLED]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.marks import (
     Altered,
+    Called,
     Differentiation,
 )
 from gradlint.analysis.domain.values import Node, Obj, Source
@@ -58,7 +59,7 @@ class WholeLoss(LossReview):
             (has_a_graph and not is_of_a_model)
             or (self.mark.off is not None and is_on_a_guess(self.mark))
             or self._may_be_no_loss()
-            or self._may_have_lost_a_leaf()
+            or self._may_have_lost_a_graph()
             or self.t.code.has_tests(self.t.file)
         )
 
@@ -69,11 +70,17 @@ class WholeLoss(LossReview):
         given = (each for each in graph.behind(self.root) if each.site is not self.mark.site)
         return is_unknown and not any(each.is_term for each in given)
 
-    def _may_have_lost_a_leaf(self) -> bool:
-        """A tensor is made to require grad, and no loss is seen to use it. This may, by another name."""
-        history = self.t.history
-        leaves = {each.result for each in history.before(Altered, self.mark.time) if each.how == "leaf"}
-        return bool(leaves.difference(graph.behind(*(each.loss for each in history.every(Differentiation)))))
+    def _may_have_lost_a_graph(self) -> bool:
+        """A leaf or a trained layer's result is made, and no loss is seen to use it.
+
+        This one may, by another name or by way of another library's object.
+        """
+        history, now = self.t.history, self.mark.time
+        made = {each.result for each in history.before(Altered, now) if each.how == "leaf"}
+        this = history.round_of(now)
+        calls = (each.node for each in history.between(Called, this.start, now)) if this else ()
+        made.update(each for each in calls if not each.cut and self._is_trained(each))
+        return bool(made.difference(graph.behind(*(each.loss for each in history.every(Differentiation)))))
 
     def dead_on_a_branch(self) -> Iterator[Blame]:
         """A branch cuts the whole loss, and the backward follows whichever branch is taken."""
