@@ -77,7 +77,7 @@ class WholeLoss(LossReview):
         """
         history, now = self.t.history, self.mark.time
         made = {each.result for each in history.before(Altered, now) if each.how == "leaf"}
-        this = history.round_of(now)
+        this = history.round_of(now) if self.t.sources(self.root) else None  # it has an unknown input
         calls = (each.node for each in history.between(Called, this.start, now)) if this else ()
         made.update(each for each in calls if not each.cut and self._is_trained(each))
         return bool(made.difference(graph.behind(*(each.loss for each in history.every(Differentiation)))))
