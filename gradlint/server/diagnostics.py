@@ -22,15 +22,18 @@ SEVERITIES = {
 
 
 def anchor(finding: Finding, document: Document) -> Span:
-    """Where the document shows it: at its cause, or at its first place here if that lies in another file."""
-    return next(span for span in finding.spans if span.filename == str(document.path))
+    """Where the document shows it: at its cause if it can, or else at a related place."""
+    own = [span for span in finding.spans if span.filename == str(document.path)]
+    return next(filter(document.can_show, own), own[0])
 
 
 def diagnostic(finding: Finding, document: Document, opened: Mapping[Path, Document]) -> types.Diagnostic:
     span, message, related = anchor(finding, document), finding.message, list(finding.related)
     if span is not finding.span:
-        message += f" (the cause is in {Path(finding.span.filename).name}:{words.position(finding.span)})"
-        related.insert(0, Related(finding.span, finding.label or "the cause"))
+        cause = finding.span
+        place = f"in {Path(cause.filename).name}:{words.position(cause)}"
+        message += f" (the cause is {f'`{cause.excerpt}`' if cause.filename == span.filename else place})"
+        related.insert(0, Related(cause, finding.label or "the cause"))
     lines = [message, f"help: {finding.help}"] if finding.help else [message]
     return types.Diagnostic(
         range=document.location(span).range,

@@ -59,12 +59,16 @@ class Document:
     content: bytes
     parts: dict[int | None, Part]  # by cell
     codec: PositionCodec
-    numbers_its_cells: bool = True  # as the user sees them
+    is_joined: bool = False  # its cells came as one text, so their numbers are not the user's
 
     @property
     def versions(self) -> dict[str, int | None]:
         """By URI."""
         return {part.uri: part.version for part in self.parts.values()}
+
+    def can_show(self, span: Span) -> bool:
+        part = self.parts.get(span.cell)
+        return not (self.is_joined and part and joined.is_hidden(part.text))
 
     def location(self, span: Span) -> types.Location:
         """What is said of a whole notebook goes in its first cell."""
@@ -109,7 +113,7 @@ def of_text(workspace: Workspace, uri: str) -> Document | None:
         parts: dict[int | None, Part] = {
             number: Part(uri, text.version, cell, above) for number, (above, cell) in enumerate(cells, 1)
         }
-        return Document(path, _saved(part.text for part in parts.values()), parts, codec, False)
+        return Document(path, _saved(part.text for part in parts.values()), parts, codec, is_joined=True)
     if is_python or path.suffix == ".py" or is_shell(path) or is_config(path):
         return Document(path, _encoded(text.source), {None: Part(uri, text.version, text.source)}, codec)
     return None

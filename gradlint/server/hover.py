@@ -40,7 +40,7 @@ def of_rule(rule: Rule) -> str:
 def _at(place: Span, word: Span, document: Document) -> str:
     """Such as " at line 3 of cell 2: `y = x.detach()`"."""
     code, is_here = _code(words.shown(place.line.strip(), WIDEST_CODE)), place.filename == word.filename
-    if is_here and not document.numbers_its_cells:
+    if is_here and document.is_joined:
         return f" at {code}"
     cell = f" of cell {place.cell}" if place.cell and not (is_here and place.cell == word.cell) else ""
     file = "" if is_here else f" of {_code(os.path.relpath(place.filename, document.path.parent))}"

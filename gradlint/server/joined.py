@@ -17,7 +17,9 @@ MAGIC = (
     r'get_ipython\(\)\.run_cell_magic\("(?P<name>\S+)", "(?P<line>[^\n]*?)", '
     r'"""(?P<body>.*?)"""\)(?=\n\n\n|\n*\Z)'
 )
-TOKEN = re.compile("|".join([GAP, MAGIC, r"#[^\n]*", *(STRING.replace("Q", q) for q in "\"'")]), re.DOTALL)
+UNWRAPPED = r"^# START_CELL_MAGIC\(.*?^# END_CELL_MAGIC$"  # `%%time` and `%%capture`
+STRINGS = [STRING.replace("Q", quote) for quote in "\"'"]
+TOKEN = re.compile("|".join([GAP, MAGIC, UNWRAPPED, r"#[^\n]*", *STRINGS]), re.DOTALL | re.MULTILINE)
 CELL_MAGIC = re.compile(MAGIC, re.DOTALL)
 LINE_MAGIC = re.compile(r'get_ipython\(\)\.run_line_magic\("(\S+)", "(.*)"\)$', re.MULTILINE)
 COMMAND = re.compile(r'get_ipython\(\)\.getoutput\("(.*)"\)$', re.MULTILINE)
@@ -34,6 +36,11 @@ def cells(text: str) -> Iterator[tuple[int, str]]:
         else:
             yield above, COMMAND.sub(r"!\1", LINE_MAGIC.sub(lambda m: f"%{m[1]}{_unescaped(m[2])}", cell))
         start, above = end, above + cell.count("\n")
+
+
+def is_hidden(cell: str) -> bool:
+    """JupyterLab drops the diagnostics of a cell that has a cell magic."""
+    return cell.startswith(("%%", "# START_CELL_MAGIC("))
 
 
 def _unescaped(text: str) -> str:

@@ -235,11 +235,14 @@ def test_a_notebook_as_jupyterlab_sends_it(folder, editor, tmp_path):
         'text = """\n\n\nnot code ("""\nif text:\n    pass\n\n\nelse:\n    pass',
         "half = (",
         'get_ipython().run_cell_magic("gradcheck", "", """from model import Net\nnet = Net()\nb = "q"""")',
-        '# START_CELL_MAGIC("time", "")\nloss = net.encode(x).detach().sum()\n# END_CELL_MAGIC',
+        '# START_CELL_MAGIC("time", "")\nx = 1\n\n\nloss = net.encode(x).detach().sum()\n# END_CELL_MAGIC',
         "loss.backward()",
     ]
     uri = editor.open(tmp_path / folder / "book.ipynb", "\n\n\n".join(cells) + "\n")
     broken, cut = editor.diagnostics(uri)
     assert (broken.code, editor.covered(uri, broken.range)) == ("GL003", "half = (")
-    assert (cut.code, editor.covered(uri, cut.range)) == ("GL101", "net.encode(x).detach()")
+    assert (cut.code, editor.covered(uri, cut.range)) == ("GL101", "loss.backward()")
+    assert "(the cause is `net.encode(x).detach()`)" in cut.message
+    place = cut.related_information[0].location
+    assert editor.covered(place.uri, place.range) == "net.encode(x).detach()"
     assert "- cut at `loss = net.encode(x).detach().sum()`" in editor.hover(uri, "loss.backward")
