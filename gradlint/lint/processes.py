@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import warnings
+from contextlib import suppress
 from importlib import import_module
 
 from gradlint.core.data import PACKAGE
@@ -77,6 +78,23 @@ class Fork:
 
 
 Process = subprocess.Popen[bytes] | Fork
+
+
+def end(process: Process, patience: float = 0) -> int:
+    """Waiting for it also makes its time count in `time gradlint`."""
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(patience)
+    process.kill()
+    with suppress(OSError):
+        assert process.stdin
+        process.stdin.close()
+    return process.wait()
+
+
+def cause_of_death(process: Process) -> str:
+    """Of one that has stopped answering."""
+    status = end(process, patience=5)
+    return str(signal.strsignal(-status)) if status < 0 else f"status {status}"
 
 
 def _serve(module: str, stdin: int, stdout: int) -> None:

@@ -39,6 +39,9 @@ class Judged:
     def points_at(self, filename: str) -> bool:
         return any(span.filename == filename for each in self.outcome.claims for span in each.finding.spans)
 
+    def has_followed(self, function: FunctionName | None) -> bool:
+        return any(name == function for visit in self.outcome.visits for name, _ in visit.functions)
+
 
 class Session:
     """`overlay` and `lethal` are its owner's, who calls `changed` for each path that changes in them.
@@ -79,30 +82,25 @@ class Session:
         if len(found) < len(scripts) + len(imported):
             return Checked(None, is_final=False)
         merged = merging.findings([each.outcome for each in found])
-        shown = analysis.asked_for(
-            [*merged, *problems, *self._launches.notes.values()], [file], self._project
+        every = dict.fromkeys([*merged, *problems, *self._launches.notes.values()])
+        return Checked(
+            analysis.asked_for(every, [file], self._project), all(each.is_current for each in found)
         )
-        return Checked(list(dict.fromkeys(shown)), all(each.is_current for each in found))
 
     def runs_of(self, file: Path, function: FunctionName | None) -> Iterator[tuple[Task, Index]]:
         """The file's own task, and then those of other files that have followed a call into the function."""
         self._settings.teach()
         for task in sorted(self._scripts(file)[0], key=lambda task: not self._is_own(task, file)):
             judged = self._judged.get((task.file, task.script))
-            visited = (
-                (name for visit in judged.outcome.visits for name, _ in visit.functions) if judged else ()
-            )
-            if self._is_own(task, file) or function in visited:
+            if self._is_own(task, file) or (judged and judged.has_followed(function)):
                 yield task, self._judging.index_for(replace(task, lethal=self._lethal))
 
     def changed(self, path: Path) -> None:
         disk = self._project.disk
         if path not in self._overlay and self._cells.pop(path, []):
             self._read_launches()
-        is_closed_stranger = path in self._chunks and not (
-            path in self._overlay or path in self._project.file_set
-        )
-        if is_closed_stranger or disk.has_outlived("kind", path):
+        is_listed = path in self._overlay or path in self._project.file_set  # else it was only open
+        if (path in self._chunks and not is_listed) or disk.has_outlived("kind", path):
             self._start()
         elif not disk.has_outlived("content", path):
             return
@@ -121,14 +119,10 @@ class Session:
         stamps = {path: _stamp(path) for path in walked.union(path for _, path in project.disk.answers)}
         touched = {path for path, _ in stamps.items() - self._stamps.items()}
         self._stamps = stamps
-        if (
-            project.disk.has_changed
-            or not Disk(self._overlay).still_gives(project.disk.answers_about(touched))
-            or (
-                touched & walked
-                and [*walk(project.root, self._settings, project.walked.add)] != project.files
-            )
-        ):
+        is_same = Disk(self._overlay).still_gives(project.disk.answers_about(touched))
+        if is_same and touched & walked:
+            is_same = [*walk(project.root, self._settings, project.walked.add)] == project.files
+        if project.disk.has_changed or not is_same:
             self._start()
 
     def _start(self) -> None:
@@ -156,14 +150,9 @@ class Session:
         written = self._project.written
         read = {each: self._chunks[each] for each in files}
         read |= {each: [written.chunks[each]] for each in written.scripts_of(files)}
-        return (
-            [
-                analysis.script_task(self._launches, path, c)
-                for path, c in read.items()
-                if isinstance(c, list)
-            ],
-            [each for each in read.values() if isinstance(each, Finding)],
-        )
+        texts = {path: chunks for path, chunks in read.items() if isinstance(chunks, list)}
+        tasks = [analysis.script_task(self._launches, path, chunks) for path, chunks in texts.items()]
+        return tasks, [each for each in read.values() if isinstance(each, Finding)]
 
     def _read(self, path: Path) -> bool:
         """Says whether what it launches, writes or installs has changed."""

@@ -11,7 +11,6 @@ import gc
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import threading
 from collections.abc import Callable
@@ -45,7 +44,7 @@ class Worker:
     def _start(self) -> None:
         self._process = processes.start(__name__)
         self._setting: Setting | None = None  # the one that it has been sent
-        atexit.register(_end, self._process)
+        atexit.register(processes.end, self._process)
 
     def perform(self, setting: Setting, task: Task, lethal: dict[Path, str]) -> Outcome:
         """If it dies on a file that the task imports, the task is tried again without that file."""
@@ -56,12 +55,11 @@ class Worker:
             while isinstance(answer := self._receive(), Path | None):
                 reading = answer
         except (OSError, EOFError, pickle.UnpicklingError):
-            status = _end(self._process, patience=5)
-            answer = signal.strsignal(-status) if status < 0 else f"status {status}"
+            answer = processes.cause_of_death(self._process)
         if isinstance(answer, Outcome):
             answer.has_failed |= bool(lethal)
             return answer
-        _end(self._process)
+        processes.end(self._process)
         self._start()
         cause = f"the parser's process died on it ({answer})"
         if reading:
@@ -138,17 +136,6 @@ def _load_for_all() -> None:
 def workers(most: int | None) -> Pool:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return Pool(most or min(cores, MOST_WORKERS))
-
-
-def _end(process: processes.Process, patience: float = 0) -> int:
-    """Waiting for it also makes its time count in `time gradlint`."""
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(patience)
-    process.kill()
-    with suppress(OSError):
-        assert process.stdin
-        process.stdin.close()
-    return process.wait()
 
 
 def serve() -> None:

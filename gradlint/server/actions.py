@@ -27,7 +27,7 @@ class Actions:
 
     def is_within(self, finding: Finding, uri: str, asked: types.Range) -> bool:
         """Many editors ask only for the cursor, so the finding's whole rows count."""
-        place = self.document.location(diagnostics.anchor(finding, self.document))
+        place = diagnostics.place(finding, self.document)
         return (
             place.uri == uri
             and place.range.start.line <= asked.end.line

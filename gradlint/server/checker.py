@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,7 @@ from gradlint.server.remote import RemoteLinter
 
 # In seconds:
 BURST = 0.15  # an edit is checked at once, but one that follows another this closely waits for the next
-PAUSE = (
-    0.5  # after this long without one, new syntax errors are shown, and the disk and all files are checked
-)
+PAUSE = 0.5  # this long after the last, new syntax errors show, and the disk and all files are checked
 SLICE = 0.05  # other files are judged for this long at a time, so that a new edit can cut in
 
 
@@ -31,8 +29,8 @@ class Shown:
     """What the editor has been sent for a document."""
 
     document: Document
-    findings: list[Finding] = field(default_factory=list)
-    by_uri: dict[str, list[types.Diagnostic]] = field(default_factory=dict)
+    findings: list[Finding]
+    by_uri: dict[str, list[types.Diagnostic]]
 
 
 class Checker:
@@ -67,9 +65,10 @@ class Checker:
         self._restart(0)
 
     def look_at_disk(self) -> None:
-        self._disk_is_due = True
-        self._edited += [path for path in self.opened if path not in self._edited]
-        self._restart(BURST)
+        """Work in hand goes on, since a training run may write all the time. Its pause will see the disk."""
+        if self._caught_up.is_set():
+            self._disk_is_due, self._edited = True, list(self.opened)
+            self._restart(BURST)
 
     def stop(self) -> None:
         if self._work:
@@ -120,21 +119,12 @@ class Checker:
             if findings is not None:
                 if is_being_edited and self._is_half_typed(document, findings):
                     return
-                shown = Shown(document, findings)
-                for finding in findings:
-                    uri = document.location(diagnostics.anchor(finding, document)).uri
-                    shown.by_uri.setdefault(uri, []).append(
-                        diagnostics.diagnostic(finding, document, self.opened)
-                    )
-                self._show(shown)
+                self._show(Shown(document, findings, diagnostics.by_uri(findings, document, self.opened)))
             seconds = SLICE
 
     def _is_half_typed(self, document: Document, findings: list[Finding]) -> bool:
-        if not (before := self._shown.get(document.path)):
-            return False
-        return sum(each.code in SYNTAX for each in findings) > sum(
-            each.code in SYNTAX for each in before.findings
-        )
+        before = self._shown.get(document.path)
+        return before is not None and _syntax_errors(findings) > _syntax_errors(before.findings)
 
     def _show(self, shown: Shown) -> None:
         """Each URI is sent its diagnostics if they, or its text, have changed."""
@@ -145,3 +135,7 @@ class Checker:
             found = shown.by_uri.get(uri, [])
             if found != sent.get(uri, []) or (uri in versions and known.get(uri, -1) != versions[uri]):
                 self._send(types.PublishDiagnosticsParams(uri, found, versions.get(uri)))
+
+
+def _syntax_errors(findings: list[Finding]) -> int:
+    return sum(each.code in SYNTAX for each in findings)

@@ -27,12 +27,25 @@ def anchor(finding: Finding, document: Document) -> Span:
     return next(filter(document.can_show, own), own[0])
 
 
+def place(finding: Finding, document: Document) -> types.Location:
+    return document.location(anchor(finding, document))
+
+
+def by_uri(
+    findings: list[Finding], document: Document, opened: Mapping[Path, Document]
+) -> dict[str, list[types.Diagnostic]]:
+    found: dict[str, list[types.Diagnostic]] = {}
+    for finding in findings:
+        found.setdefault(place(finding, document).uri, []).append(diagnostic(finding, document, opened))
+    return found
+
+
 def diagnostic(finding: Finding, document: Document, opened: Mapping[Path, Document]) -> types.Diagnostic:
     span, message, related = anchor(finding, document), finding.message, list(finding.related)
     if span is not finding.span:
         cause = finding.span
-        place = f"in {Path(cause.filename).name}:{words.position(cause)}"
-        message += f" (the cause is {f'`{cause.excerpt}`' if cause.filename == span.filename else place})"
+        where = f"in {Path(cause.filename).name}:{words.position(cause)}"
+        message += f" (the cause is {f'`{cause.excerpt}`' if cause.filename == span.filename else where})"
         related.insert(0, Related(cause, finding.label or "the cause"))
     lines = [message, f"help: {finding.help}"] if finding.help else [message]
     return types.Diagnostic(
@@ -51,10 +64,6 @@ def failure(cause: str, document: Document) -> types.Diagnostic:
     top = document.location(Span(str(document.path), end_column=1_000))
     message = f"this file was not checked: {words.shown(cause)}"
     return types.Diagnostic(top.range, message, types.DiagnosticSeverity.Error, source=SOURCE)
-
-
-def touches(one: types.Range, other: types.Range) -> bool:
-    return one.start <= other.end and other.start <= one.end
 
 
 def _related(

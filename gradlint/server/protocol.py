@@ -32,6 +32,7 @@ class Server(LanguageServer):
     def __init__(self, linter: RemoteLinter) -> None:
         super().__init__("gradlint", version("gradlint-torch"), notebook_document_sync=NOTEBOOKS)
         self.checker = Checker(linter, self.text_document_publish_diagnostics)
+        self.has_an_editor = False
         self._paths: dict[str, Path] = {}  # by the URI of a text or a notebook
 
     def put(self, uri: str, document: Document | None) -> None:
@@ -49,8 +50,8 @@ class Server(LanguageServer):
         return self.checker.opened.get(path) if path else None
 
 
-def serve(configuration: Configuration | None = None) -> None:
-    """On standard input and output, until the editor leaves."""
+def serve(configuration: Configuration | None = None) -> bool:
+    """On standard input and output, until the editor leaves. Says whether there was one."""
     linter = RemoteLinter(configuration or Configuration())
     server = Server(linter)
     for method, handler in HANDLERS.items():
@@ -59,6 +60,11 @@ def serve(configuration: Configuration | None = None) -> None:
         server.start_io()
     finally:
         linter.close()
+    return server.has_an_editor
+
+
+def greet(ls: Server, _: types.InitializeParams) -> None:
+    ls.has_an_editor = True
 
 
 def watch_files(ls: Server, _: types.InitializedParams) -> None:
@@ -99,19 +105,14 @@ def look_at_disk(ls: Server, _: object) -> None:
 
 async def explain(ls: Server, params: types.HoverParams) -> types.Hover | None:
     """What is known of the value, and the page of each rule that is reported or named there."""
-    uri, point = params.text_document.uri, types.Range(params.position, params.position)
+    uri, point = params.text_document.uri, params.position
     if not (document := ls.document(uri)):
         return None
-    places = {
-        each: document.location(diagnostics.anchor(each, document))
-        for each in await ls.checker.findings(document)
-    }
+    places = ((each.code, diagnostics.place(each, document)) for each in await ls.checker.findings(document))
     reported = {
-        each.code: at.range
-        for each, at in places.items()
-        if at.uri == uri and diagnostics.touches(at.range, point)
+        code: at.range for code, at in places if at.uri == uri and at.range.start <= point <= at.range.end
     }
-    word, texts = document.word_at(uri, params.position), []
+    word, texts = document.word_at(uri, point), []
     if word and ls.document(uri) is document:
         with suppress(Failure):  # a diagnostic says why
             if remarks := await ls.checker.ask(document.path, "describe", word):
@@ -129,10 +130,8 @@ async def offer_actions(ls: Server, params: types.CodeActionParams) -> list[type
         return []
     able = ls.client_capabilities.workspace
     names_versions = bool(able and able.workspace_edit and able.workspace_edit.document_changes)
-    actions, findings = (
-        Actions(document, ls.checker.opened, names_versions),
-        await ls.checker.findings(document),
-    )
+    actions = Actions(document, ls.checker.opened, names_versions)
+    findings = await ls.checker.findings(document)
     here = [each for each in findings if actions.is_within(each, params.text_document.uri, params.range)]
     batches = [[each] for each in here if actions.can_fix(each)]
     safe = [each for each in findings if actions.can_fix(each) and each.fix and each.fix.is_safe]
@@ -152,6 +151,7 @@ def _name(kind: object) -> object:
 
 
 HANDLERS: dict[str, Callable[..., object]] = {
+    types.INITIALIZE: greet,
     types.INITIALIZED: watch_files,
     types.SHUTDOWN: stop,
     types.TEXT_DOCUMENT_DID_OPEN: read_text,

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import pickle
-import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gradlint.lint.processes import python_running
+from gradlint.lint import processes
 from gradlint.server.messages import Call, Failure
 from gradlint.sources.configuration import Configuration
 
@@ -32,11 +31,10 @@ class RemoteLinter:
 
     def close(self) -> None:
         self._is_closed = True
-        self._process.kill()
-        self._process.wait()
+        processes.end(self._process)
 
     def _start(self) -> None:
-        command = python_running("gradlint.server.linter")
+        command = processes.python_running("gradlint.server.linter")
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._sent: dict[Path, bytes] = {}
         self._send(self._configuration)
@@ -59,8 +57,7 @@ class RemoteLinter:
                 if isinstance(answer, Failure):
                     raise answer
                 return answer[0]
-            status = self._process.wait()
-            how = signal.strsignal(-status) if status < 0 else f"status {status}"
+            how = processes.cause_of_death(self._process)
             if self._is_closed or suspect is None or suspect in self._lethal:
                 raise Failure(f"the linter's process died ({how})")
             self._lethal[suspect] = f"the parser's process died on it ({how})"

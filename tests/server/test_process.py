@@ -36,6 +36,16 @@ def test_without_the_extra(monkeypatch):
     assert jupyterlab.specs(None) == {}
 
 
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [([], "`gradlint check server` lints a folder"), (["--select", "nothing"], "--select: ")],
+)
+def test_wrong_usage(options, says):
+    command = [sys.executable, "-m", "gradlint", "server", *options]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout, says in done.stderr) == (2, "", True)
+
+
 def test_options_a_plain_editor_and_a_parser_that_crashes(tmp_path, monkeypatch):
     write(tmp_path, {"site/sitecustomize.py": MISCHIEF, "project/helper.py": "def f(model): ...  # CRASH\n"})
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=":")
