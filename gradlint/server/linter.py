@@ -20,6 +20,9 @@ from gradlint.lint.workers import live_for
 from gradlint.server import insight
 from gradlint.server.messages import SYNTAX, Call, Failure, Remark
 from gradlint.sources.configuration import Configuration
+from gradlint.syntax import remembering
+
+MOST_REPLACED = 4_000_000  # they take about ten times as much memory
 
 
 class Linter:
@@ -29,11 +32,13 @@ class Linter:
         self._lethal: dict[Path, str] = {}
         self._sessions: dict[Path, tuple[str, Session]] = {}  # by root, with the key of its settings
         self._requests: dict[Path, tuple[Request, str]] = {}  # by open file, with that key or ""
+        self._replaced = 0  # bytes of earlier versions, whose trees may still be remembered
 
     def take(self, call: Call) -> None:
         self._lethal.clear()
         self._lethal |= call.lethal
         for path, content in call.changes.items():
+            self._replaced += len(self._overlay.get(path, b""))
             if content is None:
                 del self._overlay[path]
             else:
@@ -69,6 +74,10 @@ class Linter:
                 del self._sessions[root]
             else:
                 session.refresh()
+        if self._replaced > MOST_REPLACED:
+            remembering.forget()
+            gc.collect()
+            self._replaced = 0
         gc.collect(0)  # now, and not in the middle of the next edit
 
     def _read(self, path: Path) -> bytes:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from gradlint.core.finding import Span
 from gradlint.syntax.outline import Function
+from gradlint.syntax.remembering import remembered
 
 
 class Origin(Protocol):
@@ -285,7 +285,7 @@ def mentions(words: frozenset[str], block: Block) -> bool:
     return any(not words.isdisjoint(_words(statement)) for statement in block)
 
 
-@lru_cache(maxsize=10_000)
+@remembered(10_000)
 def _words(statement: Node) -> frozenset[object]:
     if isinstance(statement, FunctionDef):
         return frozenset(statement.words).union(*map(_words, statement.decorators))

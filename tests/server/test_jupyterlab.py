@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 from lab import IN_A_BROWSER, PATIENCE, chromium, jupyterlab
 from nbformat.v4 import new_code_cell, new_markdown_cell
 from playwright.sync_api import expect
@@ -9,7 +10,7 @@ from support import ROOT, write
 
 from gradlint.core import data
 
-pytestmark = IN_A_BROWSER
+pytestmark = [*IN_A_BROWSER, pytest.mark.slow]
 NET = "import torch\ndef make():\n    return torch.nn.Linear(2, 1)\n"
 CELLS = [
     new_markdown_cell("Not code: p.grad("),

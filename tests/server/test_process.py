@@ -1,8 +1,10 @@
 """Starting, leaving, and outliving the death of the linting process."""
 
+import gc
 import json
 import subprocess
 import sys
+from textwrap import indent
 
 import psutil
 import pytest
@@ -11,6 +13,10 @@ from server.editor import Editor
 from support import write
 
 from gradlint.server import jupyterlab
+from gradlint.server.linter import Linter
+from gradlint.server.messages import Call
+from gradlint.sources.configuration import Configuration
+from gradlint.sources.documents import Chunk
 
 pytestmark = pytest.mark.xdist_group("server")
 # Python imports this at its start. It stands for a parser that crashes, a library that prints, and no torch.
@@ -66,6 +72,17 @@ def test_options_a_plain_editor_and_a_parser_that_crashes(tmp_path, monkeypatch)
     assert editor.codes(helper) == []
     linters = editor.process.children()
     assert (editor.leave(), editor.registered, psutil.wait_procs(linters, 30)[1]) == (0, [], [])
+
+
+def test_earlier_versions_of_a_file_are_let_go(tmp_path, monkeypatch):
+    monkeypatch.setattr("gradlint.server.linter.MOST_REPLACED", 1_000)
+    file, linter = tmp_path / "a.py", Linter(Configuration(), announce=lambda _: None)
+    for number in range(20):
+        text = f"{number}\ndef train():\n{indent(NO_ZERO_GRAD, '    ')}"
+        linter.take(Call("check", (), file, {file: text.encode()}, {}))
+        assert [each.code for each in linter.check(file, 0)[0]] == ["GL501"]
+    linter.refresh()
+    assert sum(type(each) is Chunk and each.filename == str(file) for each in gc.get_objects()) == 1
 
 
 def test_a_linter_that_is_killed_between_edits(editor, tmp_path):

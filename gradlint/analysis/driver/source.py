@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path as File
 
 from gradlint.sources.documents import Chunk
 from gradlint.syntax import pieces, tree
 from gradlint.syntax.outline import DISCARDED, Function, Imported, Mentions, Outline, Statement
+from gradlint.syntax.remembering import remembered
 
 ROWS_AT_ONCE = 2_000  # libcst's tree takes 200 times the room of its text
 
@@ -161,7 +162,7 @@ class SourceFile:
         return self._groups.get(piece, [piece])
 
 
-@lru_cache(maxsize=2_000)
+@remembered(2_000)
 def _parsed(piece: Piece) -> tree.Block:
     return pieces.top_level(piece.chunk, [piece.statement])
 

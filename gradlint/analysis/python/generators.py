@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 
 from gradlint.analysis.domain import ambients
 from gradlint.analysis.domain.joins import join_all, sequence
@@ -34,6 +34,7 @@ from gradlint.analysis.domain.values import (
 from gradlint.analysis.python import unwinding
 from gradlint.analysis.python.machine import Arguments, Frame, Machine
 from gradlint.syntax import tree
+from gradlint.syntax.remembering import remembered
 
 
 def code_of(callee: Value | None) -> tree.FunctionDef | None:
@@ -153,14 +154,14 @@ def ran_whole(m: Machine, frame: Frame, length: int, outside: Ambient) -> Value:
 SWITCH = "set_grad_enabled"
 
 
-@lru_cache(maxsize=1_000)
+@remembered(1_000)
 def depends_on_time(function: tree.FunctionDef) -> bool:
     """Whether it sets a variable or grad mode, which may be to no effect now and matter at a later call."""
     inside = tree.descend(function.body)
     return SWITCH in function.words or any(isinstance(each, tree.Outer) for each in inside)
 
 
-@lru_cache(maxsize=1_000)
+@remembered(1_000)
 def yields_once(code: tree.FunctionDef | None) -> bool:
     """Then the loop is no loop. The list of its items would not say so."""
     kinds = [type(each) for each in tree.descend(code.body)] if code else []

@@ -6,7 +6,7 @@ did anything to a model, changed a variable, or collected a new module.
 
 from __future__ import annotations
 
-from functools import lru_cache, partial
+from functools import partial
 
 from gradlint.analysis.domain import ambients, structure
 from gradlint.analysis.domain.history import Stretch
@@ -34,6 +34,7 @@ from gradlint.analysis.domain.values import (
 from gradlint.analysis.python import containers, generators
 from gradlint.analysis.python.machine import Arguments, Machine, OpenLoop
 from gradlint.syntax import tree
+from gradlint.syntax.remembering import remembered
 
 MOST_REPEATS = 12  # of one statement, by the loops around it
 
@@ -63,7 +64,7 @@ def _forget_flags(m: Machine, loop: tree.Loop) -> None:
             m.bind(name, data())
 
 
-@lru_cache(maxsize=10_000)
+@remembered(10_000)
 def _flags(loop: tree.Loop) -> list[str]:
     settings = {
         (target.id, each.value.value)
@@ -167,7 +168,7 @@ def _rounds(m: Machine, iterable: Value | None, body: Reader, site: tree.Node) -
     m.path, m.repeats = path, repeats
 
 
-@lru_cache(maxsize=10_000)
+@remembered(10_000)
 def _leaves_early(node: tree.Loop) -> bool:
     inside = tree.descend(node.body)
     return any(isinstance(n, tree.Return) or getattr(n, "kind", "") == "break" for n in inside)
