@@ -56,6 +56,7 @@ def test_wheel_and_git_url(source, tmp_path):
             tmp_path / "env/bin/ipython", "--ext=gradlint", "-c", "%gradcheck", cwd=project, check=False
         )
         assert "pip install torch" in magic.stderr
+        assert "the extra `server`" in run(command, "server", cwd=project, check=False).stderr
         run(pip, "uninstall", "-y", "gradlint-torch", cwd=tmp_path)
 
 

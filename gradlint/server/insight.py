@@ -10,12 +10,12 @@ from pathlib import Path
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.history import History
-from gradlint.analysis.domain.marks import BackwardPass, By, Mode, Trainable
-from gradlint.analysis.domain.values import NONE, Cut, Mark, Node, Obj, Param, Tensor, Value, options
+from gradlint.analysis.domain.marks import Adopted, BackwardPass, By, Mode, Optimizes, Replaced, Trainable
+from gradlint.analysis.domain.values import NONE, Cut, Mark, Node, Obj, Param, Source, Tensor, Value, options
 from gradlint.analysis.driver.index import Unit
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.moments import may, must
-from gradlint.checks.queries.training import Holds, Training
+from gradlint.checks.queries.training import Holds, Training, is_filtered
 from gradlint.core.events import Certainty, CutKind
 from gradlint.core.finding import Span
 from gradlint.lint.session import Session
@@ -115,53 +115,70 @@ def _cuts(t: Training, node: Node, now: Mark) -> Iterator[Remark]:
 
 
 def _of_module(t: Training, module: Obj, now: Mark) -> Iterator[Remark]:
-    related = [
-        (mark, target)
-        for mark, target in t.history.targets(Trainable)
-        if (target in t.above(module) or module in t.above(target))
-        and may(mark, now)
-        and _may_set(mark, module)
-    ]
-    freeze = t.freeze(module, now)
-    if freeze:
-        yield Remark("frozen", freeze.site.span())
-    for mark, target in related:
-        is_later = mark.time > now.time
-        is_undone = any(
-            mark.time < other.time < now.time
-            and other.whole
-            and holder in t.above(target)
-            and must(other, now)
-            for other, holder in related
-        )
-        if mark.value is not None and not is_undone and (is_later or not freeze):
-            yield Remark(_setting(t, mark, target, module, is_later), mark.site.span(), must(mark, now))
+    yield from _freezes(t, module, now)
     modes = [each for each in t.on(Mode, module) if each.time < now.time and may(each, now)]
     if (mode := max(modes, key=lambda each: each.time, default=None)) and mode.evaluates:
         yield Remark("put in eval mode", mode.site.span(), must(mode, now))
-    for optimizer in t.optimizers:
-        if (holds := t.holds(optimizer, module)) >= Holds.SOME:
-            says = "in the optimizer" if holds is Holds.ALL else "partly in the optimizer"
-            yield Remark(f"{says} made", t.settings(optimizer)[0].site.span())
+    for setting in t.history.every(Optimizes):
+        if may(setting, now) and (says := _membership(t, module, setting)):
+            yield Remark(f"{says} the optimizer made", t.settings(setting.optimizer)[0].site.span())
     if t.optimizers and t.is_whole_program and t.is_fresh(module) and not t.held(module, t.optimizers):
         yield Remark("in no optimizer")
 
 
-def _may_set(mark: Trainable, module: Obj) -> bool:
-    return not (mark.selection and not mark.selection.is_default and mark.selection.picks(module) is False)
+def _freezes(t: Training, module: Obj, now: Mark) -> Iterator[Remark]:
+    """Those of the module and its parts that hold now, and those that are to come."""
+    related = [
+        (mark, target)
+        for mark, target in t.history.targets(Trainable)
+        if target in t.above(module) or module in t.above(target)
+        if may(mark, now) and _picks(mark, module) is not False
+    ]
+    if freeze := t.freeze(module, now):
+        yield Remark("frozen", freeze.site.span())
+    for mark, target in related:
+        since = (other for other, holder in related if other.whole and holder in t.above(target))
+        is_undone = any(mark.time < other.time < now.time and must(other, now) for other in since)
+        is_later = mark.time > now.time
+        if mark.value is not None and not is_undone and (is_later or not freeze):
+            yield Remark(_setting(t, mark, target, module, is_later), mark.site.span(), must(mark, now))
+
+
+def _picks(mark: Trainable, module: Obj) -> bool | None:
+    """Whether its test of names takes all of the module, or none of it. Else None."""
+    return mark.selection.picks(module) if mark.selection and not mark.selection.is_default else None
 
 
 def _setting(t: Training, mark: Trainable, target: Obj, module: Obj, is_later: bool) -> str:
-    """Such as "frozen", or "its `encoder` is later partly unfrozen"."""
+    """Such as "frozen", or "its part `encoder` is later partly unfrozen"."""
     says = "unfrozen" if mark.value else "frozen"
     if mark.by is By.INJECTION:
         says += " but for its adapters"
-    elif not (
-        mark.whole or (mark.selection and not mark.selection.is_default and mark.selection.picks(module))
-    ):
+    elif not (mark.whole or _picks(mark, module)):
         says = f"partly {says}"
     says = f"later {says}" if is_later else says
-    return says if target in t.above(module) else f"its part {t.name(target)} is {says}"
+    if target in t.above(module):
+        return says
+    return f"its part {name} is {says}" if (name := t.name(target))[0] == "`" else f"a part of it is {says}"
+
+
+def _membership(t: Training, module: Obj, setting: Optimizes) -> str:
+    """Either "in", "partly in" or nothing. An optimizer holds only what there was when it was given."""
+    given = [
+        each for each in setting.parameters if each.owner in t.above(module) or module in t.above(each.owner)
+    ]
+    holds = t.holds(setting.optimizer, module) if given else Holds.NO
+    is_built_later = module.source is Source.BUILT and not module.parent and module.born > setting.time
+    takes_only_trainable = all(map(is_filtered, given))
+    if holds < Holds.SOME or is_built_later or (takes_only_trainable and t.freeze(module, setting)):
+        return ""
+    changes = (
+        *t.history.targets_after(Replaced, setting.time),
+        *t.history.targets_after(Adopted, setting.time),
+    )
+    is_changed = any(module in t.above(target) for _, target in changes)
+    is_thinned = takes_only_trainable and t.may_be_frozen(module)
+    return "in" if holds is Holds.ALL and not (is_changed or is_thinned) else "partly in"
 
 
 def _of_optimizer(t: Training, optimizer: Obj) -> Iterator[Remark]:

@@ -86,6 +86,29 @@ def test_what_is_known(at, expected, editor, tmp_path):
     assert remarks(editor.hover(editor.open(tmp_path / "train.py", TRAIN), at)) == expected
 
 
+@pytest.mark.parametrize(
+    ("at", "expected"),
+    [
+        ("print(|model", ["a part of it is frozen at line 4", "partly in the optimizer made at line 5"]),
+        (", |first", ["frozen at line 4"]),
+        ("model, first, |second", ["in the optimizer made at line 5"]),
+        (", |late", []),
+    ],
+)
+def test_an_optimizer_holds_only_what_it_was_given(at, expected, editor, tmp_path):
+    text = """\
+from torch import nn, optim
+first, second = nn.Linear(2, 2), nn.Linear(2, 2)
+model = nn.Sequential(first, second, nn.Linear(2, 2))
+model[0].requires_grad_(False), model[2].requires_grad_(False)
+optimizer = optim.SGD(p for p in model.parameters() if p.requires_grad)
+model.head = late = nn.Linear(2, 2)
+print(model, first, second, late)
+"""
+    found = remarks(editor.hover(editor.open(tmp_path / "a.py", text), at))
+    assert [each for each in found if not each.startswith("its part `first`")] == expected
+
+
 def test_what_a_caller_in_another_file_has_done(editor, tmp_path):
     write(tmp_path, {"train.py": TRAIN})
     uri = editor.open(tmp_path / "net.py", NET)
