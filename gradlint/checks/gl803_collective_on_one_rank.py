@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.marks import Collective
 from gradlint.analysis.domain.summary import ANYTHING, Does
-from gradlint.analysis.domain.values import Const
-from gradlint.analysis.libraries import kinds
 from gradlint.checks.faults import SOMETIMES, Fault, fault
+from gradlint.checks.queries import wrappers
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
 
@@ -23,11 +21,5 @@ def collective_on_one_rank(t: Training) -> Iterator[Fault]:
         for claim, truth in call.path:
             others = (each for each in calls if each.name == call.name and (claim, not truth) in each.path)
             have_raised = any((claim, not truth) in path for path in t.history.raises)
-            if _tells_ranks_apart(claim) and not (have_raised or any(others)):
+            if wrappers.tells_ranks_apart(claim) and not (have_raised or any(others)):
                 yield fault("one-rank", call.site, SOMETIMES, name=call.name)
-
-
-def _tells_ranks_apart(claim: object) -> bool:
-    if isinstance(claim, paths.Equals):
-        return kinds.is_rank(claim.subject) and claim.constant == Const(0)
-    return kinds.is_rank(claim)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gradlint.analysis.domain.marks import BackwardPass, Called, Mode
 from gradlint.analysis.domain.values import Obj, Source
@@ -29,15 +30,28 @@ def training_in_eval_mode(t: Training) -> Iterator[Fault]:
             _evaluates(t, switch, model, backward, first.time) and _was_training(t, switch, model, backward)
         ):
             continue
-        layers, is_known = modes.layers_that_care(model), model.source is Source.BUILT
+        layers = [each.site for each in modes.layers_that_care(model)]
+        dropped = filter(modes.drops_by_mode, t.attached(backward.loss))
+        layers += [each.site for each in dropped if model in t.above(modes.layer_before(each) or model)]
+        is_known = model.source is Source.BUILT
         if layers or not is_known:
             # Any other condition may hold only where `train()` comes next, as at the end of an epoch.
             is_regular = all(updates.is_periodic(claim) for claim, _ in switch.path - backward.path)
             way = (
                 (backward.site, backward.says),
-                (layers[0].site if layers else None, "this layer is affected"),
+                (layers[0] if layers else None, "this layer is affected"),
             )
-            yield fault("left", switch.site, SOMETIMES if layers and is_regular else UNSETTLED, *way)
+            found = fault("left", switch.site, SOMETIMES if layers and is_regular else UNSETTLED, *way)
+            yield replace(
+                found, is_clear_cut=bool(layers) and _ends_with_its_round(t, switch, model, backward)
+            )
+
+
+def _ends_with_its_round(t: Training, switch: Mode, model: Obj, backward: BackwardPass) -> bool:
+    """And no other line puts a part in eval mode, which `train()` would undo."""
+    this = t.history.round_of(switch.time)
+    parts = (each for each in t.near(Mode, model) if each not in t.on(Mode, model))
+    return bool(this and backward.time not in this) and not any(each.evaluates for each in parts)
 
 
 def _evaluates(t: Training, switch: Mode, model: Obj, backward: BackwardPass, end: int) -> bool:

@@ -1,4 +1,4 @@
-"""GL902: a model that trains is validated, and nothing ever puts it in eval mode."""
+"""GL902: a model that trains is validated, with dropout on or while BatchNorm learns."""
 
 from __future__ import annotations
 
@@ -15,6 +15,28 @@ from gradlint.core.events import CutKind
 
 @check("GL902")
 def validation_in_train_mode(t: Training) -> Iterator[Fault]:
+    yield from _never_in_eval_mode(t)
+    yield from _deaf_to_eval_mode(t)
+
+
+def _deaf_to_eval_mode(t: Training) -> Iterator[Fault]:
+    """Dropout's function drops by default, and so does a new layer."""
+    scored = (side for score in t.history.every(Assessed) for side in score.sides)
+    for node in filter(modes.always_drops, graph.behind(*scored)):
+        layer = modes.layer_before(node)
+        if not layer or (node.maker and modes.settings(t, node.maker)):
+            continue
+        switches = [each for each in t.on(Mode, layer) if each.time < node.time]
+        if (last := max(switches, key=lambda each: each.time, default=None)) and last.evaluates:
+            yield fault(
+                "loose" if node.maker else "always",
+                node.site,
+                SOMETIMES,
+                (last.site, "eval mode begins here"),
+            )
+
+
+def _never_in_eval_mode(t: Training) -> Iterator[Fault]:
     scores = t.history.every(Assessed)
     if not (scores and t.passes and t.is_whole_program) or modes.may_be_set_unseen(t):
         return
@@ -37,7 +59,9 @@ def validation_in_train_mode(t: Training) -> Iterator[Fault]:
                 (run.cut.site, "gradients are switched off here"),
                 (layers[0].site, "this layer is affected"),
             )
-            yield fault("training", score.site, SOMETIMES, *way)
+            yield fault(
+                "training", score.site, SOMETIMES, *way, model=model.variable[1] if model.variable else ""
+            )
 
 
 def _runs_without_gradients(side: Node) -> list[Node]:

@@ -4,30 +4,72 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gradlint.analysis.domain.values import Node
 from gradlint.analysis.libraries.losses import UNREDUCED
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import loss_inputs, written
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
 
-TAKES_LOGITS = ("crossentropy", "binarycrossentropywithlogits", "bcewithlogits")
-TAKES_LOGS = ("nll", "kldiv")
-
 
 @check("GL904")
 def wrong_input_to_loss(t: Training) -> Iterator[Fault]:
     for loss, given in t.once(loss_inputs.losses):
-        name = loss.name.removesuffix(UNREDUCED)
-        kind, shown = written.operation(loss), name.rpartition(".")[2]
-        if kind not in (*TAKES_LOGITS, *TAKES_LOGS) or (kind == "nll" and name != loss.name):
-            continue  # without a reduction, `nll_loss` may only pick values
-        maker = loss_inputs.behind(given, loss_inputs.RESHAPES)
+        takes_logits = loss_inputs.has(loss, "takes-logits")
+        if not (takes_logits or loss_inputs.has(loss, "takes-log-probabilities")):
+            continue
+        if not takes_logits and loss_inputs.has(loss, "takes-classes") and loss.name.endswith(UNREDUCED):
+            continue  # without a reduction, it may only pick values
+        shown = loss.name.removesuffix(UNREDUCED).rpartition(".")[2]
+        maker, way = _maker(given), (loss.site, loss_inputs.USED)
+        function = written.operation(maker)
         if maker.cut:
             continue
-        if (function := written.operation(maker)) in ("softmax", "sigmoid") and maker.effect == "compute":
-            message, way = "twice" if kind in TAKES_LOGITS else "no-log", (loss.site, loss_inputs.USED)
+        if function in ("softmax", "sigmoid") and maker.effect == "compute":
+            message = "twice" if takes_logits else "no-log"
             yield fault(message, loss_inputs.place(maker), SOMETIMES, way, function=function, loss=shown)
-        elif kind in TAKES_LOGS and any(
-            map(written.is_linear, maker.inputs if function == "matmul" else [maker])
-        ):
+        elif not takes_logits and _are_scores(maker):
             yield fault("scores", loss.site, SOMETIMES, (maker.site, "the scores are made here"), loss=shown)
+        elif made := loss_inputs.has(loss, "divergence") and _log_target(loss):
+            yield fault("log-target", loss.site, SOMETIMES, (made.site, "the target is made here"))
+    for node in t.once(loss_inputs.trained):
+        if node.effect == "compute" and node.inputs and written.operation(node) == "logsoftmax":
+            first = loss_inputs.behind(node.inputs[0], loss_inputs.CASTS)
+            if written.operation(first) == "softmax" and not first.cut and _share_an_axis(first, node):
+                way = loss_inputs.place(node), "and normalised again here"
+                words = {"function": "softmax", "loss": "log_softmax"}
+                yield fault("twice", loss_inputs.place(first), SOMETIMES, way, **words)
+
+
+def _maker(node: Node) -> Node:
+    """Behind all that leaves the kind of value as it is."""
+    while node.inputs and not node.cut:
+        if node.name in ("stack", "cat") or (node.effect == "convert" and not node.name):  # a list
+            first, *others = map(_maker, node.inputs)
+            return first if all(each.name == first.name for each in others) else node
+        is_resized = written.operation(node) in ("interpolate", "upsample")
+        if not (is_resized or (node.name in loss_inputs.RESHAPES and len(node.inputs) == 1)):
+            break
+        node = node.inputs[0]
+    return node
+
+
+def _are_scores(node: Node) -> bool:
+    while (node.divisor or written.operation(node) == "relu") and not node.cut:
+        node = node.inputs[0]
+    return any(map(written.is_linear, node.inputs if node.name == "matmul" else [node]))
+
+
+def _log_target(loss: Node) -> Node | None:
+    """The `log_softmax` that makes its target, unless the loss may have been told so."""
+    made = loss.maker.site if loss.maker else loss.site
+    if len(loss.inputs) < 2 or written.may_set(made, "log_target"):
+        return None
+    node = loss.inputs[1]
+    while len(node.inputs) == 1 and (node.effect == "target" or node.name in ("detach", *loss_inputs.CASTS)):
+        node = node.inputs[0]
+    return node if written.operation(node) == "logsoftmax" else None
+
+
+def _share_an_axis(one: Node, other: Node) -> bool:
+    return {written.axis(one), written.axis(other)} <= {1, -1, None}

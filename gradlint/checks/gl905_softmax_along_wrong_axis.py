@@ -14,7 +14,8 @@ from gradlint.checks.registry import check
 def softmax_along_wrong_axis(t: Training) -> Iterator[Fault]:
     for loss, given in t.once(loss_inputs.losses):
         way = loss.site, loss_inputs.USED
-        if written.operation(loss) == "crossentropy" and written.has_one_output(given) and given.source:
+        normalises = loss_inputs.has(loss, "takes-logits") and loss_inputs.has(loss, "takes-classes")
+        if normalises and written.has_one_output(given) and given.source:
             yield fault(
                 "one", loss.site, SOMETIMES, (given.source.site, "the layer with one output is made here")
             )

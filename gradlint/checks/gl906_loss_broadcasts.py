@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from gradlint.analysis.domain.values import Node
@@ -12,7 +13,7 @@ from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
 from gradlint.syntax import tree
 
-ARITHMETIC, DISTANCES = ("add", "subtract", "scale"), ("mse", "l1", "smoothl1", "huber")
+ARITHMETIC = ("add", "subtract", "scale")
 POINTWISE = {
     "relu",
     "leakyrelu",
@@ -79,8 +80,7 @@ class Shapes:
 def loss_broadcasts(t: Training) -> Iterator[Fault]:
     shapes = Shapes()
     for node in sorted(t.once(loss_inputs.trained), key=lambda each: each.time):
-        is_distance = node.effect == "loss" and written.operation(node) in DISTANCES
-        if len(node.inputs) == 2 and (is_distance or node.effect in ARITHMETIC):
+        if len(node.inputs) == 2 and (node.effect in ARITHMETIC or loss_inputs.has(node, "distance")):
             one, other = map(shapes.of, node.inputs)
             if one and other and one.is_column != other.is_column and one.samples is other.samples:
                 column, row = (one, other) if one.is_column else (other, one)
@@ -90,7 +90,8 @@ def loss_broadcasts(t: Training) -> Iterator[Fault]:
                     (column.made.site, "this has the shape (N, 1)"),
                     (row.made.site, "and this the shape (N,)"),
                 )
-                yield fault("pairs", node.site, SOMETIMES, *way)
+                found = fault("pairs", node.site, SOMETIMES, *way, column=str(int(other.is_column)))
+                yield replace(found, is_clear_cut=node.effect == "loss")
 
 
 def _before(node: Node, passed: set[str]) -> Node:

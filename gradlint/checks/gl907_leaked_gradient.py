@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 
 from gradlint.analysis.domain.marks import BackwardPass, Mode, Stepped, Zeroed
@@ -10,7 +11,7 @@ from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import loss_inputs, modes, updates
-from gradlint.checks.queries.moments import may, must
+from gradlint.checks.queries.moments import must
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import check
 
@@ -34,13 +35,14 @@ def _into_a_teacher(t: Training) -> Iterator[Fault]:
                 each.evaluates for source in t.sources(prediction) for each in t.on(Mode, source)
             )
             if run and run.source and not is_student and t.held(run.source, t.stepping) is Holds.ALL:
-                yield fault(
+                found = fault(
                     "target",
                     loss.site,
                     SOMETIMES,
                     (run.site, "the target is made here"),
                     what=t.name(teacher),
                 )
+                yield replace(found, is_clear_cut=len(loss.inputs) == 2)
 
 
 def _left_for_another(t: Training) -> Iterator[Fault]:
@@ -51,7 +53,7 @@ def _left_for_another(t: Training) -> Iterator[Fault]:
         optimizer = step.optimizer
         if theirs.optimizer is optimizer or other is own or other.site is own.site or other.is_partial:
             continue
-        if not (must(other, step) and must(theirs, step) and must(own, step) and may(other, step)):
+        if not (must(other, step) and must(theirs, step) and must(own, step)):
             continue
         if not (part := _reached_by_both(t, other, own, theirs, optimizer)):
             continue
@@ -62,7 +64,15 @@ def _left_for_another(t: Training) -> Iterator[Fault]:
             t, Does.ZERO | Does.FREEZE, optimizer, other.time, step.time
         ):
             way = (own.site, "their own gradient is added here"), (step.site, "and both are applied here")
-            yield fault("stale", other.site, SOMETIMES, *way, what=t.name(part))
+            found = fault("stale", other.site, SOMETIMES, *way, what=t.name(part))
+            yield replace(found, is_clear_cut=_is_its_only_pass(t, other, own, optimizer))
+
+
+def _is_its_only_pass(t: Training, other: BackwardPass, own: BackwardPass, optimizer: Obj) -> bool:
+    """Then nothing that it needs is lost by clearing just before that."""
+    this = t.history.round_of(other.time, own.time)
+    passes = t.history.between(BackwardPass, this.start, this.end) if this else []
+    return {*passes} == {other, own} and all(each.path == own.path for each in t.steps(optimizer))
 
 
 def _reached_by_both(

@@ -1,26 +1,29 @@
-"""GL908: a scheduler is never stepped, is stepped too often, or has another optimizer."""
+"""GL908: the rate is zero; or a scheduler is not stepped, has the wrong pace, or has another optimizer."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
-from gradlint.analysis.domain.marks import Exposed, Scheduled, SchedulerStepped, Stepped, Unresolved
+from gradlint.analysis.domain import amounts
+from gradlint.analysis.domain.history import Stretch
+from gradlint.analysis.domain.marks import Exposed, Loaded, Scheduled, SchedulerStepped, Stepped, Unresolved
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Obj
+from gradlint.analysis.libraries import kinds
 from gradlint.checks.faults import SOMETIMES, Fault, fault
-from gradlint.checks.queries import updates, written
+from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import check
-from gradlint.syntax import tree
+from gradlint.core import facts
 
 MADE = "the scheduler is made here"
-# The argument that says how long each of these lasts. It comes after the optimizer.
-LENGTHS = {"StepLR": "step_size", "MultiStepLR": "milestones", "CosineAnnealingLR": "T_max"}
 
 
 @check("GL908")
 def misused_scheduler(t: Training) -> Iterator[Fault]:
+    yield from _zero_rates(t)
     for made, scheduler in t.history.targets(Scheduled):
         own = t.on(SchedulerStepped, scheduler)
         steps = [each for each in t.steps(made.optimizer) if each.time > made.time and may(each, made)]
@@ -33,8 +36,31 @@ def misused_scheduler(t: Training) -> Iterator[Fault]:
                 (own[0].site, "the scheduler steps here"),
             )
             yield fault("other", made.site, SOMETIMES, *way)
-        elif any(_counts_epochs(t, made, scheduler, own[0], each) for each in steps):
-            yield fault("by-batch", own[0].site, SOMETIMES, (made.site, MADE))
+        elif not own[0].is_told_the_epoch and (this := t.history.round_of(own[0].time)):
+            if any(_counts_epochs(t, made, own[0], this, each) for each in steps):
+                yield fault("by-batch", own[0].site, SOMETIMES, (made.site, MADE))
+            elif _counts_batches(t, made, own, this, steps):
+                yield fault("by-epoch", own[0].site, SOMETIMES, (made.site, MADE))
+
+
+def _zero_rates(t: Training) -> Iterator[Fault]:
+    """It is made with a rate of zero, and all that may change the rate only multiplies it."""
+    for optimizer in t.optimizers:
+        settings, steps = t.settings(optimizer), t.steps(optimizer)
+        if not (steps and len(settings) == 1 and settings[0].has_no_rate and t.is_whole_program):
+            continue
+        schedules = [pair for pair in t.history.targets(Scheduled) if pair[0].optimizer is optimizer]
+        if not all(facts.property_of(each.type, "scales-rate") for _, each in schedules):
+            continue
+        holders = [optimizer, *(each for _, each in schedules)]
+        if t.history.round_of(steps[0].time) and not any(_may_be_set(t, each) for each in holders):
+            way = [(made.site, "this only multiplies the rate") for made, _ in schedules[:1]]
+            yield fault("zero", settings[0].site, SOMETIMES, *way, (steps[0].site, updates.STEPS))
+
+
+def _may_be_set(t: Training, holder: Obj) -> bool:
+    """The program looks inside it, shows it to unknown code, or loads its state."""
+    return any([holder.parts, t.on(Exposed, holder), t.on(Loaded, holder)])
 
 
 def _is_forgotten(t: Training, made: Scheduled, scheduler: Obj) -> bool:
@@ -57,49 +83,32 @@ def _heir(t: Training, made: Scheduled, last: SchedulerStepped) -> Obj | None:
         return None
     [heir] = stepping
     is_scheduled = any(each.optimizer is heir for each in t.history.every(Scheduled))
-    is_made = heir.type.startswith("torch.optim.") and not heir.cls and t.settings(heir)
+    is_made = kinds.is_optimizer(heir) and not heir.cls and t.settings(heir)
     return (
         heir if is_made and not is_scheduled and any(t.holds(heir, e) is Holds.ALL for e in owners) else None
     )
 
 
-def _counts_epochs(
-    t: Training, made: Scheduled, scheduler: Obj, own: SchedulerStepped, step: Stepped
+def _counts_epochs(t: Training, made: Scheduled, own: SchedulerStepped, this: Stretch, step: Stepped) -> bool:
+    """Its length is made of the number that bounds the outer loop, and it steps in the inner one."""
+    if not (made.lengths and this.loop and step.time in this and must(own, step)) or made.time in this.loop:
+        return False
+    outer = t.history.round_of(this.loop.start)
+    if not outer or made.time in outer or any(map(updates.is_periodic, own.path)):
+        return False
+    epochs = amounts.stop_of(outer.item)
+    return bool(epochs) and all(each == epochs for each in made.lengths)
+
+
+def _counts_batches(
+    t: Training, made: Scheduled, own: list[SchedulerStepped], this: Stretch, steps: list[Stepped]
 ) -> bool:
-    """Its length is made of the variable that bounds the outer loop, and it steps in the inner one."""
-    keyword = LENGTHS.get(scheduler.type.rpartition(".")[2])
-    length = written.argument(made.site, 1, keyword) if keyword else None
-    inner = t.history.round_of(own.time)
-    if (
-        not (length and inner and inner.loop and step.time in inner and must(own, step))
-        or own.is_told_the_epoch
-    ):
+    """Its length is this loop's bound times a `len`, and only the optimizer steps in a loop inside."""
+    rounds = [t.history.round_of(each.time) for each in steps if each.time in this and may(each, own[0])]
+    if not rounds or this in rounds or made.time in this or any(e.site is not own[0].site for e in own):
         return False
-    outer = t.history.round_of(inner.loop.start)
-    bound = getattr(outer.site, "iterable", None) if outer else None
-    if not (isinstance(bound, tree.Call) and bound.called == "range") or made.time in inner.loop:
-        return False
-    counted = _variables(length)
-    return bool(counted) and counted <= {name for each in bound.positional[-1:] for name in _variables(each)}
-
-
-def _variables(code: tree.Node) -> set[str]:
-    """Such as "args.epochs". Any call but `int` or `round` counts as one too."""
-    match code:
-        case tree.Name():
-            return {code.id}
-        case tree.Attribute():
-            return {f"{each}.{code.name}" for each in _variables(code.value)}
-        case tree.Literal():
-            return set()
-        case tree.Operation() if code.name != "mul" or not any(map(_is_many, code.operands)):
-            return {name for each in code.operands for name in _variables(each)}
-        case tree.Sequence():
-            return {name for each in code.items for name in _variables(each)}
-        case tree.Call() if code.called in ("int", "round") and code.positional:
-            return _variables(code.positional[0])
-    return {f"?{code.serial}"}
-
-
-def _is_many(factor: tree.Node) -> bool:
-    return isinstance(factor, tree.Literal) and isinstance(factor.value, int | float) and factor.value > 1
+    epochs = Counter(amounts.stop_of(this.item))
+    return made.counts_batches or any(
+        epochs and epochs < each and any(getattr(e, "label", "") == amounts.LENGTH for e in each - epochs)
+        for each in map(Counter, made.lengths)
+    )

@@ -102,7 +102,8 @@ def _settled(finding: Finding, seen: Observation) -> Finding:
         return finding
     if seen.finding and seen.finding.fails:
         return replace(finding, severity=seen.finding.severity, message=seen.finding.message)
-    return replace(finding, severity=Severity.WARNING)
+    is_harmless = seen.finding is not None and seen.code == finding.code  # the run found it worth only a note
+    return finding if is_harmless else replace(finding, severity=Severity.WARNING)
 
 
 def _confirmed(finding: Finding, observation: Observation) -> Finding:

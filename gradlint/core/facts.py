@@ -176,6 +176,12 @@ def _helpers() -> list[Fact]:
     return [fact for fact in every() if fact.effect == "helper"]
 
 
+@cached
+def property_of(qualified: str, kind: str) -> Fact | None:
+    """A property adds to what another fact says of a call, so no other lookup finds it."""
+    return next((fact for fact in with_effect(kind) if fact.covers(qualified)), None)
+
+
 def for_method(name: str) -> Fact | None:
     return _by_method().get(name)
 
@@ -187,7 +193,7 @@ def _by_method() -> dict[str, Fact]:
 
 @cached
 def _newest() -> list[Fact]:
-    return [fact for fact in every() if not fact.versions and fact.effect != "helper"]
+    return [fact for fact in every() if not fact.versions and fact.effect not in ("helper", "property")]
 
 
 @cached
@@ -276,7 +282,7 @@ def unimported(name: str) -> str | None:
 
 @cached
 def _by_last_name() -> dict[str, str]:
-    known = (fact for fact in every() if fact in claimed() and fact.effect != "helper")
+    known = (fact for fact in every() if fact in claimed() and fact.effect not in ("helper", "property"))
     patterns = (each for fact in known for each in fact.calls)
     names = [each.replace("*", "") for each in sorted(patterns, key=lambda each: each[0] == "*")]
     return {each.rpartition(".")[2]: each for each in reversed(names)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -137,6 +137,15 @@ class ParsedChunk:
                 break
             row -= 1
         return self.insert(row, 1, "".join(f"{indent}{each}\n" for each in rows))
+
+    def below(self, statement: cst.CSTNode, row: str) -> Edit:
+        """A new row after a statement, and after the comment that ends it."""
+        last = self.span(statement).end_row
+        return self.insert(last, len(self._rows[last - 1]) + 1, f"\n{self.indent(statement)}{row}")
+
+    def reindent(self, statement: cst.CSTNode, indent: str) -> Edit:
+        start = self.span(statement)
+        return Edit(replace(start, column=1, end_row=start.row, end_column=start.column), indent)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from gradlint.checks.faults import Fault
 from gradlint.core.catalog import rule
 from gradlint.core.finding import KERNEL, Finding, Fix
-from gradlint.fixes import arguments, expressions, gather, guard, unscale
+from gradlint.fixes import arguments, expressions, gather, guard, modes, operands, turns, unscale
 from gradlint.fixes.code import Files
 from gradlint.fixes.proposal import Proposal
 
@@ -24,6 +24,13 @@ FIXERS: dict[str, Callable[[Files, Fault], Proposal]] = {
     "GL706": arguments.not_reentrant,
     "GL801": gather.gather,
     "GL802": arguments.modifier_rank,
+    "GL901": modes.back_to_training,
+    "GL902": modes.into_eval_mode,
+    "GL904": operands.right_kind,
+    "GL906": operands.squeeze,
+    "GL907": turns.stop_the_leak,
+    "GL908": turns.step_by_epoch,
+    "GL912": modes.without_gradients,
 }
 
 

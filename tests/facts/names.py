@@ -16,6 +16,7 @@ UNSIGNED = {
     "ignite-load": {"strict"},
     "lightning-fsdp-strategy": {"use_orig_params"},
     "peft-add-adapter": {"set_active"},  # that of adapters, in the second environment
+    "torch-recurrent-dropout": {"dropout"},
     "torch-variable": {"requires_grad"},
     "transformers-load-model": {"add_pooling_layer", "num_labels", "trust_remote_code"},
     "transformers-saved-configurations": {"tie_word_embeddings"},

@@ -103,6 +103,7 @@ def called(fact):
         for name in (*names, *(members if member.isidentifier() else ()), pattern.replace("*", "")):
             if fnmatchcase(name, pattern) and (
                 fact.versions
+                or (fact.effect == "property" and fact.covers(name))
                 or getattr(facts.for_call(name) or facts.for_helper(name), "id", None) == fact.id
             ):
                 with suppress(AttributeError, ImportError):  # no such method, or a missing optional package
@@ -194,6 +195,24 @@ def check_schedule(make):
     schedule = make(torch.optim.SGD(model.parameters(), lr=0.1))
     schedule.step(**needed(schedule.step, {"metrics": 1.0}))
     assert training_state(model) == before, make
+
+
+def check_warm_up(fact):
+    """Each sets the rate of the optimizer that it is given, from nothing, for as many steps as it is told."""
+    for name, make in distinct(fact).items():
+        optimizer = torch.optim.SGD(mlp().parameters(), lr=1.0)
+        settings = needed(make, {"name": "linear"}) | {"num_warmup_steps": 2}
+        settings |= (
+            {"num_training_steps": 6} if "num_training_steps" in inspect.signature(make).parameters else {}
+        )
+        settings |= {"min_lr": 0.0} if "min_lr" in name else {}
+        schedule, rates = make(optimizer=optimizer, **settings), []
+        for _ in range(7):
+            rates.append(optimizer.param_groups[0]["lr"])
+            optimizer.step()
+            schedule.step()
+        assert rates[:3] == [0, 0.5, 1], name
+        assert "length" not in fact.roles or rates[-1] < 1e-6 < rates[-2], name
 
 
 def check_optimizer(make):

@@ -6,6 +6,7 @@ import torch
 from facts.support import (
     called,
     check_schedule,
+    check_warm_up,
     is_module_class,
     keyword,
     needed,
@@ -134,3 +135,19 @@ def test_checkpointing(fact):
         assert model.is_gradient_checkpointing == ("checkpointing" in name)
         denoise(model).sum().backward()
         assert with_gradient(model) == trainable(model), name
+
+
+def test_optimizer_of_a_named_schedule(fact):
+    check_warm_up(fact)
+
+
+def test_optimizers_of_schedules(fact):
+    check_warm_up(fact)
+
+
+def test_length_of_a_named_schedule(fact):
+    check_warm_up(fact)
+
+
+def test_lengths_of_schedules(fact):
+    check_warm_up(fact)

@@ -9,6 +9,7 @@ from facts.support import (
     bert_config,
     called,
     check_schedule,
+    check_warm_up,
     half_trained,
     is_installed,
     is_module_class,
@@ -415,3 +416,41 @@ def test_base_classes(fact):
         cls = classes[f"transformers.{name}"]
         bare = cls((cls.config_class or hf.PreTrainedConfig)())
         assert not [*bare.parameters(), *bare.children()], name
+
+
+def test_optimizer_of_a_named_schedule(fact):
+    check_warm_up(fact)
+
+
+def test_optimizers_of_schedules(fact):
+    check_warm_up(fact)
+
+
+def test_length_of_a_named_schedule(fact):
+    check_warm_up(fact)
+
+
+def test_lengths_of_schedules(fact):
+    check_warm_up(fact)
+
+
+def test_shifted_labels(fact):
+    """`AutoModelForCausalLM` stands for whichever a checkpoint names."""
+    sizes = {
+        "vocab_size": 8,
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "pad_token_id": 0,
+    }
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    own = {"GPTNeo": {"attention_types": [[["global"], 1]], "num_layers": 1}, "GPTJ": {"rotary_dim": 2}}
+    for name, cls in called(fact).items():
+        if cls is not hf.AutoModelForCausalLM:
+            model = cls(
+                cls.config_class(**sizes, **own.get(cls.__name__.removesuffix("ForCausalLM"), {}))
+            ).eval()
+            output = model(IDS, labels=IDS)
+            assert output.loss.isclose(
+                torch.nn.functional.cross_entropy(output.logits[0, :-1], IDS[0, 1:])
+            ), name

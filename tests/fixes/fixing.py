@@ -27,6 +27,18 @@ body, head = nn.Linear(4, 4), nn.Linear(4, 1)
 model = nn.Sequential(body, nn.Tanh(), head)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 x = torch.randn(8, 4)""",
+    "dropout": """import torch
+from torch import nn
+model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+x = torch.randn(8, 4)""",
+    "classes": """import torch
+import torch.nn.functional as F
+model, x, y = torch.nn.Linear(4, 3), torch.randn(8, 4), torch.zeros(8).long()""",
+    "players": """import torch
+generator, critic = torch.nn.Linear(2, 4), torch.nn.Linear(4, 1)
+for_generator, for_critic = (torch.optim.SGD(generator.parameters()), torch.optim.SGD(critic.parameters()))
+first = critic.bias.detach().clone()""",
     "adapter": """import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn

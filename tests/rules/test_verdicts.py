@@ -19,6 +19,7 @@ from gradlint.lint.run import lint
 from gradlint.trace.tracer import Tracer
 
 FAULTS = [code for code in rules() if code > "GL1"]
+NEED_NOT_FAIL = [code for code in FAULTS if rule(code).severity is Severity.NOTE] + ["GL911", "GL912"]
 ON_ONE_RANK = ["GL402", "GL801", "GL807"]
 ON_TWO_RANKS = ["GL105", "GL405", "GL802", "GL804", "GL805", "GL806", "GL808"]
 IN_ONE_PROCESS = [code for code in FAULTS if code not in (*ON_ONE_RANK, *ON_TWO_RANKS, "GL803", "GL913")]
@@ -74,7 +75,7 @@ def check(code, kind, number):
     assert not tracer.trace.gaps
 
     def counts(finding):
-        return finding.fails or (finding.code == code and rule(code).severity is Severity.NOTE)
+        return finding.fails or (finding.code == code and code in NEED_NOT_FAIL)
 
     together = [(f.code, f.verdict.value) for f in judge(survey, tracer.trace) if counts(f)]
     assert together == [(code, "confirmed")] * is_faulty
@@ -112,10 +113,10 @@ def test_a_collective_whose_peer_has_left(tmp_path):
     assert [(each["code"], each["verdict"]) for each in findings] == [("GL803", "confirmed")]
 
 
-@pytest.mark.parametrize("kind", ["traced", "accepted"])
+@pytest.mark.parametrize("kind", ["flagged", "accepted"])
 def test_ranks_that_drift_apart(kind, tmp_path):
     write(tmp_path, {"a.py": getattr(rule("GL913"), kind)[0]})
-    _, findings = traced(tmp_path, "--no-lint", "a.py", ranks=2)
-    assert [(each["code"], each["location"]["row"]) for each in findings] == [("GL913", 12)] * (
-        kind == "traced"
-    )
+    _, findings = traced(tmp_path, "a.py", ranks=2)
+    assert [(each["code"], each["location"]["row"], each["verdict"]) for each in findings] == [
+        ("GL913", 12, "confirmed")
+    ] * (kind == "flagged")

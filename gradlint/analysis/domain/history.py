@@ -18,7 +18,7 @@ from typing import Any, TypeVar, cast
 from gradlint.analysis.domain.marks import Appended, BackwardPass, Exposed, Skipped, Unresolved
 from gradlint.analysis.domain.paths import Path
 from gradlint.analysis.domain.summary import Does
-from gradlint.analysis.domain.values import Func, Mark, Obj, RanEarly, clock
+from gradlint.analysis.domain.values import Func, Mark, Obj, RanEarly, Value, clock
 from gradlint.core.events import Site
 from gradlint.syntax import tree
 
@@ -36,6 +36,7 @@ class Stretch:
     end: float = float("inf")
     loop: Stretch | None = None  # of a round
     rounds: list[Stretch] = field(default_factory=list)  # of a loop
+    item: Value | None = None  # of a round
     repeats: bool = False  # another round like it may follow
 
     def __contains__(self, time: int) -> bool:

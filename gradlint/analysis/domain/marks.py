@@ -314,6 +314,7 @@ class Optimizes(Mark):
     tensors: tuple[Node, ...]
     groups: tuple[Map, ...]
     is_open: bool  # it is given more than this
+    has_no_rate: bool = False  # it is zero for all of them
 
 
 @record
@@ -351,6 +352,8 @@ class Scheduled(Mark):
     """A scheduler, which is the target, is made."""
 
     optimizer: Obj
+    lengths: tuple[tuple[Value, ...], ...]  # the factors of how long it lasts, or of each milestone
+    counts_batches: bool  # it is told how many an epoch has
 
 
 @record
@@ -391,6 +394,13 @@ class Clipped(Action):
 @record
 class Scaled(Action):
     """A framework's backward has scaled the loss."""
+
+
+@record
+class Divided(Mark):
+    """A framework's backward has divided the loss by the number of passes that it accumulates."""
+
+    divisor: tuple[Value, ...]
 
 
 @record

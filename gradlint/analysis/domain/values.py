@@ -113,7 +113,8 @@ class Node:
     source: Obj | None = None  # what it would train, besides its inputs
     cut: Cut | None = None
     is_term: bool = False  # a scalar, or the result of a loss function
-    maker: Obj | None = None  # the layer without weights, or the distribution, that computed it
+    maker: Obj | None = None  # the layer without weights, the loss or the distribution that computed it
+    divisor: tuple[Value, ...] = ()  # of a division: see `amounts`
     time: int = field(init=False, default_factory=clock.__next__)
 
 
@@ -171,6 +172,7 @@ class Tensor(Value):
     given: bool = field(default=False, compare=False)  # an unknown argument or attribute, as it came
     node: Node | None = None  # None for a constant
     window: tree.Opaque | None = field(default=None, compare=False)  # the slice of its last axis that made it
+    factors: tuple[Value, ...] = field(default=(), compare=False)  # if it may be a number: see `amounts`
 
 
 @immutable

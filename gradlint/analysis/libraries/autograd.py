@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gradlint.analysis.domain import paths
-from gradlint.analysis.domain.marks import BackwardPass, Futile, GradCall, Scaled
+from gradlint.analysis.domain import amounts, paths
+from gradlint.analysis.domain.marks import BackwardPass, Divided, Futile, GradCall, Scaled
 from gradlint.analysis.domain.values import NONE, Const, Cut, Graph, Manager, Node, Obj, Source, Tensor, Value
 from gradlint.analysis.libraries import generation, optimizers, spare_sums, tensors
 from gradlint.analysis.libraries.effects import LibraryCall, effect
@@ -59,6 +59,8 @@ def _backward(m: Machine, call: LibraryCall) -> Value:
         if receiver.node or is_constant:
             loss = tensors.through_unknown(m, [receiver, loss], call.site)
     called_backward(m, loss, call.fact, call.args, by, receiver if by == "engine" else None)
+    if passes := receiver.attrs.get(optimizers.ACCUMULATES):
+        m.record(Divided(call.site, m.path, amounts.factors(passes)))
     if optimizers.SCALES in receiver.attrs:
         m.record(Scaled(call.site, m.path))
     return NONE

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradlint.analysis.domain import structure
+from gradlint.analysis.domain import amounts, structure
 from gradlint.analysis.domain.marks import Reshaped
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import NONE, Const, Func, Graph, Obj, Param, Tensor, Value, data, unknown
@@ -29,7 +29,9 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
     site = args.site
     match qualified.removeprefix("builtins."), args.positional:
         case "float" | "int", [value]:
-            return value if kinds.is_rank(value) else tensors.operate(m, "item", [value], site)
+            if kinds.is_rank(value):
+                return value
+            return amounts.rounded(value, tensors.operate(m, "item", [value], site))
         case "copy.deepcopy" | "copy.copy", [value]:
             return _copy(m, value, site)
         case "hasattr", [Param(is_detached=True), Const(str() as attribute)] if (

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.joins import sequence, unwrapped
-from gradlint.analysis.domain.marks import Loaded, Mode, Reshaped, Scheduled, Unresolved, Zeroed
+from gradlint.analysis.domain.joins import sequence
+from gradlint.analysis.domain.marks import Loaded, Mode, Reshaped, Unresolved, Zeroed
 from gradlint.analysis.domain.structure import carried, flattened
 from gradlint.analysis.domain.values import (
     NONE,
@@ -23,7 +23,6 @@ from gradlint.analysis.domain.values import (
     Tensor,
     Value,
     data,
-    options,
 )
 from gradlint.analysis.libraries import (
     building,
@@ -35,6 +34,7 @@ from gradlint.analysis.libraries import (
     optimizers,
     partitions,
     releases,
+    schedules,
     tensor_api,
     tensors,
     unknown_calls,
@@ -185,8 +185,5 @@ def _data(m: Machine, call: LibraryCall) -> Value:
 @effect("inert")
 def _inert(m: Machine, call: LibraryCall) -> Value:
     made = Obj(Source.BUILT, type=call.name)
-    first = call.args.at([0, "optimizer"]) if call.name.startswith("torch.optim.") else None
-    for optimizer in (each for each in options(unwrapped(first or NONE)) if isinstance(each, Obj)):
-        made.attrs[kinds.SCHEDULES] = NONE
-        m.record(Scheduled(call.site, m.path, optimizer), made)
+    schedules.note(m, call, made)
     return made

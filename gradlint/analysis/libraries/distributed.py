@@ -69,7 +69,7 @@ def _accelerator(m: Machine, call: LibraryCall) -> None:
     setups = [setup for plugin in call.objects("plugin") for setup in m.marks(plugin, Setup)]
     zero_stage.turn_on(m, call.receiver, setups or zero_stage.from_launch(m, call.site, "accelerate"))
     if call.given("accumulation") not in (None, NONE, Const(1)):
-        call.receiver.attrs[optimizers.ACCUMULATES] = NONE
+        call.receiver.attrs[optimizers.ACCUMULATES] = call.value("accumulation")
     if call.given("precision") == Const("fp16"):
         call.receiver.attrs[optimizers.SCALES] = NONE
 

@@ -11,6 +11,7 @@ from gradlint.analysis.domain.joins import unwrapped
 from gradlint.analysis.domain.paths import Path
 from gradlint.analysis.domain.values import NONE, Cond, Const, Obj, Value, options, unknown
 from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.core import facts
 from gradlint.core.facts import Fact
 from gradlint.syntax import tree
 
@@ -33,6 +34,11 @@ class LibraryCall:
 
     def value(self, role: str) -> Value:
         return self.given(role) or unknown()
+
+    def for_property(self, kind: str, role: str) -> Value | None:
+        """The argument that has this role in a property of what is called."""
+        fact = facts.property_of(self.name, kind)
+        return self.args.at(fact.places(role)) if fact else None
 
     def is_set(self, role: str) -> bool:
         """Whether it is given, as anything but None or False."""

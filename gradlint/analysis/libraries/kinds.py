@@ -12,6 +12,7 @@ from gradlint.core import facts
 
 RANK = "rank"  # the label of a value that tells the ranks apart
 SCHEDULES = object()  # on a scheduler
+DROPS, KEEPS_STATISTICS = object(), object()  # on a layer that does so in train mode
 USED_AS_OPTIMIZER = object()  # a key among the attributes of what is stepped or cleared
 
 

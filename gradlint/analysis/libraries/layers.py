@@ -57,6 +57,7 @@ def _module(m: Machine, call: LibraryCall) -> None:
         m.record(Loaded(call.site, m.path), module)
     if call.flag("frozen", default=False):
         freezing.set_trainable(m, module, Const(False), call.site)
+    _note_modes(call)
     embeddings.configure(module, call)
     library_models.note_making(module, call)
     if not module.cls:  # a subclass's own parameters are whole until its `__init__` ends
@@ -66,6 +67,18 @@ def _module(m: Machine, call: LibraryCall) -> None:
     elif "stacks-layers" in call.fact.traits:
         for layer in call.objects("layer"):
             building.attach(m, module, "layers.0", building.copy(m, layer, call.site), call.site)
+
+
+def _note_modes(call: LibraryCall) -> None:
+    """Whether it surely works otherwise in eval mode. A rate of dropout that a setting gives may be zero."""
+    if fact := facts.property_of(call.name, "drops"):
+        rate = call.for_property("drops", "rate") or Const("drops-by-default" in fact.traits)
+        if isinstance(rate, Const) and rate.value and not call.args.spread:
+            call.receiver.attrs[kinds.DROPS] = NONE
+    elif facts.property_of(call.name, "keeps-statistics") and not call.receiver.cls:
+        settings = (call.for_property("keeps-statistics", role) for role in ("tracks", "momentum"))
+        if all(each is None or (isinstance(each, Const) and each.value != 0) for each in settings):
+            call.receiver.attrs[kinds.KEEPS_STATISTICS] = NONE
 
 
 def _fill(m: Machine, call: LibraryCall) -> None:
@@ -91,6 +104,7 @@ def _loss_module(m: Machine, call: LibraryCall) -> None:
 
 @constructor("stateless-module")
 def _stateless_module(m: Machine, call: LibraryCall) -> None:
+    _note_modes(call)
     if call.flag("in-place", default=False):
         call.receiver.attrs[building.IN_PLACE] = NONE
 

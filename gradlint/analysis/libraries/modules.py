@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
 from gradlint.analysis.domain import structure, windows
@@ -25,12 +24,6 @@ from gradlint.analysis.python import members
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
 
-# Many other causal models are the decoders of translation models, which leave the shift to their caller.
-SHIFTS_LABELS = re.compile(
-    r"^transformers\b.*\.(GPT2LMHeadModel|"
-    r"(AutoModel|Llama|Mistral|Qwen[23]|Gemma2?|Phi3?|GPTNeoX?|OPT)ForCausalLM)$"
-)
-
 
 def call(m: Machine, module: Obj, args: Arguments) -> Value:
     """`module(...)`, or the call of any other object of a library's class."""
@@ -46,7 +39,10 @@ def _forward(m: Machine, module: Obj, args: Arguments) -> Value:
     fact = facts.for_call(module.type) if module.type else None
     match fact.meaning if fact else "":
         case "loss-module" if fact:
-            return losses.loss(m, fact, module.type, args, reduced=building.REDUCES in module.attrs)
+            output = losses.loss(m, fact, module.type, args, reduced=building.REDUCES in module.attrs)
+            if isinstance(output, Tensor) and output.node:
+                output.node.maker = module
+            return output
         case "stateless-module":
             output = tensors.operate(m, module.type, args.values, args.site)
             if isinstance(output, Tensor) and output.node and output.node.name == module.type:
@@ -86,7 +82,8 @@ def call_layers(m: Machine, module: Obj, args: Arguments) -> Value:
 def _note_labels(m: Machine, model: Obj, args: Arguments) -> None:
     if (labels := windows.window_of(args.keywords.get("labels"))) and labels.starts_one_later:
         inputs = windows.window_of(args.at([0, "input_ids"]))
-        if inputs and not inputs.starts_one_later and SHIFTS_LABELS.search(model.type) and not m.ambient.off:
+        shifts = facts.property_of(model.type, "shifts-labels")
+        if inputs and not inputs.starts_one_later and shifts and not m.ambient.off:
             m.record(ShiftedLabels(args.site, m.path, labels))
 
 

@@ -52,7 +52,9 @@ SCALES = object()  # on an accelerator
 def _optimizer(m: Machine, call: LibraryCall) -> None:
     """One of the project's own class is made where that is called, not in its `__init__`."""
     made = call.receiver.site
-    hold(m, call.receiver, call.value("parameters"), made if isinstance(made, tree.Call) else call.site)
+    site = made if isinstance(made, tree.Call) else call.site
+    has_no_rate = call.for_property("fixed-rate", "rate") == Const(0) and not call.receiver.cls
+    hold(m, call.receiver, call.value("parameters"), site, has_no_rate)
     closures.configure(call)
 
 
@@ -114,7 +116,7 @@ def _note_use(m: Machine, optimizer: Obj) -> None:
     optimizer.attrs[kinds.USED_AS_OPTIMIZER] = NONE
 
 
-def hold(m: Machine, optimizer: Obj, listed: Value, site: tree.Node) -> None:
+def hold(m: Machine, optimizer: Obj, listed: Value, site: tree.Node, has_no_rate: bool = False) -> None:
     found = _contents(m, listed, site)
     for group in (each for each in found if isinstance(each, Map)):
         if isinstance(given := group.cells.get(PARAMS), Seq) and given.lazy:  # torch lists them in place
@@ -128,6 +130,7 @@ def hold(m: Machine, optimizer: Obj, listed: Value, site: tree.Node) -> None:
             tensors=tuple(each.node for each in found if isinstance(each, Tensor) and each.node),
             groups=tuple(each for each in found if isinstance(each, Map)),
             is_open=any(not _is_known(each) for each in found),
+            has_no_rate=has_no_rate and all(isinstance(each, Param) for each in found),
         )
     )
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gradlint.analysis.domain import configured, paths, structure, windows
+from gradlint.analysis.domain import amounts, configured, paths, structure, windows
 from gradlint.analysis.domain.joins import sequence
 from gradlint.analysis.domain.paths import DeepSpeedTest, Path
 from gradlint.analysis.domain.structure import carried
@@ -178,6 +178,8 @@ def _operation(m: Machine, node: tree.Operation) -> Value:
         case "remainder", _ if not any(each.cuts or each.graph is Graph.LIVE for each in carried(operands)):
             return Obj(graph=Graph.NONE, label=paths.REMAINDER)
     result = m.libraries.operate(m, node.name, operands, node)
+    if m.is_training:
+        result = amounts.derived(node.name.rstrip("_"), operands, result)
     return operands[0] if node.name.endswith("_") and isinstance(operands[0], (Param, Grad)) else result
 
 

@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 from typing import cast
 
-from gradlint.analysis.domain import configured, paths, structure
+from gradlint.analysis.domain import amounts, configured, paths, structure
 from gradlint.analysis.domain.joins import join_all, sequence
 from gradlint.analysis.domain.structure import flattened
 from gradlint.analysis.domain.values import (
@@ -60,6 +60,8 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             return given[0] if name == "str" and given and isinstance(given[0], Const) else data()
         case "float" | "int", [Const() as value]:
             return value
+        case "round", [value]:
+            return amounts.rounded(value, m.libraries.operate(m, name, given, site))
         case "abs" | "round" | "min" | "max" | "pow", _:
             return m.libraries.operate(m, name, given, site)
         case "sum", [lists, Seq() as start]:
@@ -73,7 +75,11 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             return m.libraries.operate(m, "size", [value], site)
         case "range", [Const(1)]:
             return sequence([data()])
-        case "len" | "range" | "type" | "id", _:
+        case "range", [stop] | [_, stop]:
+            return amounts.counting_to(stop)
+        case "len", _:
+            return amounts.length()
+        case "range" | "type" | "id", _:
             return data()
         case "any" | "all", [tests] if any(map(conditions.asks_for_a_graph, flattened([tests]))):
             return conditions.about(paths.TermFilter(object()))

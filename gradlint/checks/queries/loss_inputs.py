@@ -6,8 +6,10 @@ from collections.abc import Iterator
 
 from gradlint.analysis.domain.marks import Differentiation
 from gradlint.analysis.domain.values import Node
+from gradlint.analysis.libraries.losses import UNREDUCED
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.training import Training
+from gradlint.core import facts
 from gradlint.core.events import Site
 
 USED = "the loss is computed here"
@@ -25,6 +27,11 @@ def losses(t: Training) -> Iterator[tuple[Node, Node]]:
     for node in t.once(trained):
         if node.effect == "loss" and node.name and node.inputs[0].effect != "target":
             yield node, node.inputs[0]
+
+
+def has(loss: Node, kind: str) -> bool:
+    """Whether the loss function that made it has this property."""
+    return loss.effect == "loss" and facts.property_of(loss.name.removesuffix(UNREDUCED), kind) is not None
 
 
 def behind(node: Node, passed: tuple[str, ...]) -> Node:

@@ -2,34 +2,23 @@
 
 from __future__ import annotations
 
-from gradlint.analysis.domain import structure
+from gradlint.analysis.domain import paths, structure
 from gradlint.analysis.domain.marks import Mode
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Mark, Node, Obj
-from gradlint.checks.queries import written
+from gradlint.analysis.libraries import kinds
+from gradlint.checks.queries import graph, written
 from gradlint.checks.queries.training import Training
+from gradlint.core import facts
 from gradlint.syntax import tree
-
-NORMS = "torch.nn.BatchNorm"
 
 
 def layers_that_care(module: Obj) -> list[Obj]:
-    """A rate of dropout that a setting gives may be zero."""
-
-    def drops(layer: Obj) -> bool:
-        rate = written.argument(layer.site, 0, "p")
-        return rate is None or (isinstance(rate, tree.Literal) and bool(rate.value))
-
-    inside = structure.below(module)
-    return [e for e in inside if keeps_statistics(e) or (e.type.startswith("torch.nn.Dropout") and drops(e))]
+    return [each for each in structure.below(module) if keeps_statistics(each) or kinds.DROPS in each.attrs]
 
 
 def keeps_statistics(layer: Obj) -> bool:
-    if not layer.type.startswith(NORMS) or layer.cls:
-        return False
-    return not (
-        written.argument(layer.site, 4, "track_running_stats") or written.argument(layer.site, 2, "momentum")
-    )
+    return kinds.KEEPS_STATISTICS in layer.attrs
 
 
 def settings(t: Training, module: Obj, start: float = 0, end: float = float("inf")) -> list[Mark]:
@@ -44,3 +33,23 @@ def may_be_set_unseen(t: Training, start: float = 0, end: float = float("inf")) 
 
 def is_layer_of(t: Training, node: Node, module: Obj) -> bool:
     return node.effect in ("layer", "unknown") and node.source is not None and module in t.above(node.source)
+
+
+def drops_by_mode(node: Node) -> bool:
+    """Whether dropout's function made it, and is told the mode of a module."""
+    told = written.argument(node.site, 2, "training") if node.name in facts.words("drops-if-told") else None
+    return isinstance(told, tree.Attribute) and facts.of_attribute(told.name) == "training"
+
+
+def always_drops(node: Node) -> bool:
+    """A function that is not told the mode, or a layer that no module holds, under no test of the mode."""
+    if node.maker:
+        is_deaf = kinds.DROPS in node.maker.attrs and not node.maker.owners
+    else:
+        is_deaf = node.name in facts.words("drops-if-told") and not written.may_set(node.site, "training")
+    return is_deaf and not any(claim == paths.TRAINING for claim, _ in node.path)
+
+
+def layer_before(node: Node) -> Obj | None:
+    """The nearest, which stands for the module whose `forward` made the node."""
+    return next((each.source for each in graph.behind(node) if each.effect == "layer"), None)

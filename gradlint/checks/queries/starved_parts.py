@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.marks import (
     Differentiation,
+    Mode,
     Scored,
     Trainable,
     Written,
@@ -62,6 +63,8 @@ class Parts(LossReview):
         t = self.t
         if not all(mark.is_random for mark in t.near(Written, module)):
             return False  # an average of other weights
+        if self._is_a_teacher(module):
+            return False
         optimized = [p.owner for each in self.optimizers for s in t.settings(each) for p in s.parameters]
         thawed = [part for mark, part in t.history.targets(Trainable) if mark.value and mark.whole]
         if any(each in t.above(module) and not self._is_ever_reached(each) for each in optimized + thawed):
@@ -72,6 +75,12 @@ class Parts(LossReview):
         if cut.cut and cut.cut.kind is CutKind.GATHER:
             return True
         return t.is_fresh(module) and t.is_in_sight(module, self.mark) and not self._is_target(cut)
+
+    def _is_a_teacher(self, module: Obj) -> bool:
+        """Whether it is put in eval mode for good, apart from what trains."""
+        settings = self.t.history.targets(Mode)
+        own = [e for e, part in settings if part in self.t.above(module) and not self._is_ever_reached(part)]
+        return bool(own) and all(each.evaluates for each in own)
 
     def _is_target(self, cut: Node) -> bool:
         """Whether the loss only compares with it, as with a fixed random network's output."""

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 from gradlint.analysis.domain.values import Node
-from gradlint.analysis.libraries import losses
 from gradlint.core.events import Site
 from gradlint.syntax import tree
 
 
-def argument(call: Site | None, position: int, keyword: str) -> tree.Node | None:
+def keyword(call: Site | None, name: str | None) -> tree.Node | None:
+    return dict(call.keywords).get(name) if isinstance(call, tree.Call) else None
+
+
+def may_set(call: Site | None, name: str) -> bool:
+    """For an option that comes so late that few give it by position."""
+    return not isinstance(call, tree.Call) or bool(
+        keyword(call, name) or keyword(call, None) or call.positional[2:]
+    )
+
+
+def argument(call: Site | None, position: int, name: str) -> tree.Node | None:
     if not isinstance(call, tree.Call):
         return None
-    named = next((value for name, value in call.keywords if name == keyword), None)
-    return named or (call.positional[position] if position < len(call.positional) else None)
+    return keyword(call, name) or (call.positional[position] if position < len(call.positional) else None)
 
 
 def number(written: tree.Node | None) -> int | None:
@@ -29,14 +38,8 @@ def axis(node: Node) -> int | None:
 
 
 def operation(node: Node) -> str:
-    """The same for a function and its layer, such as "logsoftmax" or "crossentropy"."""
-    return (
-        node.name.removesuffix(losses.UNREDUCED)
-        .rpartition(".")[2]
-        .replace("_", "")
-        .lower()
-        .removesuffix("loss")
-    )
+    """The same for a function and its layer, such as "logsoftmax"."""
+    return node.name.rpartition(".")[2].replace("_", "").lower()
 
 
 def is_linear(node: Node) -> bool:

@@ -8,15 +8,12 @@ from typing import Any
 
 import torch
 
+from gradlint.core import facts
+
 DIFFERENTIATE = "autograd.grad"
 REDUCTIONS = ("all_reduce", "reduce_scatter")  # the names of such collectives start so
-CLASS_LOSSES, DISTANCES = (
-    ("cross_entropy", "nll_loss"),
-    ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"),
-)
-LOSSES = frozenset(
-    {*CLASS_LOSSES, *DISTANCES, "kl_div", "binary_cross_entropy", "binary_cross_entropy_with_logits"}
-)
+CLASS_LOSSES, DISTANCES = facts.words("takes-classes"), facts.words("distance")
+LOSSES = facts.words("takes-logits", "takes-log-probabilities", "takes-probabilities", "distance")
 INPLACE_OPERATORS = frozenset(
     {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
 )

@@ -46,12 +46,6 @@ def named_parameters(root: Module, prefix: str = "") -> list[tuple[str, Paramete
     return list(found.values())
 
 
-def minds_its_mode(layer: Module) -> bool:
-    if isinstance(layer, internals.Dropout):
-        return layer.p > 0
-    return isinstance(layer, internals.BatchNorm) and layer.track_running_stats
-
-
 def parameters(root: Module) -> list[Parameter]:
     held = (each for module in modules(root) for _, each in internals.own_parameters(module).items())
     return list({id(each): each for each in held if each is not None}.values())

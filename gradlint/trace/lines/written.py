@@ -59,3 +59,9 @@ def callee(place: FramePosition) -> str:
     ]
     name = ast.unparse(calls[0].func).removeprefix("self.") if len(calls) == 1 else ""
     return name if ACCESS.fullmatch(name) and name != "self" and not hasattr(builtins, name) else ""
+
+
+def calls_of(code: CodeType, method: str) -> list[int]:
+    """The rows, in a function's whole file or cell, that call a method of this name."""
+    calls = (node.func for node in ast.walk(FramePosition(code, 0, 0).file) if isinstance(node, ast.Call))
+    return [each.lineno for each in calls if isinstance(each, ast.Attribute) and each.attr == method]

@@ -17,6 +17,8 @@ from gradlint.trace.hooks.internals import CUSTOM, LEAF
 Node = Any
 ORIGINALS = "gradlint: originals"  # a key of a node's metadata
 STANDS_IN = "gradlint: stands in"  # another
+RESHAPES = {"View", "UnsafeView", "ReshapeAlias", "Permute", "Transpose", "T", "Squeeze", "Unsqueeze"}
+RESHAPES |= {"Clone", "ToCopy", "Alias"}
 NEAR = 4  # operations
 LAST = 16  # likewise
 
@@ -64,6 +66,13 @@ def sources(node: Node) -> list[Node]:
 
 def inputs_of(node: Node) -> list[Node]:
     return [earlier for earlier in sources(node) if earlier is not None]
+
+
+def behind(node: Node, passed: set[str]) -> Node:
+    """The first node, along first inputs, whose operation is none of these."""
+    while operation_of(node) in passed and (inputs := inputs_of(node)):
+        node = inputs[0]
+    return node
 
 
 def walk(

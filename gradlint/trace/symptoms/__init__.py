@@ -6,6 +6,7 @@ from gradlint.trace.keepers.shards import ShardKeeper
 from gradlint.trace.keepers.zero_starts import ZeroStartWatcher
 from gradlint.trace.symptoms.accumulation import AccumulationWatcher
 from gradlint.trace.symptoms.adapters import AdapterWatcher
+from gradlint.trace.symptoms.averages import AverageWatcher
 from gradlint.trace.symptoms.broadcasts import BroadcastWatcher
 from gradlint.trace.symptoms.clipping import ClippingWatcher
 from gradlint.trace.symptoms.closures import ClosureWatcher
@@ -68,6 +69,7 @@ WATCHERS = (
     StatisticsWatcher,
     BroadcastWatcher,
     LeakWatcher,
+    AverageWatcher,
     ScheduleWatcher,
     AccumulationWatcher,
     ChecksumKeeper,

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -15,68 +17,119 @@ from gradlint.trace.run import Run, Watcher
 
 BROADCAST = "gradlint: broadcast"  # a key of a node's metadata
 ARITHMETIC = re.compile(r"_*[ri]?(add|sub|mul|div|truediv)_*")
-SHAPED_ON_PURPOSE = re.compile(r"\bNone\b|newaxis|unsqueeze|\.(view|reshape|expand)")
+# A mean of all pairs' products, or of their squared differences, needs no pairs. So nobody means those.
+SEPARABLE = {"Mean", "Sum", "Neg", "Pow"}
 # What may lie between it and a loss that treats each of its values as one sample's.
-ON_THE_WAY = {
-    "Add",
-    "Sub",
-    "Rsub",
-    "Mul",
-    "Div",
-    "Neg",
-    "Pow",
-    "Abs",
-    "Mean",
-    "Sum",
-    "Exp",
-    "Minimum",
-    "Clamp",
-}
-ON_THE_WAY |= {"ToCopy", "Stack", "Sqrt"}
+ON_THE_WAY = {*SEPARABLE, "Add", "Sub", "Rsub", "Mul", "Div", "Abs", "Exp", "Minimum", "Maximum", "Clamp"}
+ON_THE_WAY |= {"ToCopy", "Stack", "Sqrt", "MseLoss", "SmoothL1Loss", "HuberLoss"}
+POINTWISE = {*ON_THE_WAY, "Relu", "Softplus", "Sigmoid", "LogSigmoid", "Log", "Log1P", "Where"}
+NEAR = 3  # operations
+
+
+class Broadcast(NamedTuple):
+    at: Span
+    shapes: tuple[list[int], list[int]]
+    is_on_the_way: Callable[
+        [graph.Node], bool
+    ]  # what it may go through to the loss, and be no table of pairs
+    target_at: Span | None = None  # where an operand has been broadcast before
 
 
 class BroadcastWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._has_marks = False
+        self._ways: dict[Callable[[graph.Node], bool], None] = {}  # of the marks since the last backward pass
+        self._targets: dict[torch.Size, Broadcast] = {}  # likewise, of those with no graph
 
     def on_call(self, call: TorchCall) -> None:
-        if len(call.operands) < 2 or not (call.outputs and call.outputs[0].requires_grad):
+        if len(call.operands) < 2 or not call.outputs:
             return
-        one, other = (each.tensor for each in call.operands[:2])
-        if call.name in DISTANCES and (at := self.run.timeline.latest):
-            size = one.numel() if one.dim() == 1 or one.shape[1:] == (1,) else 0
-            if size > 1 and other.shape != one.shape and other.shape in ((size,), (size, 1), (size, size)):
-                made_at = self.run.timeline.made_at(graph.node_of(one))
-                self._report(
-                    at, (list(one.shape), list(other.shape)), [(made_at, "the prediction is made here")]
-                )
-        elif call.at and one.dim() + other.dim() == 3 and ARITHMETIC.fullmatch(call.name):
-            row, column = sorted((one, other), key=torch.Tensor.dim)
-            if row.dim() == 1 and row.numel() > 1 and column.shape == (*row.shape, 1):
-                self._mark(call, call.at, row, column, (list(one.shape), list(other.shape)))
+        one, other, result = call.operands[0].tensor, call.operands[1].tensor, call.outputs[0]
+        if call.name in DISTANCES:
+            if result.requires_grad and one.shape != other.shape and (at := self.run.timeline.latest):
+                self._check_loss(one, other, at)
+        elif call.at and abs(one.dim() - other.dim()) == 1 and ARITHMETIC.fullmatch(call.name):
+            self._check_pair(call.name, one, other, result, call.at)
+        elif call.at and self._targets and one.shape != other.shape and ARITHMETIC.fullmatch(call.name):
+            self._check_target(one, other, result, call.at)
 
-    def _mark(
-        self, call: TorchCall, at: Span, row: torch.Tensor, column: torch.Tensor, shapes: object
+    def _check_loss(self, prediction: torch.Tensor, target: torch.Tensor, at: Span) -> None:
+        size = torch.broadcast_shapes(prediction.shape, target.shape).numel()
+        is_square = size == prediction.numel() ** 2 and target.shape == (prediction.numel(),) * 2
+        is_crossed = prediction.numel() == target.numel() and prediction.dim() != target.dim()
+        is_wider = target.dim() == 2 and prediction.shape == (len(target), 1)
+        if size > prediction.numel() > 1 and (is_crossed or is_square or is_wider):
+            made_at = self.run.timeline.made_at(graph.node_of(prediction))
+            earlier = self._targets.get(target.shape)
+            found = Broadcast(at, (list(prediction.shape), list(target.shape)), bool, earlier and earlier.at)
+            message = "pairs" if is_crossed or is_square else "wider"
+            self._report(found, (made_at, "the prediction is made here"), message)
+
+    def _check_pair(
+        self, name: str, one: torch.Tensor, other: torch.Tensor, result: torch.Tensor, at: Span
     ) -> None:
-        is_meant = bool(SHAPED_ON_PURPOSE.search(at.excerpt))
-        is_meant = is_meant or graph.operation_of(graph.node_of(column)) in ("Unsqueeze", "View")
-        is_meant = is_meant or internals.shares_memory(row, column)  # all pairs of one thing's values
-        if not is_meant and (node := graph.node_of(call.outputs[0])):
-            node.metadata[BROADCAST], self._has_marks = (at, shapes), True
+        row, column = sorted((one, other), key=torch.Tensor.dim)
+        if not row.numel() == column.numel() < result.numel():
+            return self._check_target(one, other, result, at)
+        is_shaped = _is_shaped(column)
+        if len(row) != len(column) or internals.shares_memory(row, column) or (is_shaped and row.dim() > 1):
+            return  # an outer product, all pairs of one thing's values, or a table of distances
+        # A prediction that meets constants, but for a sum, is compared with its targets.
+        is_compared = row.requires_grad != column.requires_grad and "add" not in name
+        way = _is_separable if is_shaped else _is_pointwise if is_compared else _is_per_sample
+        found = Broadcast(at, (list(one.shape), list(other.shape)), way)
+        if result.requires_grad:
+            self._mark(result, found)
+        else:
+            self._targets[result.shape] = found
+
+    def _check_target(self, one: torch.Tensor, other: torch.Tensor, result: torch.Tensor, at: Span) -> None:
+        """A prediction for each sample meets a target that has been broadcast."""
+        prediction, target = sorted((one, other), key=torch.Tensor.numel)
+        earlier = self._targets.get(target.shape)
+        if earlier and prediction.requires_grad and list(prediction.shape) in earlier.shapes:
+            shapes = list(one.shape), list(other.shape)
+            self._mark(result, Broadcast(at, shapes, earlier.is_on_the_way, earlier.at))
+
+    def _mark(self, result: torch.Tensor, found: Broadcast) -> None:
+        if node := graph.node_of(result):
+            node.metadata[BROADCAST], self._ways[found.is_on_the_way] = found, None
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
-        if self._has_marks:
-            self._has_marks = False
-            for node in graph.walk(roots, _is_per_sample):
-                if BROADCAST in node.metadata:
-                    at, shapes = node.metadata[BROADCAST]
-                    self._report(at, shapes, [(self.run.here(), "back-propagated here")])
+        self._targets.clear()
+        while self._ways:
+            way, _ = self._ways.popitem()
+            for node in graph.walk(roots, way):
+                if (found := node.metadata.get(BROADCAST)) and found.is_on_the_way is way:
+                    self._report(found, (self.run.here(), "back-propagated here"))
 
-    def _report(self, at: Span, shapes: tuple[list[int], ...], way: list[tuple[Span | None, str]]) -> None:
-        size = shapes[0][0]
-        evidence = f"the shapes {shapes[0]} and {shapes[1]} gave {size} x {size} terms"
-        self.log.fault("GL906", "pairs", at, evidence, None, way)
+    def _report(self, found: Broadcast, step: tuple[Span | None, str], message: str = "pairs") -> None:
+        one, other = found.shapes
+        evidence = f"the shapes {one} and {other} became {list(torch.broadcast_shapes(one, other))}"
+        way = [(found.target_at, "the target is broadcast here"), step]
+        self.log.fault("GL906", message, found.at, evidence, None, way, [found.at, found.target_at])
+
+
+def _is_shaped(column: torch.Tensor) -> bool:
+    """Whether it has only just been given its axis of one value, by a view of something that had none."""
+    node = graph.node_of(column)
+    for _ in range(NEAR):
+        if graph.operation_of(node) == "Unsqueeze":
+            return True
+        node = next(iter(graph.inputs_of(node)), None) if graph.operation_of(node) in ON_THE_WAY else None
+    base = internals.base_of(column)
+    return base is not None and base.numel() == column.numel() and 1 not in base.shape
+
+
+def _is_separable(node: graph.Node) -> bool:
+    """The loss's own terms may be weighted and added."""
+    is_scalar = not graph.is_leaf(node) and not internals.results_of(node)[0].shape
+    operation = graph.operation_of(node)
+    return (is_scalar and operation in ON_THE_WAY) or BROADCAST in node.metadata or operation in SEPARABLE
+
+
+def _is_pointwise(node: graph.Node) -> bool:
+    return graph.operation_of(node) in POINTWISE
 
 
 def _is_per_sample(node: graph.Node) -> bool:

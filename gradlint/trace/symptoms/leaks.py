@@ -5,18 +5,32 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
+from itertools import permutations
+from typing import NamedTuple
 
 import torch
 
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
-from gradlint.trace.hooks.calls import LOSSES
+from gradlint.trace.hooks.calls import DISTANCES, LOSSES
+from gradlint.trace.provenance import graph
 from gradlint.trace.provenance.tags import TorchCall
-from gradlint.trace.records.ledger import BackwardRecord, LeafEntry, OptimizerRecord, grad_of, parameters_of
+from gradlint.trace.records.ledger import (
+    BackwardRecord,
+    LeafEntry,
+    OptimizerRecord,
+    bits_of,
+    grad_of,
+    parameters_of,
+)
 from gradlint.trace.records.log import named, part
 from gradlint.trace.records.meter import Readings
 from gradlint.trace.run import OptimizerStep, Run, Watcher
+from gradlint.trace.symptoms.order import CLEARS
+
+FITS = {"MseLoss", "SmoothL1Loss", "HuberLoss"}
+WATCHED = {*LOSSES, *CLEARS, "mul", "__mul__"}
 
 
 @dataclass
@@ -27,17 +41,27 @@ class Leftover:
     entries: list[LeafEntry]  # once they are measured, those whose gradient was not zero
 
 
+class Target(NamedTuple):
+    """One that has a graph."""
+
+    leaves: int
+    students: int  # the leaves behind the prediction
+    bootstrapped_at: Span | None  # where it is made as a constant plus a share of a network's output
+
+
 class LeakWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._leftovers: dict[OptimizerRecord, Leftover] = {}
         self._leaks: Counter[tuple[BackwardRecord, BackwardRecord, OptimizerRecord]] = Counter()
         self._spoilt: dict[OptimizerRecord, list[LeafEntry]] = {}
-        self._targets: dict[
-            Span, tuple[int, int]
-        ] = {}  # by loss: the leaves behind only its target, and others
+        self._targets: dict[Span, Target] = {}  # by loss
+        self._ends: dict[Span, set[str]] = {}  # the last operations of each pass
+        self._cleared_at = 0  # after how many passes a gradient was last cleared by hand
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
+        if self.run.is_deep and len(self.ledger.optimizer_records) > 1:
+            self._ends[self.run.here()] = set(map(graph.operation_of, self.run.last_operations))
         for optimizer, record in self.ledger.optimizers.items() if self.run.is_due_deep else ():
             foreign = [done for done in record.pending if done.reached and done.next not in (None, record)]
             if foreign and len(foreign) == len(record.pending):
@@ -58,6 +82,33 @@ class LeakWatcher(Watcher):
             and {leftover.done, own} <= step.record.pending.keys()
         ):
             step.on_measured.append(partial(self._applied, leftover, own, step.record))
+        elif len(step.record.pending) > 1 and len(self.ledger.optimizer_records) > 1:
+            if not self.run.is_due_deep:
+                self._count_repeats(step.record)
+            elif self._cleared_at <= self.run.trace.backward_passes - sum(step.record.pending.values()):
+                self._note_rivals(step.record)
+
+    def _count_repeats(self, record: OptimizerRecord) -> None:
+        """Of a leak that has been measured once, as where one player trains only now and then."""
+        lines = {done.span for done in record.pending}
+        for other, own, spoilt in self._leaks:
+            self._leaks[other, own, spoilt] += spoilt is record and {other.span, own.span} <= lines
+
+    def _note_rivals(self, record: OptimizerRecord) -> None:
+        """Both players' passes come before either's step.
+
+        This one's own is cut off from the other player, or fits a critic that the other only climbs.
+        """
+        others = bits_of(e for each in self.ledger.optimizer_records for e in each.entries) & ~record.bits
+        for other, own in permutations(record.pending, 2):
+            rival = (other.reached or 0) & others
+            if not (rival and own.reached and record.is_kept) or own.reached & others:
+                continue
+            is_cut_off = any(cut.upstream & rival and cut.feeds for cut in self.run.losses[own].cuts)
+            is_a_critic = _climbs(self._ends.get(other.span, set()), self._ends.get(own.span, set()))
+            if (is_cut_off or is_a_critic) and (shared := (other.reached or 0) & own.reached & record.bits):
+                self._leaks[other, own, record] += 1
+                self._spoilt[record] = self.ledger.among(shared)
 
     def _applied(self, leftover: Leftover, own: BackwardRecord, record: OptimizerRecord, _: Readings) -> None:
         other = leftover.done  # with a graph that is kept for two losses, both may be meant for both
@@ -67,21 +118,27 @@ class LeakWatcher(Watcher):
             self._spoilt[record] = leftover.entries
 
     def on_call(self, call: TorchCall) -> None:
-        if (
-            call.name in LOSSES
-            and call.operands[1:]
-            and call.operands[1].alive
-            and (at := self.run.timeline.latest)
-        ):
-            prediction, target = (self.run.provenance.reach.of(each.tensor) for each in call.operands[:2])
-            self._targets[at] = target & ~prediction, prediction
+        if call.name not in WATCHED:
+            return
+        if call.name in CLEARS:
+            self._cleared_at = self.run.trace.backward_passes
+        elif call.operands[1:] and call.operands[1].alive and (at := self.run.timeline.latest):
+            sides = [each.tensor for each in call.operands[:2]]
+            if call.name not in LOSSES:  # a cross-entropy that is written out
+                by_maker = {graph.operation_of(graph.node_of(each)): each for each in sides}
+                if by_maker.keys() != {"LogSoftmax", "Softmax"}:
+                    return
+                sides = [by_maker["LogSoftmax"], by_maker["Softmax"]]
+            students, leaves = map(self.run.provenance.reach.of, sides)
+            node = graph.node_of(sides[1])
+            is_bootstrapped = call.name in DISTANCES and students and _is_bootstrapped(node)
+            made_at = self.run.timeline.made_at(node) if is_bootstrapped else None
+            self._targets[at] = Target(leaves, students, made_at)
 
     def conclude(self) -> None:
         for (other, own, record), count in self._leaks.items():
             entries = self._spoilt[record]
-            evidence = (
-                f"in {counted(count, 'step')}, {named(entries)} still held this gradient at their own pass"
-            )
+            evidence = f"in {counted(count, 'step')}, {named(entries)} held this gradient beside their own"
             way = [
                 (own.span, "their own gradient is added here"),
                 (record.stepped_at, "and both are applied here"),
@@ -98,15 +155,24 @@ class LeakWatcher(Watcher):
                     what=part(entries),
                 )
             self.log.note("GL907", Weight.SYMPTOM, evidence, other.span)
-        for at, (behind, students) in self._targets.items():
-            self._judge_target(at, self.ledger.among(behind), self.ledger.among(students))
+        for at, target in self._targets.items():
+            self._judge_target(at, target)
 
-    def _judge_target(self, at: Span, behind: list[LeafEntry], students: list[LeafEntry]) -> None:
+    def _judge_target(self, at: Span, target: Target) -> None:
         """Two networks may teach each other, so one must be marked as a teacher in some other way."""
-        others_train = any(each.layer and each.layer.is_training for each in students)
+        behind = self.ledger.among(
+            target.leaves if target.bootstrapped_at else target.leaves & ~target.students
+        )
+        others_train = any(
+            each.layer and each.layer.is_training for each in self.ledger.among(target.students)
+        )
         stepped = [each for each in behind if each.nonzero and each.fed and each.layer]
         is_evaluated = others_train and all(each.layer and not each.layer.is_training for each in stepped)
-        if stepped and (is_evaluated or all(each.by_hand for each in stepped)):
+        if stepped and target.bootstrapped_at:
+            evidence = f"the target, a constant plus a share of an output, led back to {named(stepped)}"
+            way: list[tuple[Span | None, str]] = [(target.bootstrapped_at, "the target is made here")]
+            self.log.fault("GL907", "target", at, evidence, None, way, what=part(stepped))
+        elif stepped and (is_evaluated or all(each.by_hand for each in stepped)):
             why = "are in eval mode" if is_evaluated else "are also overwritten by hand"
             evidence = f"{named(stepped)} lie only behind the target, {why}, and were stepped"
             held_at = next(
@@ -126,3 +192,16 @@ class LeakWatcher(Watcher):
 
 def _keep_nonzero(leftover: Leftover, readings: Readings) -> None:
     leftover.entries = [entry for entry, value in zip(leftover.entries, readings, strict=True) if value]
+
+
+def _climbs(other: set[str], own: set[str]) -> bool:
+    """One loss fits a network to targets, and the other has no loss function and negates what it gives."""
+    has_a_function = any("Loss" in each or "Entropy" in each or "Softmax" in each for each in other)
+    return bool(own & FITS) and "Neg" in other and not has_a_function
+
+
+def _is_bootstrapped(node: graph.Node) -> bool:
+    """As `reward + discount * value` is."""
+    node = graph.behind(node, graph.RESHAPES)
+    terms = graph.inputs_of(node) if graph.operation_of(node) == "Add" else []
+    return len(terms) == 1 and graph.operation_of(terms[0]) == "Mul" and len(graph.inputs_of(terms[0])) == 1

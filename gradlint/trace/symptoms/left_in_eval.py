@@ -24,6 +24,7 @@ from gradlint.trace.provenance import graph
 from gradlint.trace.records.ledger import LeafEntry
 from gradlint.trace.records.log import BACKWARD
 from gradlint.trace.run import OptimizerStep, Run, Watcher
+from gradlint.trace.symptoms import mode_layers
 
 MOST_CALLS = 8  # of one line; later ones show nothing new
 FEWEST_STEPS = 2
@@ -41,8 +42,12 @@ class EvalCall:
     has_evaluated: bool = False  # its function has run the model for no backward pass
     graph_at: Span | None = None  # where its function ran the model with gradients on
     held: int | None = None  # bytes, by that graph
+    is_idle: bool = False  # no backward pass has run through that graph
     used: dict[str, Span] = field(default_factory=dict)  # the kinds of those layers that ran for a loss
     steps: int = 0  # with them
+
+    def note_use(self, gradients: object) -> None:
+        self.is_idle = False
 
 
 class EvalWatcher(Watcher):
@@ -53,7 +58,7 @@ class EvalWatcher(Watcher):
         self._listening = Listening(run, self._called, self._returned)
 
     def before_mode(self, module: Module, trains: bool) -> None:
-        if trains or not (frame := self.run.frames.direct_caller()):
+        if trains or not (frame := mode_layers.setter(self.run.frames)):
             return
         self._counts[span := self.run.frames.span(frame)] += 1
         if self._counts[span] > MOST_CALLS or any(
@@ -64,7 +69,7 @@ class EvalWatcher(Watcher):
         layers = {
             key: weakref.ref(each)
             for key, each in parts.items()
-            if each.training and tree.minds_its_mode(each)
+            if each.training and mode_layers.minds_its_mode(each)
         }
         for earlier in self._calls:  # the latest call is the reason for a layer's mode
             layers |= {key: earlier.layers.pop(key) for key in earlier.layers.keys() & parts}
@@ -104,7 +109,7 @@ class EvalWatcher(Watcher):
             call.outermost = call.outermost or id(module)
             if id(module) == call.outermost:
                 self._note_forward(call)
-            if id(module) in call.layers and torch.is_grad_enabled() and call.has_evaluated:
+            if id(module) in call.layers and torch.is_grad_enabled() and (call.has_evaluated or call.is_idle):
                 call.used.setdefault(type(module).__name__, self.run.here())
 
     def _note_forward(self, call: EvalCall) -> None:
@@ -112,6 +117,7 @@ class EvalWatcher(Watcher):
             if call.graph_at:
                 self._note_waste(call)
                 call.has_evaluated, call.graph_at = True, None
+            call.has_evaluated |= call.step > 0 and not torch.is_grad_enabled()  # a helper has set the mode
         elif not torch.is_grad_enabled():
             call.has_evaluated = True
         elif call.held is None:
@@ -133,7 +139,9 @@ class EvalWatcher(Watcher):
                     for each in plain
                     if not isinstance(internals.base_of(each), Parameter)
                 }
-                call.held = sum(own.values())
+                call.held, call.is_idle = sum(own.values()), True
+                for node in filter(None, map(graph.node_of, tensors_inside(result))):
+                    node.register_prehook(call.note_use)
 
     def _note_waste(self, call: EvalCall) -> None:
         if call.graph_at and self.run.trace.backward_passes:
@@ -146,6 +154,7 @@ class EvalWatcher(Watcher):
                 evidence,
                 Severity.NOTE,
                 [(call.span, "evaluation begins here")],
+                [call.graph_at, call.span],
             )
 
     def on_step(self, step: OptimizerStep) -> None:
@@ -159,7 +168,7 @@ class EvalWatcher(Watcher):
             # To start training in the mode that the same function has just chosen may well be meant.
             was_interrupted = step.record.steps > call.steps or not _is_running(call.function)
             call.steps += 1
-            if not (call.used and was_interrupted):
+            if not (call.used and was_interrupted and (call.has_evaluated or call.is_idle)):
                 self._close(call)
             elif call.steps == FEWEST_STEPS:
                 self._report(call)

@@ -9,14 +9,17 @@ import torch
 from torch.nn import Module
 
 from gradlint.core.finding import Span
+from gradlint.core.observation import Weight
 from gradlint.trace.hooks import tree
 from gradlint.trace.hooks.calls import LOSSES
 from gradlint.trace.keepers.listening import Listening
 from gradlint.trace.provenance.tags import TorchCall
 from gradlint.trace.records.log import SWITCHED_OFF
 from gradlint.trace.run import OptimizerStep, Run, Watcher
+from gradlint.trace.symptoms import mode_layers
 
 SCORES = {*LOSSES, "eq", "__eq__", "sub", "__sub__"}  # these compare a prediction with what is right
+CHOICES = {"argmax", "max", "topk"}  # and these pick the class, for a score that may be computed out of sight
 MOST_LOOKS = 2  # at one place where gradients are switched off
 
 
@@ -25,6 +28,10 @@ class Validation(NamedTuple):
     call: Span
     kinds: str
     step: int
+
+    @property
+    def evidence(self) -> str:
+        return f"after step {self.step} this ran with {self.kinds} in train mode"
 
 
 class ValidationWatcher(Watcher):
@@ -35,13 +42,25 @@ class ValidationWatcher(Watcher):
         self._listening = Listening(run, self._called)
         self._looks: Counter[Span] = Counter()
         self._switch: Span | None = None
-        self._is_chosen = False  # train mode, since the last step
+        self._chosen: set[Span | None] = set()  # the lines that have set train mode since the last step
+        self._for_training: set[Span | None] = set()  # and those that a step has followed
+        self._suspects = [each.span for each in run.flagged("GL902")]
         self._seen: set[int] = set()  # the ids of the modules that have been looked at since the switch
         self._running: Validation | None = None
         self._scored: dict[Validation, Span] = {}
 
     def before_mode(self, module: Module, trains: bool) -> None:
-        self._is_chosen |= trains
+        if trains:
+            frame = mode_layers.setter(self.run.frames)
+            self._chosen.add(frame and self.run.frames.span(frame))
+        elif self._suspects and not self._looks[at := self.run.here()]:
+            self._looks[at] += 1
+            self.run.look_now()
+
+    @property
+    def _is_chosen(self) -> bool:
+        """As for Monte Carlo dropout. A line that is there for training makes no choice for a validation."""
+        return bool(self._chosen - self._for_training) or None in self._chosen
 
     def on_grad_off(self, at: Span) -> None:
         if self.run.steps and self._looks[at] < MOST_LOOKS:
@@ -55,29 +74,46 @@ class ValidationWatcher(Watcher):
         if id(module) in self._seen or not self._switch:
             return
         self._seen.update(map(id, parts := tree.modules(module)))
-        is_trained = any(self.ledger.entry(each).fed for each in tree.parameters(module))
-        kinds = {f"`{type(each).__name__}`" for each in parts if each.training and tree.minds_its_mode(each)}
+        is_trained = any(each.fed or each.by_hand for each in map(self.ledger.entry, tree.parameters(module)))
+        kinds = {
+            f"`{type(each).__name__}`" for each in parts if each.training and mode_layers.minds_its_mode(each)
+        }
         if kinds and is_trained and module.training and not self._is_chosen:
             self._listening.stop()
             self._running = Validation(
                 self._switch, self.run.here(), " and ".join(sorted(kinds)), self.run.steps
             )
+            self.log.note("GL902", Weight.SYMPTOM, self._running.evidence, self._switch)
             self.run.look_now()
 
     def on_call(self, call: TorchCall) -> None:
-        if self._running and call.name in SCORES and call.outputs and not call.outputs[0].requires_grad:
+        if self._running and call.outputs and not call.outputs[0].requires_grad:
+            self._note_score(call, self._running)
+        if self._suspects and call.name in mode_layers.DROPS and not torch.is_grad_enabled():
+            self._note_dropout(call)
+
+    def _note_score(self, call: TorchCall, running: Validation) -> None:
+        is_choice = call.name in CHOICES and call.outputs[-1].numel() > 1 and len(call.operands) == 1
+        if is_choice or (call.name in SCORES and call.operands[1:]):
             sides = [
-                any(cut.upstream and cut.switch == self._running.switch for cut in each.tag.used)
+                any(cut.upstream and cut.switch == running.switch for cut in each.tag.used)
                 for each in call.operands[:2]
             ]
-            if sides.count(True) == 1 and len(sides) == 2 and (at := self.run.timeline.latest):
-                self._scored[self._running], self._running = at, None
+            if sides.count(True) == 1 and (at := self.run.timeline.latest):
+                self._scored[running], self._running = at, None
+
+    def _note_dropout(self, call: TorchCall) -> None:
+        if call.kwargs.get("training") and call.kwargs.get("p"):
+            self.log.note(
+                "GL902", Weight.SYMPTOM, "it dropped values in a pass without gradients", self.run.here()
+            )
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
         self._running = None
 
     def on_step(self, step: OptimizerStep) -> None:
-        self._is_chosen = False
+        if self._chosen:
+            self._for_training, self._chosen = self._for_training | self._chosen, set()
         self._listening.stop()
 
     def conclude(self) -> None:
@@ -85,6 +121,6 @@ class ValidationWatcher(Watcher):
         feeding = {cut.switch for loss in self.run.losses.values() for cut in loss.cuts}
         for seen, scored_at in self._scored.items():
             if seen.switch not in feeding:
-                evidence = f"after step {seen.step} this ran with {seen.kinds} in train mode, and was scored"
+                evidence = f"{seen.evidence}, and was scored"
                 way = [(seen.switch, SWITCHED_OFF), (scored_at, "the result is scored here")]
                 self.log.fault("GL902", "training", seen.call, evidence, None, way, [seen.call, seen.switch])

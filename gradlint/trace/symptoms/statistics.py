@@ -14,19 +14,24 @@ from torch.nn import Module
 from gradlint.core.finding import Span
 from gradlint.core.text import counted
 from gradlint.trace.hooks import internals, tree
-from gradlint.trace.records.ledger import BackwardRecord, LeafEntry
+from gradlint.trace.records.ledger import BackwardRecord, LeafEntry, bits_of
 from gradlint.trace.records.log import part
 from gradlint.trace.records.meter import Readings, sample
 from gradlint.trace.run import Run, Watcher
+from gradlint.trace.symptoms import mode_layers
+
+TRAIN_MODE = "train mode is set here"
 
 
 @dataclass
 class FrozenNorm:
-    entries: list[LeafEntry]  # its own, and those of the layer before it
+    entries: list[LeafEntry]  # its own, and those of the layer before it unless it is singled out
     called_at: Span
+    cut_at: Span | None  # where it runs without gradients, in place of a freeze
     before: weakref.ref[Module]
     weights: torch.Tensor | None  # a sample of that layer's
     step: int  # at which that was taken
+    was_written: bool  # by hand, before that
     is_still: bool | None = None  # whether they were the same at each later look
 
 
@@ -34,19 +39,31 @@ class StatisticsWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._norms: dict[LeafEntry, FrozenNorm] = {}
+        # Where a layer's own `eval` was called, and after how many passes.
+        self._singled_out: dict[LeafEntry, tuple[Span, int]] = {}
         self._window = 0
         self._trained_at: Span | None = None
 
+    @property
+    def _steps(self) -> int:
+        """Of all optimizers, since a later phase has a new one."""
+        return sum(each.steps for each in self.ledger.optimizer_records)
+
     def before_mode(self, module: Module, trains: bool) -> None:
-        if trains and self.run.is_deep and (frame := self.run.frames.direct_caller()):
-            self._trained_at = self.run.frames.span(frame)
+        is_norm = isinstance(module, internals.BatchNorm)
+        if self.run.is_deep and (trains or is_norm) and (frame := mode_layers.setter(self.run.frames)):
+            if trains:
+                self._trained_at = self.run.frames.span(frame)
+            else:
+                place = self.run.frames.span(frame), self.run.trace.backward_passes
+                self._singled_out |= dict.fromkeys(self._entries(module), place)
 
     def after_backward(
         self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
     ) -> None:
         run, models = self.run, self.run.models
         for norm in self._norms.values() if run.is_deep else ():
-            if norm.is_still is not False and run.steps > norm.step and norm.weights is not None:
+            if norm.is_still is not False and self._steps > norm.step and norm.weights is not None:
                 now = _weights(norm.before())
                 if now is not None and (now.shape, now.device) == (norm.weights.shape, norm.weights.device):
                     run.meter.largest([now - norm.weights], partial(_note_change, norm))
@@ -55,22 +72,40 @@ class StatisticsWatcher(Watcher):
             if any(issubclass(kind, internals.BatchNorm) for kind in models.kinds):
                 recent = set(map(id, models.recent()))
                 for root in models.roots(only_recent=True):
-                    self._search(root, recent)
+                    self._search(root, recent, done)
 
-    def _search(self, root: Module, recent: set[int]) -> None:
+    def _search(self, root: Module, recent: set[int], done: BackwardRecord) -> None:
         weighted = [each for each in tree.modules(root) if self._entries(each)]
         for before, layer in pairwise(weighted):
-            if (
-                id(layer) in recent
-                and _keeps_statistics(layer)
-                and (calls := self.run.models.calls.get(layer))
-            ):
-                entries = [*self._entries(before), *self._entries(layer)]
-                if entries[-1] not in self._norms and not any(each.trainable for each in entries):
-                    norm = FrozenNorm(
-                        entries, calls.latest, weakref.ref(before), _weights(before), self.run.steps
-                    )
-                    self._norms[entries[-1]] = norm
+            calls = self.run.models.calls.get(layer)
+            if not (calls and id(layer) in recent and _keeps_statistics(layer)):
+                continue
+            own = self._entries(layer)
+            at, passes = self._singled_out.get(own[-1], (None, 0))
+            if at and own[-1].trainable and not passes and self.run.trace.backward_passes == 1:
+                evidence = "the layer was in train mode again for the first backward pass"
+                self.log.fault("GL903", "undone", at, evidence, None, [(self._trained_at, TRAIN_MODE)])
+            kept = layer if own[-1] in self._singled_out else before
+            entries = [*self._entries(kept), *own] if kept is before else own
+            cut_at = self._constant_at(entries, done)
+            if own[-1] not in self._norms and (cut_at or not any(each.trainable for each in entries)):
+                self._norms[own[-1]] = FrozenNorm(
+                    entries,
+                    calls.latest,
+                    cut_at,
+                    weakref.ref(kept),
+                    _weights(kept),
+                    self._steps,
+                    entries[0].by_hand,
+                )
+
+    def _constant_at(self, entries: list[LeafEntry], done: BackwardRecord) -> Span | None:
+        """Where gradients are switched off for weights that were trained, and that no optimizer holds."""
+        bits = bits_of(entries)
+        if bits & (done.reached or 0) or any(each.bits & bits for _, each in self.ledger.optimizers.items()):
+            return None
+        cuts = self.run.losses[done].cuts if all(each.is_loaded or each.fed for each in entries) else ()
+        return next((cut.switch for cut in cuts if cut.switch and cut.upstream & bits), None)
 
     def _entries(self, layer: Module) -> list[LeafEntry]:
         return [
@@ -81,13 +116,15 @@ class StatisticsWatcher(Watcher):
         """A part that has trained since, or that follows another as an average, is not frozen for good."""
         by_line: dict[Span, list[FrozenNorm]] = defaultdict(list)
         for own, norm in self._norms.items():
-            is_moving = any(each.by_hand or each.trainable for each in norm.entries)
-            if own.frozen and own.frozen.by_user and norm.is_still and not is_moving:
-                by_line[own.frozen.span].append(norm)
+            is_frozen = not any(each.trainable for each in norm.entries)
+            at = own.frozen.span if is_frozen and own.frozen and own.frozen.by_user else norm.cut_at
+            is_moving = any(each.by_hand for each in norm.entries) and not norm.was_written
+            if at and norm.is_still and not is_moving:
+                by_line[at].append(norm)
         for span, norms in by_line.items():
             evidence = f"{counted(len(norms), 'frozen BatchNorm layer')} ran in train mode"
             way = [
-                (self._trained_at, "train mode is set here"),
+                (self._trained_at, TRAIN_MODE),
                 (norms[0].called_at, "the statistics change here"),
             ]
             what = part(entry for norm in norms for entry in norm.entries)

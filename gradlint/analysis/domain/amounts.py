@@ -1,0 +1,56 @@
+"""What a number is made of, so that a count of epochs is known under any name, and after arithmetic."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gradlint.analysis.domain.values import Const, Graph, Obj, Tensor, Value, data
+
+LENGTH = "#"  # the label of what `len` gives
+STOP = object()  # on a range
+SUMS, PRODUCTS, QUOTIENTS = ("add", "sub"), ("mul",), ("div", "floor_divide")
+
+
+def factors(value: Value) -> tuple[Value, ...]:
+    """The constants and unknowns that it grows with."""
+    return (value.factors or (data(),)) if isinstance(value, Tensor) else (value,)
+
+
+def derived(operation: str, operands: list[Value], result: Value) -> Value:
+    """A constant that only shifts or shrinks a number is no factor of it."""
+    if type(result) is not Tensor or operation not in (*SUMS, *PRODUCTS, *QUOTIENTS):
+        return result
+    left, right = operands
+    if operation == "div" and result.node:
+        result.node.divisor = factors(right)
+    if result.graph is Graph.LIVE or result.scalar:
+        return result
+    if operation in PRODUCTS:
+        kept = [each for each in operands if not _is_a_share(each)]
+    else:
+        kept = [left] if isinstance(right, Const) else operands
+    return replace(result, factors=tuple(each for operand in kept for each in factors(operand))[:8])
+
+
+def _is_a_share(value: Value) -> bool:
+    return isinstance(value, Const) and isinstance(value.value, int | float) and value.value <= 1
+
+
+def rounded(value: Value, result: Value) -> Value:
+    return replace(result, factors=factors(value)) if isinstance(result, Tensor) else result
+
+
+def length() -> Obj:
+    return Obj(graph=Graph.NONE, label=LENGTH)
+
+
+def counting_to(stop: Value) -> Obj:
+    counted = data()
+    counted.attrs[STOP] = stop
+    return counted
+
+
+def stop_of(item: Value | None) -> tuple[Value, ...]:
+    """The factors of the end of the range that it is an item of; none if it is no such item."""
+    stop = item.parent.attrs.get(STOP) if isinstance(item, Obj) and item.parent else None
+    return factors(stop) if stop else ()
