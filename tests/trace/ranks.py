@@ -4,7 +4,8 @@ import os
 import pickle
 import sys
 import traceback
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,9 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import gradlint
+from gradlint.trace.tracer import Tracer
 
+from ..lint.programs import read_cases
 from . import planted
 from .runs import STEPS, adam, batch_loss, loop, mlp, outcome
 
@@ -130,16 +133,46 @@ def sharded(recipe, device, kind):
     return report.findings, report.parameters, started() - before
 
 
-def accumulated(device, kind):
-    """The findings of a loop that, if planted, counts the accumulation that its engine counts too."""
-    with gradlint.watch() as report:
-        model = planted.Net(is_faulty=False)
-        engine, _ = engine_of(model, planted.make_optimizer(model, False), 2, gradient_accumulation_steps=2)
-        for number, x in enumerate([*planted.batches(dist.get_rank())] * 2):
-            engine.backward(engine(x.to(device)))
-            if kind != "planted" or number % 2:
-                engine.step()
-    return report.findings
+PRELUDE = """
+import deepspeed, torch, torch.distributed as dist, torch.nn.functional as F
+from contextlib import nullcontext
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(4, 8, device=device), nn.Linear(8, 2, device=device)
+    def forward(self, x):
+        return self.head(self.body(x).tanh())
+def batches(count=4):
+    return torch.randn(dist.get_world_size(), count, 6, 4, device=device)[dist.get_rank()]
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1)
+def shard(*modules):
+    for each in modules:
+        fully_shard(each, mesh=mesh)
+def train(model, optimizer):
+    for x in batches():
+        optimizer.zero_grad()
+        model(x.to(next(model.parameters()).dtype)).square().mean().backward()
+        optimizer.step()
+"""
+CASES = dict(read_cases(Path(__file__).with_name("on_ranks")))
+
+
+def case(text, file, device):
+    """The trace of a program of on_ranks/cases. One that may raise says `# raises` on its first line."""
+    torch.manual_seed(0)
+    if not dist.get_rank():
+        file.write_text(text)
+    dist.barrier()
+    mesh = dist.init_device_mesh(device, (dist.get_world_size(),))
+    names = {"__name__": "__main__", "device": device, "mesh": mesh, "engine_of": engine_of, "adam": adam}
+    exec(compile(PRELUDE, "<prelude>", "exec"), names)  # none of it counts as the user's code
+    with suppress(RuntimeError) if text.startswith("# raises") else nullcontext(), Tracer() as tracer:
+        exec(compile(text, file, "exec"), names)
+    return replace(tracer.trace, rank=dist.get_rank())
 
 
 def main(folder, device):
@@ -150,7 +183,10 @@ def main(folder, device):
     for kind in ("untraced", "traced", "planted"):
         works = {name: partial(outcome, each, device, folder / name / kind) for name, each in RECIPES.items()}
         works |= {f"sharded-{name}": partial(sharded, each, device) for name, each in SHARDED.items()}
-        works |= {} if kind == "untraced" else {"accumulated": partial(accumulated, device)}
+        if kind == "traced":
+            for number, files in enumerate(CASES.values()):
+                program = partial(case, files["train.py"], folder / f"case{number}.py", device)
+                works[f"case-{number}"] = lambda _, program=program: program()
         for name, work in works.items():
             try:
                 result = work(kind)

@@ -10,9 +10,13 @@ from unittest.mock import patch
 import pytest
 import torch
 from accelerate.state import AcceleratorState, GradientState
+from lint.programs import marks, read_cases
 from support import DEVICES, ON_CPU_RANKS, ON_RANKS, ROOT, TORCHRUN, needs_fsdp2
 
 import gradlint
+from gradlint.confirm import judge
+from gradlint.confirm.ranks import merged_traces
+from gradlint.core.survey import Survey
 
 from . import planted, recipes_for_cuda
 from .recipes import RECIPES, compiled
@@ -39,6 +43,7 @@ sharded = pytest.mark.parametrize(
         pytest.param("fsdp2", marks=needs_fsdp2()),
     ],
 )
+CASES = dict(read_cases(ROOT / "tests/trace/on_ranks"))
 in_the_launch = pytest.mark.xdist_group("traced-ranks")
 
 
@@ -154,10 +159,17 @@ def test_each_sharded_parameter_is_judged_as_in_a_plain_loop(name, kind, launche
 
 
 @in_the_launch
-@pytest.mark.parametrize(("kind", "faults"), [("planted", [("GL504", "engine.step()")]), ("traced", [])])
-def test_an_engine_must_step_after_each_backward_pass(kind, faults, launched):
-    for findings in launched("accumulated", kind):
-        assert [(each.code, each.span.line.strip()) for each in findings if each.fails] == faults
+@pytest.mark.parametrize(("number", "files"), enumerate(CASES.values()), ids=CASES)
+def test_a_case_gets_the_faults_that_it_marks(number, files, launched):
+    traces = list(launched(f"case-{number}", "traced"))
+    if len(traces) < 2:
+        pytest.skip("it takes two ranks")
+    findings = judge(Survey(), merged_traces(traces))
+    found = [
+        ("train.py", each.span.row, f"{each.code} {each.severity.value}") for each in findings if each.fails
+    ]
+    assert found == marks(files)
+    assert not any(trace.gaps for trace in traces)
 
 
 @in_the_launch

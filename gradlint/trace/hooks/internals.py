@@ -180,6 +180,8 @@ def scaler_states(scaler: object) -> dict[int, Any]:
 
 # Shards and collectives
 
+# Functions of `distributed_c10d` that each collective calls with its tensors, however it was imported.
+CHECK_WHAT_IS_SENT = ("_check_single_tensor", "_check_tensor_list")
 SHARD_MARKS = ("_fsdp_flattened", "_local_tensor", "_local_shard")
 COLLECTIVES = (
     *("all_gather", "all_gather_into_tensor", "all_reduce", "all_reduce_coalesced"),

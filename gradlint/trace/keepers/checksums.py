@@ -1,4 +1,4 @@
-"""Checksums of the weights under DDP, which the merged report compares between the ranks."""
+"""Checksums of the weights that all ranks should have alike, for the merged report to compare."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from gradlint.core.finding import Span
 from gradlint.core.observation import Checksums
 from gradlint.trace.hooks import internals, tree
 from gradlint.trace.provenance.tags import TorchCall
-from gradlint.trace.records.ledger import LeafEntry, parameters_of
+from gradlint.trace.records.ledger import BackwardRecord, LeafEntry, parameters_of
 from gradlint.trace.records.meter import Readings, spread
 from gradlint.trace.run import OptimizerStep, Run, Watcher
 
@@ -26,10 +26,12 @@ class ChecksumKeeper(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._wrapped: dict[LeafEntry, Span] = {}
-        self._written: dict[LeafEntry, Span] = {}  # by the user's code, since then
+        self._written: dict[LeafEntry, Span] = {}  # or otherwise changed past the wrapper, since then
+        self._converted: dict[LeafEntry, Span | None] = {}  # before that
         self._sums: dict[LeafEntry, dict[int, float]] = {}
         self._measured = -1  # the step
         self._is_synced = True  # the latest pass
+        self._has_run = False  # a wrapper, since the last backward pass
         self._may_differ = False  # on purpose, as in local SGD
 
     def start(self) -> None:
@@ -40,11 +42,12 @@ class ChecksumKeeper(Watcher):
         self._may_differ |= model.process_group.size() != torch.distributed.get_world_size()
         self._may_differ |= bool(model.parameters_to_ignore)
         if model.process_group.size() > 1:
-            self._wrapped |= dict.fromkeys(map(self.ledger.entry, tree.parameters(model)), self.run.here())
+            for entry in map(self.ledger.entry, tree.parameters(model)):
+                self._wrapped[entry], self._converted[entry] = self.run.here(), entry.converted_at
 
     def _called(self, model: DistributedDataParallel, *_: Any, **__: Any) -> None:
         if torch.is_grad_enabled():
-            self._is_synced = model.require_backward_grad_sync
+            self._is_synced, self._has_run = model.require_backward_grad_sync, True
             self._may_differ |= internals.has_communication_hooks(model)
 
     def on_write(self, call: TorchCall) -> None:
@@ -53,15 +56,31 @@ class ChecksumKeeper(Watcher):
         if entry in self._wrapped and entry and call.at:
             self._written[entry] = call.at
 
+    def after_backward(
+        self, roots: list[torch.Tensor], done: BackwardRecord, error: Exception | None
+    ) -> None:
+        """DDP averages one backward pass for each forward pass."""
+        if done.reached and self._wrapped and not self._has_run:
+            self._written = (
+                dict.fromkeys(self._wrapped.keys() & self.ledger.among(done.reached), done.span)
+                | self._written
+            )
+        self._has_run = False
+
     def on_step(self, step: OptimizerStep) -> None:
         self._may_differ |= not self._is_synced
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
         run = self.run
-        if not (self._wrapped and run.is_due_deep) or self._measured == run.steps:
+        if (
+            not (run.is_due_deep and (self._wrapped or run.arrivals.are_watched))
+            or self._measured == run.steps
+        ):
             return
         self._measured = run.steps
         held = [each for optimizer, _ in self.ledger.optimizers.items() for each in parameters_of(optimizer)]
+        if not (self._wrapped or any(map(_spans_all_ranks, held))):
+            return
         outside = [
             each for each in held if type(each) is Parameter and self.ledger.entry(each) not in self._wrapped
         ]
@@ -88,4 +107,19 @@ class ChecksumKeeper(Watcher):
         ]
 
     def _place(self, entry: LeafEntry) -> Span:
-        return self._written.get(entry) or self._wrapped.get(entry) or entry.born_at or self.run.backward_at
+        """A new dtype takes DDP's hook off a parameter."""
+        converted = (
+            entry.converted_at
+            if self._converted.get(entry, entry.converted_at) != entry.converted_at
+            else None
+        )
+        changed = self._written.get(entry) or converted
+        return changed or self._wrapped.get(entry) or entry.born_at or self.run.backward_at
+
+
+def _spans_all_ranks(parameter: Any) -> bool:
+    """Whether `fully_shard` has spread it over all of them. What it has left whole should then be alike."""
+    return (
+        internals.local_shard(parameter) is not None
+        and parameter.device_mesh.size() == torch.distributed.get_world_size()
+    )

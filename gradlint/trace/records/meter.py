@@ -38,6 +38,8 @@ def local_values(tensor: torch.Tensor | None) -> torch.Tensor | None:
         return None
     if not tensor.is_cpu and (tensor.device.type not in DEVICES or (tensor.is_cuda and _is_capturing())):
         return None
+    if not tensor.untyped_storage().nbytes():  # FSDP frees the memory of a gathered weight
+        return None
     return tensor.detach() if tensor.requires_grad else tensor
 
 

@@ -34,6 +34,7 @@ from gradlint.trace.symptoms.spare_sums import SpareSumWatcher
 from gradlint.trace.symptoms.statistics import StatisticsWatcher
 from gradlint.trace.symptoms.strays import StrayParameterWatcher
 from gradlint.trace.symptoms.unreached import UnreachedWatcher
+from gradlint.trace.symptoms.unsynced import UnaveragedWatcher, UndeliveredWatcher
 from gradlint.trace.symptoms.updates import UpdateWatcher
 from gradlint.trace.symptoms.zeros import ZeroGradientWatcher
 
@@ -54,6 +55,7 @@ WATCHERS = (
     LostWriteWatcher,
     DistributedWatcher,
     EngineWatcher,
+    UnaveragedWatcher,
     StepOrderWatcher,
     ClosureWatcher,
     ClippingWatcher,
@@ -61,6 +63,7 @@ WATCHERS = (
     NonFiniteWatcher,
     ZeroGradientWatcher,
     UpdateWatcher,
+    UndeliveredWatcher,
     UnreachedWatcher,
     IdleCodeWatcher,
     SpareSumWatcher,

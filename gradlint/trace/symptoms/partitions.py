@@ -1,9 +1,10 @@
-"""Uses of a weight that ZeRO-3 holds partitioned. Only attributes are read, so no collective starts."""
+"""Uses of a weight that ZeRO-3 or FSDP holds in parts. Only attributes are read, so no collective starts."""
 
 from __future__ import annotations
 
 import re
 import sys
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +13,10 @@ from gradlint.core import facts
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted, listed
-from gradlint.trace.hooks import tree
+from gradlint.trace.hooks import internals, tree
 from gradlint.trace.lines import frames
 from gradlint.trace.provenance.tags import TorchCall
+from gradlint.trace.records.ledger import LeafEntry
 from gradlint.trace.records.weak import WeakTable
 from gradlint.trace.run import Run, Watcher
 
@@ -35,6 +37,14 @@ class PartitionedView(NamedTuple):
     shape: list[int]  # when it is whole
 
 
+class RefusedShard(NamedTuple):
+    """A weight of FSDP's, in the latest call that raised."""
+
+    entry: LeafEntry
+    at: Span
+    caller: Span | None = None
+
+
 class PartitionWatcher(Watcher):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -43,6 +53,7 @@ class PartitionWatcher(Watcher):
         run.follows_weights = bool(self.watched)
         self._views: WeakTable[torch.Tensor, PartitionedView] = WeakTable()  # such as `weight.data`
         self._reported: dict[object, Span] = {}
+        self._refused: RefusedShard | None = None
 
     def start(self) -> None:
         self.run.before(torch.nn.Module, "state_dict", self._collecting)
@@ -62,6 +73,11 @@ class PartitionWatcher(Watcher):
             self.log.note("GL801", Weight.SYMPTOM, evidence, origin.span)
 
     def on_error(self, error: BaseException, at: Span) -> None:
+        if self._refused and self._refused.at == at and isinstance(error, RuntimeError):
+            self.run.models.census()
+            weight = f"`{name}`" if (name := self._refused.entry.name) else "the weight"
+            evidence = f"{weight} was only this rank's shard, and torch raised"
+            self.log.fault("GL801", "fsdp", at, evidence, None, [(self._refused.caller, "called from here")])
         if "deepspeed" in sys.modules and (names := MISMATCH.findall(str(error))):
             evidence = (
                 f"{counted(len(names), 'weight')} ({listed(names)}) had shape [0] when the values were loaded"
@@ -69,8 +85,18 @@ class PartitionWatcher(Watcher):
             self.log.fault("GL801", "load", at, evidence)
 
     def on_call(self, call: TorchCall) -> None:
+        if call.raised:
+            self._refused = self._refusal([each.tensor for each in call.operands])
         if "deepspeed" in sys.modules or self.watched:
             self._note(call.name, [operand.tensor for operand in call.operands], call.result, call.raised)
+
+    def _refusal(self, tensors: list[torch.Tensor]) -> RefusedShard | None:
+        users = filter(self.frames.is_user, frames.outwards(sys._getframe()))
+        lines = [self.frames.span(each) for each in islice(users, 2)]
+        entry = None if (shard := _shard_among(tensors)) is None else self.ledger.entry(shard)
+        if not (lines and entry and (entry.wrapped or entry.is_managed)):
+            return None
+        return RefusedShard(entry, *lines)
 
     def _note(self, name: str, tensors: list[torch.Tensor], result: object, raised: bool) -> None:
         parameters = [tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter)]
@@ -129,3 +155,13 @@ class PartitionWatcher(Watcher):
         if hasattr(tensor, "ds_status") and tensor.ds_status.name == "NOT_AVAILABLE":
             return PartitionedView(id(tensor), list(tensor.ds_shape))
         return self._views.get(tensor)
+
+
+def _shard_among(tensors: list[torch.Tensor]) -> torch.Tensor | None:
+    """A weight as FSDP keeps it between its forward passes, beside a whole tensor."""
+    weights = [each for each in tensors if isinstance(each, torch.nn.Parameter)]
+    if not weights or not any(type(each) is torch.Tensor for each in tensors):
+        return None
+    is_flat = all(internals.is_flattened(each) and each.dim() == 1 for each in weights)
+    is_split = all(internals.local_shard(each) is not None for each in weights)
+    return weights[0] if is_flat or is_split else None
