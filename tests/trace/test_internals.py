@@ -137,3 +137,16 @@ def test_a_flat_parameter(use_orig_params):
         for each in internals.flat_members(flat)
     ]
     assert members == [(layer, "weight", 6, use_orig_params), (layer, "bias", 2, use_orig_params)]
+
+
+def test_collectives_check_what_they_send(monkeypatch):
+    checked, values = [], torch.ones(2)
+    for name in internals.CHECK_WHAT_IS_SENT:
+        monkeypatch.setattr(dist.distributed_c10d, name, lambda given, _: checked.append(given))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        dist.all_reduce(values)
+        dist.all_gather(parts := [torch.ones(2)], values)
+    finally:
+        dist.destroy_process_group()
+    assert set(map(id, checked)) == {id(values), id(parts)}

@@ -78,14 +78,16 @@ class ChecksumKeeper(Watcher):
         ):
             return
         self._measured = run.steps
-        held = [each for optimizer, _ in self.ledger.optimizers.items() for each in parameters_of(optimizer)]
-        if not (self._wrapped or any(map(_spans_all_ranks, held))):
-            return
-        outside = [
-            each for each in held if type(each) is Parameter and self.ledger.entry(each) not in self._wrapped
-        ]
-        chosen = [*outside[:MOST_WEIGHTS], *held[:: len(held) // MOST_WEIGHTS + 1]]
-        samples = {self.ledger.entry(each): spread(each) for each in chosen if type(each) is Parameter}
+        held = {
+            self.ledger.entry(each): each
+            for optimizer, _ in self.ledger.optimizers.items()
+            for each in parameters_of(optimizer)
+            if type(each) is Parameter
+        }
+        whole = [entry for entry in held if not entry.is_managed]
+        outside = [entry for entry in whole if entry not in self._wrapped]
+        chosen = [*outside[:MOST_WEIGHTS], *whole[:: len(whole) // MOST_WEIGHTS + 1]]
+        samples = {entry: spread(held[entry]) for entry in chosen}
         sums = [None if each is None else each.sum(dtype=torch.float32) for each in samples.values()]
         run.meter.largest(sums, partial(self._summed, run.steps, list(samples)))
 
@@ -115,11 +117,3 @@ class ChecksumKeeper(Watcher):
         )
         changed = self._written.get(entry) or converted
         return changed or self._wrapped.get(entry) or entry.born_at or self.run.backward_at
-
-
-def _spans_all_ranks(parameter: Any) -> bool:
-    """Whether `fully_shard` has spread it over all of them. What it has left whole should then be alike."""
-    return (
-        internals.local_shard(parameter) is not None
-        and parameter.device_mesh.size() == torch.distributed.get_world_size()
-    )

@@ -112,6 +112,13 @@ class ShardKeeper(Watcher):
     def _patch_fsdp2(self, module: Any) -> None:
         self.run.after(module.FSDPParam, "__init__", self._sharded)
         self.run.after(module.FSDPParam, internals.GATHERS_SHARD, self._gathered)
+        for name in ("full_tensor", "to_local"):
+            self.run.after(module.DTensor, name, self._unwrapped)
+
+    def _unwrapped(self, plain: torch.Tensor, sharded: torch.Tensor, *_: Any, **__: Any) -> None:
+        """No mode sees this, and a cut before it must not be forgotten."""
+        if tag := self.run.provenance.tags.get(sharded):
+            self.run.provenance.tags[plain] = tag._replace(alias=None)
 
     def _sharded(self, _: None, handle: Any, param: Parameter, *__: Any, **___: Any) -> None:
         self._replace(param, self.ledger.entry(handle.sharded_param))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -29,11 +29,9 @@ class Averaging:
     leaves: int
     off_at: Span | None = None  # where it was last told not to average
     will_average: bool | None = None  # in the next backward pass; None with no forward pass since the last
-    is_held_back: bool = False  # the gradient of its latest backward pass
+    held_back_at: Span | None = None  # what kept its latest backward pass from being averaged
     has_averaged: bool = False
-    steps: int = 0
-    early_steps: int = 0
-    stepped_at: Span | None = None
+    early_steps: Counter[tuple[Span, Span | None]] = field(default_factory=Counter)  # by that line and theirs
 
 
 class UnaveragedWatcher(Watcher):
@@ -75,22 +73,23 @@ class UnaveragedWatcher(Watcher):
         for record in self._all if done.reached else ():
             if record.leaves & (done.reached or 0):
                 record.has_averaged |= bool(record.will_average)
-                record.is_held_back, record.will_average = record.will_average is False, None
+                record.held_back_at = record.off_at if record.will_average is False else None
+                record.will_average = None
 
     def on_step(self, step: OptimizerStep) -> None:
         for record in self._all if self.run.is_deep and step.record.pending else ():
-            if record.leaves & step.record.bits:
-                record.steps, record.stepped_at = record.steps + 1, step.record.stepped_at
-                record.early_steps += record.is_held_back
+            if record.held_back_at and record.leaves & step.record.bits:
+                record.early_steps[record.held_back_at, step.record.stepped_at] += 1
 
     def conclude(self) -> None:
         """Local SGD never lets DDP average, and a run that is cut short may not have come to its own sum."""
         for each in () if self._exchanges else self._all:
-            is_sure = each.has_averaged or not self.run.is_cut_short
-            if each.off_at and is_sure and each.early_steps == each.steps >= FEWEST_STEPS:
-                steps = counted(each.steps, "step")
-                evidence = f"in all {steps} that were looked at, DDP had not averaged the last backward pass"
-                self.log.fault("GL913", "unaveraged", each.off_at, evidence, None, [(each.stepped_at, STEPS)])
+            for (off_at, stepped_at), count in each.early_steps.items():
+                if count >= FEWEST_STEPS and (each.has_averaged or not self.run.is_cut_short):
+                    evidence = (
+                        f"{counted(count, 'step')} came after a backward pass that DDP had not averaged"
+                    )
+                    self.log.fault("GL913", "unaveraged", off_at, evidence, None, [(stepped_at, STEPS)])
 
 
 class UndeliveredWatcher(Watcher):
