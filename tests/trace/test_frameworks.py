@@ -159,7 +159,7 @@ def test_each_sharded_parameter_is_judged_as_in_a_plain_loop(name, kind, launche
 
 
 @in_the_launch
-@pytest.mark.parametrize(("number", "files"), enumerate(CASES.values()), ids=CASES)
+@pytest.mark.parametrize(("number", "files"), list(enumerate(CASES.values())), ids=list(CASES))
 def test_a_case_gets_the_faults_that_it_marks(number, files, launched):
     traces = list(launched(f"case-{number}", "traced"))
     if len(traces) < 2:
