@@ -101,7 +101,7 @@ class Job(ABC):
 
     def finish(self) -> None:
         if (trace := self.close()) and self._steps:
-            self._news = trace
+            self._hear(trace)
             self._judge()
 
     def close(self, error: BaseException | None = None) -> Trace | None:
@@ -128,9 +128,12 @@ class Job(ABC):
 
     def _hear(self, trace: Trace) -> None:
         """The first steps leave too much open, so in them only what cannot be overturned counts."""
-        assert self.tracer
-        if self._is_early(trace):
+        if self.tracer and self._is_early(trace):
             trace = replace(trace, observations=list(self.tracer.trace.observations))
+        elif not trace.steps:  # as when DeepSpeed skips them all
+            trace = replace(
+                trace, gaps=[*trace.gaps, "the job has gone on, and no optimizer was seen to step"]
+            )
         self._news = trace
 
     def _is_early(self, trace: Trace) -> bool:

@@ -81,6 +81,25 @@ def test_manual_optimisation_that_never_steps():
 
     error = stopped(fitter(pl, GradlintCallback("warning"), max_epochs=100), Manual(net := Net()))
     assert [each.code for each in error.findings] == ["GL504"] and net.passes == 32
+    assert "no optimizer was seen to step" in str(error)
+
+
+def test_steps_that_a_scaler_skips():
+    def scaled(**options):
+        plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", **options))
+        return fitter(pl, GradlintCallback("warning"), steps=40, plugins=[plugin])
+
+    scaled(init_scale=2.0**26).fit(Module(net := Net()))
+    assert net.passes == 40 and len(net.deep_passes) > 10
+    assert lines(stopped(scaled(), Module(Net(NAN))).findings) == [("GL111", NAN)]
+
+
+def test_a_backbone_that_is_unfrozen_later(capsys):
+    module = Module(net := Net())
+    module.backbone = net.body
+    unfreezing = pl.callbacks.BackboneFinetuning(unfreeze_backbone_at_epoch=1)
+    fitter(pl, GradlintCallback("warning"), unfreezing, steps=33).fit(module)
+    assert net.body[0].weight.requires_grad and capsys.readouterr().err.count("gradlint") == 1
 
 
 class Searched(Module):

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +14,7 @@ from torch.nn import Module, Parameter
 from gradlint import api
 from gradlint.core.observation import ParameterState, Status
 from gradlint.core.text import counted
-from gradlint.integrations.pytest_plugin.parts import Parameters, chosen, flattened, listing
+from gradlint.integrations.pytest_plugin.parts import chosen, flattened, listing
 from gradlint.report import terminal
 from gradlint.trace.hooks import internals, tree
 from gradlint.trace.records.ledger import LeafEntry
@@ -44,37 +42,32 @@ class Expectation:
         self._parts, self._exceptions = flattened(parts or model), flattened(but)
         if not self._parts:
             raise ValueError("`assert_trains` was given an empty list of parts")
-        self.was_entered, self._failure = False, ""
+        self.was_entered = False
 
     def __enter__(self) -> api.Report:
-        self.was_entered, self._block = True, self._judging()
-        return self._block.__enter__()
+        self.was_entered, self._before = True, Snapshot(list(self._named().values()))
+        self._watching = api.watching(api.policy_of(self._test.path))
+        self._report, self._tracer = self._watching.__enter__()
+        return self._report
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        """Parts are looked up only now, since the block may have made them, as `configure_model` does."""
         __tracebackhide__ = True
-        self._block.__exit__(*error)
-        if self._failure and not error[0]:
-            raise AssertionError(self._failure)
-
-    @contextmanager
-    def _judging(self) -> Iterator[api.Report]:
-        before, report = Snapshot(list(self._named().values())), api.Report()
-        try:
-            with api.watching(api.policy_of(self._test.path)) as (report, tracer):
-                yield report
-                # Only now, since the block may have made them, as a lazy layer or `configure_model` does.
-                expected, named = self._expected(), self._named()
-                others = (each for each in named.values() if id(each) not in expected)
-                tracer.run.log.explained.update(map(tracer.run.ledger.entry, others))
-        except Exception:
+        run, report = self._tracer.run, self._report
+        if error is not None:
+            self._watching.__exit__(kind, error, traceback)
             if any(each.fails for each in report.findings):
                 self._test.add_report_section("call", "gradlint", str(report))
-            raise
-        self._failure = self._verdict(Outcome(tracer.run, named, before, self._needs_step), expected, report)
-
-    def _expected(self) -> Parameters:
-        excepted = chosen(self._model, self._exceptions)
-        return {key: each for key, each in chosen(self._model, self._parts).items() if key not in excepted}
+            return
+        try:
+            named, excepted = self._named(), chosen(self._model, self._exceptions)
+            expected = chosen(self._model, self._parts) - excepted
+            # That the others get no gradient is meant, and needs no cause.
+            run.log.explained.update(run.ledger.entry(p) for p in named.values() if id(p) not in expected)
+        finally:
+            self._watching.__exit__(None, None, None)
+        if failure := _verdict(Outcome(run, named, self._before, self._needs_step), expected, report):
+            raise AssertionError(failure)
 
     def _named(self) -> dict[str, Parameter]:
         """The model's parameters, and those of the parts that lie outside it."""
@@ -86,18 +79,19 @@ class Expectation:
                 found.setdefault(id(each), (name, each))
         return dict(found.values())
 
-    def _verdict(self, outcome: Outcome, expected: Parameters, report: api.Report) -> str:
-        trace = outcome.run.trace
-        if not trace.is_judged:
-            return f"no backward pass was traced in the block\n\n{report}"
-        complaints = outcome.complaints(expected)
-        # The test has said which parameters are meant to stay out of the optimizer.
-        faults = [each for each in report.findings if each.fails and (complaints or each.code != "GL302")]
-        if not (complaints or faults):
-            return ""
-        shown = [each for each in report.findings if each in faults or not each.fails]
-        blocks = [terminal.without_picture(shown, trace)] if shown else []
-        return unstyle("\n\n".join([*complaints, *blocks, terminal.state(outcome.states)]))
+
+def _verdict(outcome: Outcome, expected: set[int], report: api.Report) -> str:
+    trace = outcome.run.trace
+    if not trace.is_judged:
+        return f"no backward pass was traced in the block\n\n{report}"
+    complaints = outcome.complaints(expected)
+    # The test has said which parameters are meant to stay out of the optimizer.
+    faults = [each for each in report.findings if each.fails and (complaints or each.code != "GL302")]
+    if not (complaints or faults):
+        return ""
+    shown = [each for each in report.findings if each in faults or not each.fails]
+    blocks = [terminal.without_picture(shown, trace)] if shown else []
+    return unstyle("\n\n".join([*complaints, *blocks, terminal.state(outcome.states)]))
 
 
 class Snapshot:
@@ -149,7 +143,7 @@ class Outcome:
         is_waiting = entry.is_behind_a_gate and not entry.nonzero
         return Status.LEARNING if is_waiting or _layer(name) in self._moving_layers else Status.NOT_UPDATED
 
-    def complaints(self, expected: Parameters) -> list[str]:
+    def complaints(self, expected: set[int]) -> list[str]:
         idle: dict[Status, list[str]] = defaultdict(list)
         unwanted = self._strangers()
         for state in self.states:

@@ -14,7 +14,6 @@ from gradlint.trace.hooks import tree
 from gradlint.trace.records.outline import holders
 
 Part = Module | Parameter | str | re.Pattern[str]
-Parameters = dict[int, Parameter]  # by id
 MOST_NAMES = 40
 
 
@@ -30,8 +29,8 @@ def flattened(parts: object) -> list[Part]:
     return [each for part in parts for each in flattened(part)]
 
 
-def chosen(model: Module, parts: list[Part]) -> Parameters:
-    """A tied weight goes by each of its names."""
+def chosen(model: Module, parts: list[Part]) -> set[int]:
+    """The ids of their parameters. A tied weight goes by each of its names."""
     __tracebackhide__ = True
     named = dict(model.named_parameters(remove_duplicate=False))
     found: list[Parameter] = []
@@ -46,7 +45,7 @@ def chosen(model: Module, parts: list[Part]) -> Parameters:
             found += matching
         else:
             raise ValueError(_unmatched(part if isinstance(part, str) else part.pattern, list(named)))
-    return {id(each): each for each in found}
+    return set(map(id, found))
 
 
 def _matches(pattern: str | re.Pattern[str], name: str) -> bool:
@@ -56,9 +55,9 @@ def _matches(pattern: str | re.Pattern[str], name: str) -> bool:
 
 
 def _unmatched(pattern: str, names: list[str]) -> str:
-    paths = list(dict.fromkeys(path for name in folded(names) for path in holders(name)[1:]))
-    inner = [f"*.{path.rpartition('.')[2]}" for path in paths if "." in path]
-    hint = suggestion(pattern, [*paths, *inner]) or "."
+    paths = dict.fromkeys(path for name in folded(names) for path in holders(name)[1:])
+    is_inner = any(_matches(f"*.{pattern}", name) for name in names)
+    hint = f"; did you mean `*.{pattern}`?" if is_inner else suggestion(pattern, paths) or "."
     return f"no parameter or module matches `{shown(pattern)}`{shown(hint)} The model has:\n{listing(names)}"
 
 
