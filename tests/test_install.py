@@ -42,6 +42,7 @@ def test_wheel_and_git_url(source, tmp_path):
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     pip, command = tmp_path / "env/bin/pip", tmp_path / "env/bin/gradlint"
     run(pip, "wheel", "--no-deps", source, cwd=tmp_path)
+    run(pip, "install", "--no-compile", "pytest", cwd=tmp_path)
     for requirement in (next(tmp_path.glob("*.whl")), f"git+{source.as_uri()}"):
         run(pip, "install", requirement, cwd=tmp_path)
         for case in CASES.iterdir():
@@ -57,6 +58,8 @@ def test_wheel_and_git_url(source, tmp_path):
         )
         assert "pip install torch" in magic.stderr
         assert "the extra `server`" in run(command, "server", cwd=project, check=False).stderr
+        plugin = run(tmp_path / "env/bin/pytest", "--gradlint", cwd=tmp_path / "projects", check=False)
+        assert "--gradlint: tracing needs PyTorch" in plugin.stderr
         run(pip, "uninstall", "-y", "gradlint-torch", cwd=tmp_path)
 
 
