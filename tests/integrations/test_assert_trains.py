@@ -159,6 +159,15 @@ def test_parts_outside_the_model(assert_trains):
     assert failure(assert_trains(net), block).startswith("1 other parameter trained")
 
 
+def test_frozen_weights_of_other_types(assert_trains):
+    net = frozen_body()
+    for name, dtype in (("small", torch.float8_e4m3fn), ("packed", torch.uint8)):
+        net.register_parameter(name, nn.Parameter(torch.ones(3, 2).to(dtype).T, requires_grad=False))
+    with assert_trains(net, "head") as report:
+        step(net)
+    assert sum(not each.trainable for each in report.parameters) == 4
+
+
 def test_a_lazy_layer(assert_trains):
     (net := frozen_body()).head = nn.LazyLinear(2)
     with assert_trains(net, "head") as report:
