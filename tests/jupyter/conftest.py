@@ -15,8 +15,11 @@ def shown(cell):
 def execute(tmp_path):
     """Run a notebook in a real kernel. Each cell gains `shown`."""
 
-    def run(notebook, timeout=600):
-        NotebookClient(notebook, timeout=timeout, resources={"metadata": {"path": tmp_path}}).execute()
+    def run(notebook):
+        client = NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}})
+        # Its imitation of an `Output` widget sends on the socket where it awaits a reply, and may miss that.
+        client.comm_open_handlers.clear()
+        client.execute()
         cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
         for cell in cells:
             cell["shown"] = shown(cell)
@@ -29,11 +32,11 @@ def execute(tmp_path):
 def kernel(execute):
     """Run sources as In[1], In[2], ... One that ends in "# raises" may raise."""
 
-    def run(*sources, **options):
+    def run(*sources):
         tags = [["raises-exception"] if source.endswith("# raises") else [] for source in sources]
         cells = [
             nbformat.v4.new_code_cell(s, metadata={"tags": t}) for s, t in zip(sources, tags, strict=True)
         ]
-        return execute(nbformat.v4.new_notebook(cells=cells), **options)
+        return execute(nbformat.v4.new_notebook(cells=cells))
 
     return run

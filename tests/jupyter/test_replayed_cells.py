@@ -76,7 +76,6 @@ def state():
         "before = state()",
         "%gradcheck",
         "print(state() == before)",
-        timeout=90,  # with an `Output` widget, nbclient now and then notices a reply only at its timeout
     )
     assert "GL101 warning, confirmed" in answer.shown
     assert "was stopped after 3 optimizer steps" in answer.shown
