@@ -47,6 +47,12 @@ class Status(str, Enum):
     NOT_UPDATED = "not updated"  # it has a gradient and an optimizer, and no step changes it
     NON_FINITE = "non-finite"
     UNKNOWN = "unknown"  # it is trainable, and too little was seen to say more
+    # Only for a model at rest, which holds no gradients to go by:
+    TRAINABLE = "trainable"
+    NEVER_STEPPED = "never stepped"  # its optimizer has applied gradients, but none to it
+
+
+TRACED_STATUSES = [each for each in Status if each not in (Status.TRAINABLE, Status.NEVER_STEPPED)]
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,23 @@ class ParameterState:
 
 
 @dataclass(frozen=True)
+class OptimizerState:
+    """What one optimizer has to do with the trainable parameters of a model."""
+
+    name: str
+    held: int
+    stepped: int | None  # how many it has ever applied a gradient to, if it keeps a record
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """A model as it is now, read without running it."""
+
+    parameters: list[ParameterState]
+    optimizers: list[OptimizerState]  # those that hold any of its trainable parameters
+
+
+@dataclass(frozen=True)
 class LossTerm:
     """One summand of a back-propagated loss. A loss that is no sum has one."""
 
@@ -68,6 +91,7 @@ class LossTerm:
     reaches: int  # how many parameter tensors get a gradient from it
     cut: Span | None = None  # the line that keeps it from training anything
     repeats: int = 1  # how many terms of the loss are computed there
+    is_proven: bool = True  # if not, its cut may be meant, and counts only beside a confirmed finding
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from gradlint.api import TrainingStopped, findings_of, policy_of
 from gradlint.confirm.ranks import identity, merged_traces
 from gradlint.core.finding import Finding, Severity
-from gradlint.core.observation import Status, Trace
+from gradlint.core.observation import TRACED_STATUSES, Trace
 from gradlint.report import terminal
 from gradlint.trace import require_torch
 from gradlint.trace.lines.stacks import drop_our_frames
@@ -201,7 +201,7 @@ class Job(ABC):
         counts = {
             **{f"{each.value}s": severities[each] for each in (Severity.ERROR, Severity.WARNING)},
             **{code: codes[code] for code in sorted(self._codes)},
-            **{f"parameters/{each.name.lower()}": statuses[each] for each in Status},
+            **{f"parameters/{each.name.lower()}": statuses[each] for each in TRACED_STATUSES},
         }
         self.log_counts({f"gradlint/{name}": count for name, count in counts.items()})
         if with_text:

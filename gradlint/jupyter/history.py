@@ -79,12 +79,17 @@ class ExecutedCell:
         return needs, sets
 
     @cached_property
+    def statements(self) -> list[ast.stmt]:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(self.python).body if self.code else []
+
+    @cached_property
     def definitions(self) -> dict[str, range]:
-        body = ast.parse(self.python).body if self.code else []
         kinds = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
         return {
             node.name: range([*node.decorator_list, node][0].lineno, (node.end_lineno or 0) + 1)
-            for node in body
+            for node in self.statements
             if isinstance(node, kinds)
         }
 

@@ -17,6 +17,7 @@ from gradlint.confirm import judge
 from gradlint.core.finding import KERNEL, Span, Verdict
 from gradlint.core.observation import Trace, Weight
 from gradlint.core.survey import Survey
+from gradlint.jupyter import outdated
 from gradlint.jupyter.answer import show
 from gradlint.jupyter.history import CellHistory, has_code
 from gradlint.trace.lines.stacks import drop_our_frames
@@ -88,12 +89,16 @@ class LiveTracer:
         trace = run.tracer.trace if run.tracer else Trace(gaps=run.gaps, start=run.start)
         self.history.note(trace)
         if run.survey:
-            show(self.history.sift(judge(run.survey, trace)), trace)
+            show(
+                self.history.sift(judge(run.survey, trace)),
+                trace,
+                notices=outdated.notices(self.history, [trace]),
+            )
         elif any(each.weight in (Weight.FAULT, Weight.SYMPTOM) for each in trace.observations):
             survey = self.history.lint() if trace.backward_passes or run.error is not None else Survey()
             findings = self.history.sift(judge(survey, trace))
             if faults := [f for f in findings if f.fails and f.verdict is Verdict.CONFIRMED]:
-                show(faults, trace)
+                show(faults, trace, notices=outdated.notices(self.history, [trace]))
 
     def _begin(self, number: int, survey: Survey | None) -> None:
         run = self._run = CellTracing(Span(KERNEL, number), survey)

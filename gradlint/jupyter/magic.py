@@ -92,7 +92,7 @@ class GradCheck(Magics):
         self.live.switch(on)
 
     def _state(self, expression: str) -> None:
-        from gradlint.trace.state import NotAModule, states
+        from gradlint.trace.state import NotAModule, state_of
 
         try:
             model = eval(expression, self.history.shell.user_ns)
@@ -100,7 +100,7 @@ class GradCheck(Magics):
             raise UsageError(f"cannot find `{expression}`: {type(error).__name__}: {error}") from None
         print(f"gradcheck: reading the parameters of `{expression}` as they are now; nothing is run.")
         try:
-            show_state(states(model))
+            show_state(state_of(model))
         except NotAModule as error:
             raise UsageError(f"`{expression}` is not a model: {error}") from None
 

@@ -15,6 +15,7 @@ from gradlint.core.finding import KERNEL, Span
 from gradlint.core.observation import Trace
 from gradlint.core.survey import Survey
 from gradlint.core.text import counted
+from gradlint.jupyter import outdated
 from gradlint.jupyter.answer import show
 from gradlint.jupyter.history import CellHistory, ExecutedCell, has_code
 from gradlint.report.words import place
@@ -48,7 +49,7 @@ class CellReplayer:
             traces.append(trace)
             remarks += said
         trace = Trace.of_all(traces)
-        show(self.history.sift(judge(survey, trace)), trace, remarks)
+        show(self.history.sift(judge(survey, trace)), trace, remarks, outdated.notices(self.history, traces))
 
     def _replay_cell(self, cell: ExecutedCell, survey: Survey, steps: int) -> tuple[Trace, list[str]]:
         from gradlint.trace.hooks.patches import wrap

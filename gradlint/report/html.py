@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gradlint.core.finding import Finding, Severity, Span, Verdict
 from gradlint.core.observation import ParameterState, Trace
-from gradlint.report import html_model, html_terms, markup, words
+from gradlint.report import html_model, html_terms, losses, markup, words
 from gradlint.report.markup import place, prose
 
 COLOURS = {
@@ -16,7 +16,8 @@ COLOURS = {
     Severity.NOTE: "#8b8d98",
 }
 REFUTED = "#30a46c"
-SOURCE = "margin:.3em 0;padding:.4em .6em;background:#8881;overflow-x:auto;white-space:pre"
+SOURCE = "margin:.3em 0;padding:.4em .6em;background:#8881;white-space:pre-wrap"
+NOTICE = "margin:.6em 0;padding:.4em .8em;border:2px solid #3e8fd6;border-radius:4px"
 HEAD = """<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
@@ -32,15 +33,18 @@ code, pre, tt { font: 13px ui-monospace, Menlo, Consolas, "DejaVu Sans Mono", mo
 """
 
 
-def render(findings: Sequence[Finding], trace: Trace | None, remarks: Sequence[str] = ()) -> str:
-    """A fragment, for a notebook."""
+def render(
+    findings: Sequence[Finding], trace: Trace | None, remarks: Sequence[str] = (), notices: Sequence[str] = ()
+) -> str:
+    """A fragment, for a notebook. `notices` come before all else, and `remarks` after it."""
     cards = {markup.new_id(): finding for finding in findings}
-    parts = [_card(finding, anchor) for anchor, finding in cards.items()]
+    parts = [f'<div style="{NOTICE}">{prose(notice)}</div>' for notice in notices]
+    parts += [_card(finding, anchor) for anchor, finding in cards.items()]
     if trace and trace.parameters:
         parts.append(html_model.model(trace.parameters))
     if trace:
-        parts.append(html_terms.terms(trace.terms, cards))
-    parts += [f"<div>{prose(line)}</div>" for line in (words.summary(findings, trace), *remarks)]
+        parts.append(html_terms.terms(losses.standing(trace.terms, findings), cards))
+    parts.append(markup.sentences([words.summary(findings, trace), *remarks]))
     return _framed("".join(parts))
 
 
@@ -49,17 +53,17 @@ def page(findings: Sequence[Finding], trace: Trace | None = None) -> str:
     return f"{HEAD}{render(findings, trace)}\n</html>".encode("ascii", "xmlcharrefreplace").decode()
 
 
-def state(parameters: Sequence[ParameterState]) -> str:
+def state(parameters: Sequence[ParameterState], notes: Sequence[str] = ()) -> str:
     """The tree alone."""
     if not parameters:
         return _framed(words.NO_PARAMETERS)
-    return _framed(html_model.model(parameters, html_model.MOST_STATE_PARTS))
+    return _framed(html_model.model(parameters, html_model.MOST_STATE_PARTS, notes))
 
 
 def _framed(body: str) -> str:
     # The last two classes keep MathJax from reading a user's `$` as mathematics.
     classes = "gradlint tex2jax_ignore mathjax_ignore"
-    return f'<div class="{classes}" style="line-height:1.5;max-width:70em">{body}</div>'
+    return f'<div class="{classes}" style="line-height:1.5;max-width:70em;word-break:break-word">{body}</div>'
 
 
 def _source(span: Span) -> str:

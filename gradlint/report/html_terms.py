@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from gradlint.core.finding import Finding, Span
 from gradlint.core.observation import LossTerm
-from gradlint.report import losses, markup, words
+from gradlint.report import losses, marks, markup, words
 from gradlint.report.html_model import marked
 
 MOST_TERMS = 16
@@ -24,22 +24,27 @@ def terms(every: Sequence[LossTerm], cards: Mapping[str, Finding]) -> str:
 
 
 def _term(term: LossTerm, cards: Mapping[str, Finding]) -> str:
-    outcome, lines = marked([losses.outcome(term)]), [_quoted(term.span)]
+    lines = _quoted(f'<span style="opacity:.8">{_place(term.span)}</span>', term.span, _emphasis(term))
     if cut := term.cut:
         anchor = markup.new_id()
         target = next((key for key, finding in cards.items() if finding.span.shares_a_row(cut)), anchor)
-        outcome += f' at <a href="#{target}" style="text-decoration:underline">line {cut.row}</a>'
-        quoted = f'<div id="{anchor}">{_quoted(cut, markup.FAULTY)}</div>'
-        lines = [quoted] if losses.is_cut_on_its_line(term) else [*lines, quoted]
+        link = f'<a href="#{target}" style="text-decoration:underline">{_place(cut)}</a>'
+        lines += f'<div id="{anchor}">{_quoted(f"cut at {link}", cut, markup.FAULTY)}</div>'
     return (
-        '<div style="display:flex;border-top:1px solid #8883;padding:.25em 0">'
-        f'<div style="width:14em;flex-shrink:0">{outcome}</div>'
-        f'<div style="overflow-x:auto">{"".join(lines)}</div></div>'
+        '<div style="display:flex;flex-wrap:wrap;border-top:1px solid #8883;padding:.25em 0">'
+        f'<div style="min-width:12em;padding-right:1em">{marked([losses.outcome(term)])}</div>'
+        f'<div style="flex-grow:1;width:20em">{lines}</div></div>'
     )
 
 
-def _quoted(span: Span, emphasis: str = "font-weight:normal") -> str:
-    return (
-        f'<div><span style="opacity:.8">{markup.text(words.place(span))}</span>&nbsp; '
-        f'<tt style="white-space:pre-wrap">{markup.line(span, emphasis)}</tt></div>'
-    )
+def _emphasis(term: LossTerm) -> str:
+    """Its own text stands out from its line, in the colour of its mark."""
+    return f"background:{marks.MARKS[losses.outcome(term)[0]].css}44"
+
+
+def _place(span: Span) -> str:
+    return markup.text(words.place(span))
+
+
+def _quoted(place: str, span: Span, emphasis: str) -> str:
+    return f'<div>{place}&nbsp; <tt style="white-space:pre-wrap">{markup.line(span, emphasis)}</tt></div>'

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from gradlint.core.finding import Span
+from gradlint.core.finding import Finding, Span, Verdict
 from gradlint.core.observation import LossTerm, Status
 from gradlint.core.text import counted
 
@@ -19,6 +19,14 @@ class TermGroup:
     terms: Sequence[LossTerm]
 
 
+def standing(terms: Iterable[LossTerm], findings: Sequence[Finding]) -> list[LossTerm]:
+    """Without the constants that are to blame for nothing."""
+    faults = [each.span for each in findings if each.fails and each.verdict is Verdict.CONFIRMED]
+    return [
+        term for term in terms if term.is_proven or (term.cut and any(map(term.cut.shares_a_row, faults)))
+    ]
+
+
 def group(terms: Sequence[LossTerm], most: int) -> tuple[list[TermGroup], str]:
     """The losses with `most` terms in all, dead ones first; and a sentence on those left out."""
     distinct = list(dict.fromkeys(terms))
@@ -28,6 +36,8 @@ def group(terms: Sequence[LossTerm], most: int) -> tuple[list[TermGroup], str]:
     for term in distinct:
         if term in kept:
             by_backward[term.backward].append(term)
+    for listed in by_backward.values():
+        listed.sort(key=lambda term: term.span.order)
     note = f"Left out: {counted(total(rest), 'more term')}, {total(filter(is_dead, rest))} of them dead."
     return [TermGroup(*each) for each in by_backward.items()], note if rest else ""
 
@@ -38,11 +48,6 @@ def total(terms: Iterable[LossTerm]) -> int:
 
 def is_dead(term: LossTerm) -> bool:
     return term.cut is not None or not term.reaches
-
-
-def is_cut_on_its_line(term: LossTerm) -> bool:
-    """Whether one quoted line shows both the term and its cut."""
-    return term.cut is not None and term.cut.shares_a_row(term.span) and term.cut.row == term.span.row
 
 
 def outcome(term: LossTerm) -> tuple[Status, str]:

@@ -23,11 +23,15 @@ MARKS = {
     Status.NOT_IN_OPTIMIZER: StatusMark("▲", "yellow", "#c47500"),
     Status.NOT_UPDATED: StatusMark("≡", "yellow", "#c47500"),
     Status.ZERO: StatusMark("Ø", "yellow", "#c47500"),
+    Status.NEVER_STEPPED: StatusMark("◇", "yellow", "#c47500"),
     Status.LEARNING: StatusMark("✓", "green", "#26965f"),
-    Status.FROZEN: StatusMark("■", "cyan", "#3a88cf"),
+    Status.TRAINABLE: StatusMark("○", "green", "#26965f"),
     Status.UNKNOWN: StatusMark("?", None, "#83858f"),
+    Status.FROZEN: StatusMark("■", "cyan", "#3a88cf"),
 }
-TROUBLE = frozenset(Status) - {Status.LEARNING, Status.FROZEN, Status.UNKNOWN}
+TROUBLE = frozenset(
+    {Status.NON_FINITE, Status.UNREACHED, Status.NOT_IN_OPTIMIZER, Status.NOT_UPDATED, Status.ZERO}
+)
 
 
 def gravest(statuses: Counter[Status]) -> Status:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from html import escape
 
 from gradlint.core.finding import Span
@@ -24,6 +25,10 @@ def text(raw: str, width: int | None = None) -> str:
 
 def prose(raw: str) -> str:
     return re.sub(r"`([^`]+)`", r"<code>\1</code>", text(raw))
+
+
+def sentences(lines: Iterable[str]) -> str:
+    return "".join(f"<div>{prose(each)}</div>" for each in lines)
 
 
 def place(span: Span) -> str:

@@ -10,7 +10,7 @@ from click import style
 from gradlint.core.catalog import Rule
 from gradlint.core.finding import Finding, Severity, Verdict
 from gradlint.core.observation import ParameterState, Trace
-from gradlint.report import snippet, tally, terminal_picture, words
+from gradlint.report import losses, snippet, tally, terminal_picture, words
 from gradlint.report.words import shown
 
 COLOURS = {
@@ -25,7 +25,7 @@ PAGE_WIDTH = 108
 def full(findings: Sequence[Finding], trace: Trace | None = None) -> str:
     """The findings, the picture of what was traced, and the summary."""
     picture = terminal_picture.model(trace.parameters) if trace and trace.parameters else []
-    picture += terminal_picture.terms(trace.terms) if trace else []
+    picture += terminal_picture.terms(losses.standing(trace.terms, findings)) if trace else []
     return "\n\n".join([*map(_block, findings), "\n".join([*picture, words.summary(findings, trace)])])
 
 
@@ -33,9 +33,9 @@ def without_picture(findings: Sequence[Finding], trace: Trace | None = None) -> 
     return "\n\n".join([*map(_block, findings), words.summary(findings, trace)])
 
 
-def state(parameters: Sequence[ParameterState]) -> str:
+def state(parameters: Sequence[ParameterState], notes: Sequence[str] = ()) -> str:
     """The tree alone, down to each parameter."""
-    return "\n".join(terminal_picture.state(parameters)) if parameters else words.NO_PARAMETERS
+    return "\n".join(terminal_picture.state(parameters, notes)) if parameters else words.NO_PARAMETERS
 
 
 def concise(findings: Sequence[Finding], trace: Trace | None = None) -> str:

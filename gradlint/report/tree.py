@@ -8,13 +8,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from gradlint.core.observation import ParameterState, Status
 from gradlint.report.marks import TROUBLE
 
 NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,8})")
-MOST_RANGES = 4
+MOST_EVEN_RANGES = 4
+MOST_RANGES = 12
 MOST_DEPTH = 24
 
 Parameters = Sequence[ParameterState]
@@ -42,6 +43,10 @@ class ModelPart:
     def hides_trouble(self) -> bool:
         """Whether one must look inside to see where the trouble is."""
         return self.has_trouble and len(self.statuses) > 1
+
+    def within(self, name: str) -> str:
+        """A name without the root's own."""
+        return name.removeprefix(f"{self.name}.") if self.name else name
 
 
 def build(parameters: Parameters) -> ModelPart:
@@ -79,12 +84,17 @@ def limited(root: ModelPart, most: int) -> tuple[ModelPart, int]:
         children = [pruned(part) for part in parent.children if part in kept]
         rest = [part for part in parent.children if part not in kept]
         if children and rest:
-            children.append(ModelPart(f"… {len(rest)} more", [p for part in rest for p in part.parameters]))
+            children.append(summed(rest))
         return replace(parent, children=children)
 
     parts = [part for _, part in sorted(ranked(root, False, 0), key=lambda pair: pair[0])]
     kept = set(parts[:most])
     return pruned(root), len(parts) - len(kept)
+
+
+def summed(parts: Sequence[ModelPart]) -> ModelPart:
+    """One row for those that are left out."""
+    return ModelPart(f"… {len(parts)} more", [each for part in parts for each in part.parameters])
 
 
 @dataclass
@@ -121,7 +131,7 @@ def _children(members: list[list[_TreeNode]]) -> list[ModelPart]:
 
 def _parts(names: list[str], members: list[list[_TreeNode]]) -> list[ModelPart]:
     """One part; or its children under its name, if it is only a link in a chain or a list of layers."""
-    name, first, children = _label(names), members[0][0], _children(members)
+    name, first, children = label(names), members[0][0], _children(members)
     is_list = all(map(str.isdigit, first.children)) and any(child.repeats > 1 for child in children)
     if not first.own and (len(children) == 1 or is_list):
         return [replace(c, name=f"{name}.{c.name}", repeats=c.repeats * len(names)) for c in children]
@@ -130,15 +140,16 @@ def _parts(names: list[str], members: list[list[_TreeNode]]) -> list[ModelPart]:
     return [ModelPart(name, everything, children, len(names), held if len(held) > 1 else ())]
 
 
-def _label(names: list[str]) -> str:
-    """Such as "0-4,6-11" or "conv1-3"."""
+def label(names: list[str]) -> str:
+    """Such as "0-4,6-11", "conv1-3" or "0,2,4,…,38"."""
     if len(names) == 1:
         return names[0]
     matches = [match for name in names if (match := NUMBERED.fullmatch(name))]
-    ranges = []
-    for _, run in groupby(enumerate(int(m[2]) for m in matches), lambda pair: pair[1] - pair[0]):
+    numbers, ranges = [int(match[2]) for match in matches], []
+    for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
         first, *others = (number for _, number in run)
         ranges.append(f"{first}-{others[-1]}" if others else str(first))
-    if len(ranges) > MOST_RANGES:
-        ranges[MOST_RANGES - 1 : -1] = ["…"]
+    is_even = len({later - earlier for earlier, later in pairwise(numbers)}) == 1
+    if len(ranges) > (most := MOST_EVEN_RANGES if is_even else MOST_RANGES):
+        ranges[most - 1 : -1] = ["…"]
     return matches[0][1] + ",".join(ranges)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from gradlint.core.catalog import Rule
 from gradlint.core.finding import KERNEL, Finding, Fix, Severity, Span, Verdict
-from gradlint.core.observation import Trace
+from gradlint.core.observation import ModelState, OptimizerState, Status, Trace
 from gradlint.core.text import counted
 
 NO_PARAMETERS = "The model has no parameters."
@@ -34,6 +34,32 @@ def amount(number: float) -> str:
 
 def left_out(parts: int) -> str:
     return f"Left out to keep this short: {counted(parts, 'row')}. The counts include every tensor."
+
+
+def state_notes(state: ModelState) -> list[str]:
+    """What the optimizers say of a model, and how to see what its present gradients do not show."""
+    statuses = {each.status for each in state.parameters}
+    trainable = sum(each.trainable for each in state.parameters)
+    notes = [_held_by(optimizer, trainable) for optimizer in state.optimizers]
+    if not trainable:
+        notes.append("Nothing is trainable.")
+    elif not notes and statuses & {Status.TRAINABLE, Status.LEARNING}:
+        notes.append("There is no optimizer yet.")
+    if Status.NEVER_STEPPED in statuses:
+        notes.append("One that was never stepped has had no gradient, or was unfrozen or added only lately.")
+    if statuses & {Status.TRAINABLE, Status.NEVER_STEPPED, Status.UNKNOWN}:
+        notes.append(
+            "To see which get a gradient, run `%gradcheck` alone in a cell after training, "
+            "or put it at the top of the cell that trains."
+        )
+    return notes
+
+
+def _held_by(optimizer: OptimizerState, trainable: int) -> str:
+    held, stepped = optimizer.held, optimizer.stepped
+    holds = f"`{optimizer.name}` holds {held} of {counted(trainable, 'trainable parameter')}"
+    which = "all" if stepped == held else stepped or "none"
+    return f"{holds}." if stepped is None else f"{holds}, and has stepped {which} of these."
 
 
 def place(span: Span) -> str:

@@ -19,9 +19,10 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 from playwright.sync_api import expect, sync_playwright
-from report.pictures import HOSTILE, troubled
+from report.pictures import HOSTILE, lora, parameter, troubled
 from support import write
 
+from gradlint.core.observation import Status, Trace
 from gradlint.report import html
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -81,6 +82,54 @@ odd.add_module({HOSTILE!r}, nn.Linear(2, 1))
 first, second = odd(torch.ones(2)).sum(), odd(torch.zeros(2)).sum()
 total = first + second.detach()  # {HOSTILE}
 total.backward()"""
+
+LORA = """\
+%load_ext gradlint
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import LlamaConfig, LlamaForCausalLM
+
+sizes = dict(vocab_size=64, hidden_size=16, intermediate_size=16, num_attention_heads=2)
+model = get_peft_model(LlamaForCausalLM(LlamaConfig(num_hidden_layers=24, **sizes)), LoraConfig(r=2))
+optimizer, ids = torch.optim.AdamW(model.parameters()), torch.randint(64, (2, 8))"""
+LORA_TRAINING = """\
+%gradcheck
+for step in range(2):
+    model(ids, labels=ids).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()"""
+SCORER = """\
+class Scorer(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).detach()"""
+SCORING = """\
+%gradcheck
+loss = model(ids, labels=ids).loss + 0.1 * scorer(torch.ones(2)).sum() + model(ids).logits.mean()
+loss.backward()"""
+ADAPTED = [
+    *(LORA, LORA_TRAINING, "%gradcheck --state model"),
+    *(SCORER, "scorer = Scorer(2, 1)", SCORER.removesuffix(".detach()"), SCORING),
+]
+
+# With every fold open: the text that is clipped or lies beyond the picture, and what scrolls sideways.
+OVERFLOWS = """root => {
+    const folds = [...root.querySelectorAll("details:not([open])")], found = [];
+    folds.forEach(each => each.open = true);
+    const texts = document.createTreeWalker(root, NodeFilter.SHOW_TEXT), edges = root.getBoundingClientRect();
+    while (texts.nextNode()) {
+        const range = new Range(), text = texts.currentNode.data.trim();
+        range.selectNode(texts.currentNode);
+        const box = range.getBoundingClientRect();
+        if (text.length > 1 && (box.right > edges.right + 5 || box.left < edges.left - 1)) found.push(text);
+    }
+    for (const each of [document.documentElement, root.parentElement, ...root.querySelectorAll("*")]) {
+        const isClipped = getComputedStyle(each).overflowX == "hidden";
+        if (!isClipped && each.matches("div, pre, html") && each.scrollWidth > each.clientWidth + 5)
+            found.push(each.outerHTML.slice(0, 200));
+    }
+    folds.forEach(each => each.open = false);
+    return found;
+}"""
 
 # Each piece of visible text with its contrast as WCAG defines it, after blending opacity and backgrounds.
 CONTRASTS = """root => {
@@ -176,6 +225,16 @@ def live(lab):
 
 
 @pytest.fixture(scope="module")
+def adapted(lab):
+    """A healthy LoRA model of 24 layers, its state after the loop, and a term cut by an outdated class."""
+    page = lab("adapted", list(map(new_code_cell, ADAPTED)))
+    page.set_viewport_size({"width": 1000, "height": 4000})
+    page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
+    expect(page.locator(".gradlint")).to_have_count(3, timeout=PATIENCE * 1000)
+    return page
+
+
+@pytest.fixture(scope="module")
 def saved(lab):
     """The same from someone else's notebook, whose output JupyterLab sanitises."""
     pages = [html.render(*troubled()), html.render(*troubled(HOSTILE)) + "<p>$z$</p><style></style>"]
@@ -227,6 +286,7 @@ def test_hostile_names_and_source_stay_text(page):
 
 
 @pytest.mark.parametrize("theme", ["Dark", "Light"])
+@pytest.mark.parametrize("page", ["saved", "live", "adapted"], indirect=True)
 def test_text_has_enough_contrast(page, theme, request):
     name = f"JupyterLab {theme}"
     page.evaluate("theme => jupyterapp.commands.execute('apputils:change-theme', {theme})", name)
@@ -236,7 +296,7 @@ def test_text_has_enough_contrast(page, theme, request):
     screenshot(
         picture.locator("xpath=ancestor::*[contains(@class, 'jp-CodeCell')]"), request.node.callspec.id
     )
-    contrasts = picture.evaluate(CONTRASTS)
+    contrasts = [each for shown in page.locator(".gradlint").all() for each in shown.evaluate(CONTRASTS)]
     assert len(contrasts) > 20
     # WCAG AA asks for 4.5 of text, and 3 of a graphic such as a glyph.
     assert [(text, ratio) for text, ratio in contrasts if ratio < (4.5 if _is_words(text) else 3)] == []
@@ -271,7 +331,64 @@ def test_a_real_run_marks_each_part(live):
 def test_a_real_run_shows_the_terms(live):
     picture = report(live)
     expect(picture).to_contain_text("✓ reaches 26 tensors")
-    expect(picture).to_contain_text("✗ cut at line 4")
+    expect(picture).to_contain_text("cut at In[2]:4:29")
+
+
+def test_the_adapters_are_named_without_a_click(adapted):
+    for number, status in enumerate(["✓ learning", "○ trainable"]):
+        picture = report(adapted, number)
+        for name in ("q_proj.lora_A", "q_proj.lora_B", "v_proj.lora_A", "v_proj.lora_B"):
+            expect(found := row(picture, f"layers.*.self_attn.{name} x24")).to_be_visible()
+            expect(found).to_contain_text(status)
+        expect(row(picture, "lm_head")).to_be_hidden()
+        picture.get_by_text("The whole tree").click()
+        expect(row(picture, "lm_head")).to_be_visible()
+    expect(picture).to_contain_text("AdamW holds 96 of 96 trainable parameters, and has stepped all")
+
+
+def test_each_term_of_a_line_is_marked_and_an_outdated_class_is_named(adapted):
+    picture = report(adapted, 2)
+    expect(picture.locator("> div").first).to_contain_text("In[6] has changed Scorer, but scorer still uses")
+    expect(picture.get_by_role("link")).to_have_text("In[4]:3:16")
+    marked = picture.locator("tt > b[style*=background]")
+    terms = ["model(ids, labels=ids)", "0.1 * scorer(torch.ones(2)).sum()", "model(ids).logits.mean()"]
+    expect(marked).to_have_text(terms)
+    first, cut, last = (each.evaluate("e => getComputedStyle(e).backgroundColor") for each in marked.all())
+    assert first == last != cut
+
+
+def assert_fits(picture):
+    assert picture.evaluate(OVERFLOWS) == []
+    for ends in picture.locator("small").all():
+        first, last = (each.bounding_box() for each in ends.locator("span").all())
+        assert first["x"] + first["width"] + 10 < last["x"]
+
+
+@pytest.mark.parametrize("page", ["saved", "live", "adapted"], indirect=True)
+def test_nothing_scrolls_sideways_in_a_narrow_notebook(page, request):
+    before = page.viewport_size
+    page.set_viewport_size({"width": 400, "height": 8000})
+    try:
+        page.wait_for_function("document.querySelector('.gradlint').clientWidth < 400")
+        for number, picture in enumerate(page.locator(".gradlint").all()):
+            screenshot(picture, f"narrow-{request.node.callspec.id}-{number}")
+            assert_fits(picture)
+    finally:
+        page.set_viewport_size(before)
+
+
+def long_names():
+    """With more layers than the chart has bars, so that each of its ends names two."""
+    names = ["the_first_embedding_of_the_encoder.weight", *(each.name for each in lora(200)), "z" * 300]
+    return [], Trace(parameters=[parameter(n, Status.ZERO if "lora" in n else Status.FROZEN) for n in names])
+
+
+@pytest.mark.parametrize("make", [troubled, lambda: troubled("x" * 300), long_names])
+def test_nothing_scrolls_sideways_in_a_narrow_page(browser, make):
+    page = browser.new_page(viewport={"width": 400, "height": 800})
+    page.set_content(html.page(*make()))
+    assert_fits(page.locator(".gradlint"))
+    page.close()
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

@@ -98,7 +98,9 @@ def test_state(run):
     run("model[0].requires_grad_(False)\nmodel(x).backward()")
     said = run("%gradcheck --state trainer.models['a b']  # now")
     assert said.startswith("gradcheck: reading the parameters of `trainer.models['a b']`")
-    assert "frozen" in said and "learning" in said
+    assert "frozen" in said and "learning" in said and "To see" not in said
+    said = run("optimizer.zero_grad()\n%gradcheck --state model")
+    assert "○ 2 trainable" in said and "`SGD` holds 2 of 2" in said and "To see which get a gradient" in said
     assert "cannot find `modle`: NameError" in run("%gradcheck --state modle")
     assert "`optimizer` is not a model: its type is `SGD`" in run("%gradcheck --state optimizer")
     assert "without other options" in run("%gradcheck --on --steps 2")
@@ -188,3 +190,55 @@ def test_a_freeze_that_is_written_as_a_phase_passes_in_a_replay(run):
         "    optimizer.zero_grad(), model(x).backward(), optimizer.step()"
     )
     assert "No fault found" in run("%gradcheck --steps 7")
+
+
+NET = """class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+    def forward(self, x):
+        return self.head(self.body(x).detach())"""
+MENDED = NET.replace(".detach()", "")
+MAKE = "net = {}\nopt = torch.optim.SGD(net.parameters())"
+TRAIN = EPOCHS.format("net(x)", opt="opt")
+
+
+@pytest.mark.parametrize("made", ["Net()", "torch.nn.Sequential(Net())"])
+def test_a_mended_class_needs_a_new_model(made, run):
+    run(NET, id="class")
+    old = run.name
+    run(MAKE.format(made), id="make")
+    maker = run.name
+    run(TRAIN, id="train")
+    run(f"# only a comment\n{NET}", id="class")
+    assert "has changed" not in run("%gradcheck")
+    run(MENDED, id="class")
+    hint = f"{run.name} has changed `Net`, but `net` still uses the old one of {old}."
+    hint += f" Make it again (run {maker})"
+    for check in ("%gradcheck", f"%gradcheck\n{TRAIN}", f"%gradcheck --on\n{TRAIN}"):
+        said = run(check, id="train" if TRAIN in check else None)
+        assert said.index(hint) < said.index("GL101")
+    run(MAKE.format(made), id="make")
+    said = run("%gradcheck")
+    assert "No fault found" in said and "has changed" not in said
+
+
+def test_an_old_base_class_and_an_old_function_are_named(run):
+    run(f"{NET}\ndef loss_of(y):\n    return y.sum()")
+    run("class Child(Net):\n    pass")
+    child = run.name
+    run(MAKE.format("Child()") + "\njob = {'loss': loss_of}")
+    maker = run.name
+    run(f"{MENDED}\ndef loss_of(y):\n    return y.mean()")
+    said = run("%gradcheck\n" + EPOCHS.format("job['loss'](net(x))", opt="opt"))
+    assert "`Net`, but `Child`, `net` still use" in said and f"(run {child}, then {maker})" in said
+    assert "`loss_of`, but `job` still uses" in said
+
+
+def test_an_old_class_that_is_meant_or_not_in_use_is_not_named(run):
+    run(NET)
+    run("class Net(Net):\n    def extra(self):\n        pass")
+    run(MAKE.format("Net()"))
+    assert "has changed" not in run(f"%gradcheck\n{TRAIN}")
+    run(MENDED)
+    assert "has changed" not in run(f"%gradcheck\n{HEALTHY}")

@@ -32,6 +32,20 @@ def blocks(count, unreached=()):
     ]
 
 
+def lora(count, adapted=None):
+    """The names that peft gives a Llama, with adapters in some layers or in all."""
+    names = ["model.embed_tokens"]
+    for layer in range(count):
+        is_adapted = adapted is None or layer in adapted
+        adapter = [".base_layer", ".lora_A.default", ".lora_B.default"] if is_adapted else [""]
+        modules = [f"self_attn.{name}_proj{part}" for name in "qv" for part in adapter]
+        names += [f"model.layers.{layer}.{name}" for name in (*modules, "self_attn.o_proj", "mlp.up_proj")]
+    return [
+        parameter(f"base_model.model.{name}.weight", Status.LEARNING if "lora" in name else Status.FROZEN)
+        for name in (*names, "lm_head")
+    ]
+
+
 def line(row, text):
     return Span.of_line(KERNEL, 2, row, text)
 

@@ -65,7 +65,7 @@ def test_a_healthy_model_takes_few_lines():
     assert (lines[0], lines[2], len(lines)) == ("parameters: ✓ 1,000 learning", "loss: ✓ 1 term, none cut", 4)
     partly_frozen = terminal.full([], Trace(parameters=[parameter("embed", Status.FROZEN), *FLAT]))
     assert re.search("embed +■ frozen", unstyle(partly_frozen))
-    assert len(partly_frozen.splitlines()) == 8
+    assert len(partly_frozen.splitlines()) == 5
 
 
 def test_concise_and_a_report_from_python_have_no_picture():
@@ -116,7 +116,7 @@ def test_a_cut_links_to_its_card_or_else_its_quoted_line():
     starts = [
         text_of(re.split(f'id="{t}"[^>]*>', page)[1])[:5] for t, page in zip(targets, pages, strict=True)
     ]
-    assert starts == ["GL101", "GL101", "In[2]"]
+    assert starts == ["GL101", "GL101", "cut a"]
     assert len(set(targets)) == 3
 
 

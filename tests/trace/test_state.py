@@ -8,11 +8,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.debug import CommDebugMode
 
-from gradlint.trace.state import states
+from gradlint.report.words import state_notes
+from gradlint.trace.state import state_of
 
 
 def statuses(model):
-    return {each.name: each.status.value for each in states(model)}
+    return {each.name: each.status.value for each in state_of(model).parameters}
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -24,12 +25,71 @@ def test_each_status_and_what_clearing_leaves_of_it(device):
     factors = {"learning": -3, "zero": 0, "not in optimizer": 1, "non-finite": torch.nan}
     sum(model[name].sum() * factor for name, factor in factors.items()).backward()
     assert statuses(model) == {name: name for name in names}
-    assert [(each.size, each.gradient) for each in states(model) if each.name == "learning"] == [(2, 3)]
-    cleared = {**dict.fromkeys(names, "unknown"), "frozen": "frozen", "not in optimizer": "not in optimizer"}
+    assert [(each.size, each.gradient) for each in state_of(model).parameters if each.name == "learning"] == [
+        (2, 3)
+    ]
+    cleared = {
+        **dict.fromkeys(names, "trainable"),
+        "frozen": "frozen",
+        "not in optimizer": "not in optimizer",
+    }
     optimizer.zero_grad(set_to_none=False)
     assert statuses(model) == {**cleared, "unreached": "unreached"}
     optimizer.zero_grad()
     assert statuses(model) == cleared
+
+
+RECORDS = {
+    "AdamW": {},
+    "Adagrad": {},  # which makes its state before any step
+    "RMSprop": {},
+    "SGD": {"momentum": 0.9},
+}
+
+
+def trained(make_optimizer):
+    model = nn.ModuleDict({name: nn.Linear(2, 1) for name in ("used", "spare", "frozen")})
+    model["frozen"].requires_grad_(False)
+    optimizer = make_optimizer(model.parameters())
+
+    def closure():
+        optimizer.zero_grad()
+        loss = model["used"](torch.ones(2)).square().sum()
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    optimizer.zero_grad()
+    return model, optimizer
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_after_a_loop_the_optimizer_says_what_it_has_stepped(name):
+    model, _optimizer = trained(lambda held: getattr(torch.optim, name)(held, **RECORDS[name]))
+    assert list(statuses(model).values())[::2] == ["trainable", "never stepped", "frozen"]
+    holds, caution, advice = state_notes(state_of(model))
+    assert holds == f"`{name}` holds 4 of 4 trainable parameters, and has stepped 2 of these."
+    assert "unfrozen" in caution and "`%gradcheck`" in advice
+
+
+class Custom(torch.optim.AdamW):
+    """Nothing is known of how another's optimizer keeps its state."""
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.LBFGS, Custom])
+def test_an_optimizer_without_a_record_says_only_what_it_holds(kind):
+    model, _optimizer = trained(kind)
+    assert set(statuses(model).values()) == {"trainable", "frozen"}
+    assert state_notes(state_of(model))[0] == f"`{kind.__name__}` holds 4 of 4 trainable parameters."
+
+
+def test_before_training():
+    model = nn.Linear(2, 1)
+    assert state_notes(state_of(model))[0] == "There is no optimizer yet."
+    _optimizer = torch.optim.AdamW(model.parameters())
+    assert set(statuses(model).values()) == {"trainable"}
+    assert state_notes(state_of(model))[0].endswith("has stepped none of these.")
+    assert state_notes(state_of(model.requires_grad_(False))) == ["Nothing is trainable."]
 
 
 def test_parameters_without_ordinary_values():
@@ -45,7 +105,7 @@ def test_parameters_without_ordinary_values():
     _optimizer = torch.optim.SGD(model.parameters())
     model["sparse"](torch.tensor([1, 1])).sum().backward()
     model["meta"].weight.sum().backward()
-    assert [(each.status.value, each.size, each.gradient) for each in states(model)] == [
+    assert [(each.status.value, each.size, each.gradient) for each in state_of(model).parameters] == [
         ("learning", 8, 2),
         ("unknown", 4, None),
         ("unknown", 0, None),

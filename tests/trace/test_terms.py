@@ -1,6 +1,8 @@
 """The picture counts a loss's terms, however the sum is written."""
 
 import operator
+import runpy
+import sys
 from functools import reduce
 
 import pytest
@@ -9,6 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradlint
+from gradlint.core.finding import Finding, Severity, Verdict
+from gradlint.core.observation import Trace
 from gradlint.report import html, terminal
 
 
@@ -97,3 +101,58 @@ def test_a_weighted_term_is_shown_where_it_is_computed():
 def test_a_dead_term_is_not_counted_with_the_live_ones(cut):
     for shown in pictured(in_a_loop, lambda values: sum([*values[:3], cut(values[3])])):
         assert "3 terms reach 6 tensors" in shown and "cut" in shown and "reaches nothing" not in shown
+
+
+PROGRAM = """\
+for _ in range(2):
+    a, b, c = (head(x).square().mean() for head in heads)
+    {}
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+"""
+DEAD_TERMS = {
+    "loss = a.exp() + 0.1 * b.detach() + c.exp()": "0.1 * b.detach()",
+    "loss = b.detach() * 2 + a - c": "b.detach() * 2",
+    "größe = b.detach(); loss = a + größe.exp() + c": "größe.exp()",
+    "cut = b.detach()\n    weighted = cut / 2\n    loss = a + c + weighted": "weighted",
+    "loss = (\n        a\n        + 2 * b.detach()\n        + c\n    )": "2 * b.detach()",
+    "loss = a + torch.add(\n        b.detach(), 1\n    ) + c": "torch.add(",
+    "loss = a + c\n    loss += b.detach() / 2": "b.detach() / 2",
+    "loss = torch.add(a + c, b.detach().exp())": "b.detach().exp()",
+    "loss = b.detach().exp().add(a + c)": "b.detach().exp()",
+    "loss = torch.stack([a, b.detach().exp(), c]).sum()": "b.detach().exp()",
+    "loss = sum([a, c, 2 * b.detach()])": "2 * b.detach()",
+    "loss = 2 * b.item() + a + c": "2 * b.item()",
+    "number = b.item()\n    loss = a + c + 2 * number": "2 * number",
+    "parts = [a, b.detach(), c]\n    loss = sum(parts)": "sum(parts)",
+    "parts = [a, b.detach()]\n    loss = torch.stack([*parts, c]).sum()": "torch.stack([*parts, c])",
+}
+
+
+def terms_of(program, folder):
+    (path := folder / "train.py").write_text(program, encoding="utf-8")
+    heads = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+    optimizer = torch.optim.SGD(heads.parameters(), lr=0.01)
+    with gradlint.watch() as report:
+        runpy.run_path(
+            str(path), {"torch": torch, "heads": heads, "optimizer": optimizer, "x": torch.ones(4)}
+        )
+    return report._trace.terms
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 knows no columns")
+@pytest.mark.parametrize("source", DEAD_TERMS)
+def test_a_dead_term_is_shown_by_its_own_text(source, tmp_path):
+    terms = terms_of(PROGRAM.format(source), tmp_path)
+    assert [term.span.excerpt for term in terms if term.cut] == [DEAD_TERMS[source]]
+
+
+@pytest.mark.parametrize("draw", [terminal.full, html.render])
+def test_a_term_that_may_be_a_constant_is_cut_only_beside_a_confirmed_finding(draw, tmp_path):
+    """After one step, the tracer alone cannot tell whether the number changes."""
+    terms = terms_of(PROGRAM.replace("range(2)", "range(1)").format("loss = a + c + b.item() ** 2"), tmp_path)
+    (cut,) = (term.cut for term in terms if term.cut)
+    for verdict in Verdict:
+        finding = Finding("GL101", "detached-loss", Severity.WARNING, "", cut, verdict=verdict)
+        assert ("cut at" in draw([finding], Trace(terms=terms))) == (verdict is Verdict.CONFIRMED)

@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 import gradlint
-from gradlint.trace.state import states
+from gradlint.trace.state import state_of
 
 
 def zeroed(layer):
@@ -75,7 +75,7 @@ def seen_by_state(model, optimizer, takes_a_step):
     model(torch.randn(16, 8)).sub(1).square().mean().backward()
     if takes_a_step:
         optimizer.step()
-    return states(model)
+    return state_of(model).parameters
 
 
 def seen_in_a_run(model, optimizer, takes_a_step):
@@ -122,7 +122,7 @@ def test_a_language_model(lm, ids):
     model = get_peft_model(lm, LoraConfig(target_modules=["c_attn", "c_fc"], fan_in_fan_out=True))
     _optimizer = torch.optim.AdamW(model.parameters())
     model(ids, labels=ids).loss.backward()
-    assert {each.status.value for each in states(model) if "lora_A" in each.name} == {"unknown"}
+    assert {each.status.value for each in state_of(model).parameters if "lora_A" in each.name} == {"unknown"}
 
 
 def test_two_factors_that_are_both_zero_never_wake(look):

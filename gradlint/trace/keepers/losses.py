@@ -11,6 +11,7 @@ import torch
 
 from gradlint.core.finding import Span
 from gradlint.core.observation import LossTerm
+from gradlint.trace.lines.operands import operand_of
 from gradlint.trace.provenance import graph
 from gradlint.trace.provenance.summands import summands
 from gradlint.trace.provenance.sums import merged
@@ -81,7 +82,7 @@ class LossWatcher(Watcher):
 
 
 def terms_of(run: Run) -> list[LossTerm]:
-    """For the picture. A constant that is to blame for nothing is left out."""
+    """For the picture."""
     found: dict[tuple[Span, Span, Span | None], tuple[int, int]] = {}
     trainees = run.ledger.trainees
     for done, loss in run.losses.items():
@@ -90,13 +91,25 @@ def terms_of(run: Run) -> list[LossTerm]:
             for span, (count, leaves) in loss.live.items()
             if all(leaves & trainees & ~dead.leaves for dead in loss.blamed)  # a dead one may have a graph
         ]
-        terms += [(term.span, cut, 1, term.leaves) for term, cut in loss.blamed.items()]
+        terms += [(_own_text(run, term, cut), cut, 1, term.leaves) for term, cut in loss.blamed.items()]
         for span, cut, count, leaves in terms:
             most, reached = found.get((done.span, span, cut), (0, 0))
             found[done.span, span, cut] = max(count, most), leaves | reached
     shown = list(dict.fromkeys(backward for backward, _, _ in found))[:MOST_SHOWN]
-    return [
+    proven = [
         LossTerm(span, backward, (leaves & trainees).bit_count(), cut, count)
         for (backward, span, cut), (count, leaves) in found.items()
         if backward in shown
     ]
+    return proven + [
+        LossTerm(_own_text(run, term, cut.span), done.span, 0, cut.span, is_proven=False)
+        for done, loss in run.losses.items()
+        for term in loss.terms
+        if done.span in shown and term.proven and term.span not in {each.span for each in loss.blamed}
+        for cut in term.cuts
+    ]
+
+
+def _own_text(run: Run, term: Term, cut: Span) -> Span:
+    """A term with no graph is known only by the sum that it was added to."""
+    return term.span if term.leaves else operand_of(run.frames, term.span, term.side, cut)

@@ -228,9 +228,13 @@ class Frames:
         key = id(code), frame.f_lasti if instruction is None else instruction
         if (known := self._spans.get(key)) is None:
             position = position_of(code, key[1])
-            span = _narrowed(self.line(code, row := row or frame.f_lineno), row, position)
+            span = narrowed(self.line(code, row := row or frame.f_lineno), row, position)
             known = self._spans[key] = code, self._expressions.setdefault((span, position or key[1]), span)
         return known[1]
+
+    def instruction_of(self, span: Span) -> tuple[CodeType, int] | None:
+        """The code and the instruction that `span` gave this very object for."""
+        return next(((code, at) for (_, at), (code, known) in self._spans.items() if known is span), None)
 
     def line(self, code: CodeType, row: int | None = None) -> Span:
         """A whole line of a function; by default its first, which is its decorator's if it has one."""
@@ -254,7 +258,7 @@ def position_of(code: CodeType, instruction: int) -> Position | None:
     return None if None in found else Position(*found)
 
 
-def _narrowed(whole: Span, row: int, position: Position | None) -> Span:
+def narrowed(whole: Span, row: int, position: Position | None) -> Span:
     line = whole.line
     if not (line and position and position.row == position.end_row == row):
         return whole

@@ -50,7 +50,8 @@ class SumTracker:
                 bool(tag.stems) if effect == "subtract" else all(c.kind is not CutKind.GENERATE for c in cuts)
             )
             if cuts:
-                terms.append(Term(here, 0, cuts, is_scalar or (is_per_sample and is_own), tag.witness))
+                is_proven = is_scalar or (is_per_sample and is_own)
+                terms.append(Term(here, 0, cuts, is_proven, tag.witness, _side(tag, operands)))
         return TensorTag(terms=merged(terms))
 
     def whole(self, operand: Operand, otherwise: Span) -> Term:
@@ -67,6 +68,12 @@ def merged(terms: Iterable[Term]) -> tuple[Term, ...]:
         key = term.span, bool(term.leaves), term.cuts
         found[key] = term._replace(leaves=term.leaves | found[key].leaves) if key in found else term
     return tuple(found.values())[:MOST_TERMS]
+
+
+def _side(tag: TensorTag, operands: list[Operand]) -> tuple[int, int] | None:
+    return next(
+        ((n, len(operands)) for n, each in enumerate(operands) if each.tag is tag and not each.alive), None
+    )
 
 
 def _is_behind(operand: Operand, dead: list[TensorTag], effect: str) -> bool:

@@ -43,6 +43,7 @@ class Term(NamedTuple):
     cuts: Cuts  # why it is dead, or else all that it comes from
     proven: bool = False  # it is dead, and no usual idiom explains that
     witness: float | None = None  # see TensorTag
+    side: tuple[int, int] | None = None  # a dead tensor's place among those added, and their number
 
 
 @dataclass
