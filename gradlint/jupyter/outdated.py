@@ -52,7 +52,8 @@ def _notice(history: CellHistory, old: OldDefinition, holders: list[str]) -> str
             f"{changed}, but this run still used the old one of In[{old.cell.number}]. "
             "Make the object that holds it again."
         )
-    makers = [f"In[{cell.number}]" for cell in history.current() if not cell.names[1].isdisjoint(holders)]
+    cells = (each for each in history.current() if each.number != old.cell.number)  # it would undo the change
+    makers = [f"In[{cell.number}]" for cell in cells if not cell.names[1].isdisjoint(holders)]
     uses, it = ("uses", "it") if len(holders) == 1 else ("use", "them")
     how = f" (run {', then '.join(makers)})" if makers else ""
     return (
@@ -82,11 +83,12 @@ def _code(cell: ExecutedCell, name: str) -> list[str]:
 def _cells_of(history: CellHistory, value: Any, name: str) -> set[int]:
     """The cells that gave it its code under this name, if it is a function or a class."""
     if type(value) is FunctionType:
-        functions = [inspect.unwrap(value)] if value.__name__ == name else []
+        functions = [value] if value.__name__ == name else []
     else:
         bases = value.__mro__ if issubclass(type(value), type) else ()
         functions = [each for base in bases if base.__name__ == name for each in vars(base).values()]
-    files = {each.__code__.co_filename for each in functions if type(each) is FunctionType}
+    inner = (inspect.unwrap(each) for each in functions if type(each) in (FunctionType, staticmethod))
+    files = {each.__code__.co_filename for each in inner if type(each) is FunctionType}
     return {cell.number for file in files if (cell := history.find(file))}
 
 

@@ -235,6 +235,14 @@ def test_an_old_base_class_and_an_old_function_are_named(run):
     assert "`loss_of`, but `job` still uses" in said
 
 
+def test_the_cell_of_the_old_class_is_not_one_to_run_again(run):
+    layer = "class Net(torch.nn.Linear):\n{}    def forward(self, x):\n        return super().forward(x)"
+    run(layer.format("    @torch.no_grad()\n") + "\n" + MAKE.format("Net(2, 1)"), id="a")
+    old = run.name
+    run(layer.format(""), id="b")
+    assert f"`net` still uses the old one of {old}. Make it again, and" in run(f"%gradcheck\n{TRAIN}")
+
+
 def test_an_old_class_that_is_meant_or_not_in_use_is_not_named(run):
     run(NET)
     run("class Net(Net):\n    def extra(self):\n        pass")
