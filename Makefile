@@ -61,7 +61,7 @@ picture: .venv/ready
 
 .venv/ready: pyproject.toml requirements-test.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -r requirements-test.txt -e ".[live]"
+	$(BIN)/pip install --quiet --no-compile -r requirements-test.txt -e ".[live,server]"
 	touch $@
 
 .venv-linter/ready: pyproject.toml

@@ -1,14 +1,58 @@
-"""Installed away from the checkout and without torch: from a wheel, from a git URL, and by pre-commit."""
+"""Installed away from the checkout: from a wheel, from a git URL, and by pre-commit."""
 
 import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 import pytest
-from support import CASES, ROOT
+from lint.samples import FROZEN
+from server.editor import Editor
+from support import CASES, ROOT, write
 
 pytestmark = pytest.mark.xdist_group("install")
+USERS_TESTS = """
+import sys
+import gradlint, lightning, pytest, torch, transformers
+from gradlint.integrations import lightning as for_lightning, transformers as for_transformers
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+    def forward(self, x):
+        return {"loss": self.layer(x).sum().mul(torch.nan)}
+    def training_step(self, batch):
+        return self(**batch)
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+DATA = [{"x": torch.ones(2)}] * 8
+
+def test_the_fixture(assert_trains):
+    assert gradlint.__file__.startswith(sys.prefix)
+    with assert_trains(layer := torch.nn.Linear(2, 1), "weight", "bias", step=False):
+        layer(torch.ones(2)).backward()
+
+def test_that_forgets_to_clear():
+    optimizer = torch.optim.SGD((layer := torch.nn.Linear(2, 1)).parameters())
+    for _ in range(3):
+        layer(torch.ones(2)).backward()
+        optimizer.step()
+
+def test_trainer():
+    args = transformers.TrainingArguments(max_steps=4, use_cpu=True, save_strategy="no")
+    callbacks = [for_transformers.GradlintCallback()]
+    with pytest.raises(gradlint.TrainingStopped, match="GL111"):
+        transformers.Trainer(Model(), args, train_dataset=DATA, callbacks=callbacks).train()
+
+def test_lightning():
+    callbacks = [for_lightning.GradlintCallback()]
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=4, logger=False, callbacks=callbacks)
+    with pytest.raises(gradlint.TrainingStopped, match="GL111"):
+        trainer.fit(Model(), torch.utils.data.DataLoader(DATA))
+"""
 
 
 def run(*command, cwd, check=True, **env):
@@ -38,29 +82,64 @@ def source(tmp_path_factory):
     return folder
 
 
-def test_wheel_and_git_url(source, tmp_path):
-    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
-    pip, command = tmp_path / "env/bin/pip", tmp_path / "env/bin/gradlint"
-    run(pip, "wheel", "--no-deps", source, cwd=tmp_path)
-    run(pip, "install", "--no-compile", "pytest", cwd=tmp_path)
-    for requirement in (next(tmp_path.glob("*.whl")), f"git+{source.as_uri()}"):
-        run(pip, "install", requirement, cwd=tmp_path)
-        for case in CASES.iterdir():
-            project = tmp_path / "projects" / case.name
-            shutil.copytree(case / "broken", project / "src", dirs_exist_ok=True)
-            is_decidable = "static = true" in (case / "case.toml").read_text()
-            done = run(command, "src/", cwd=project, check=False)
-            assert (done.returncode, done.stderr) == (is_decidable, "")
-        refused = run(command, "run", "src/train.py", cwd=project, check=False)
-        assert (refused.returncode, "pip install torch" in refused.stderr) == (2, True)
-        magic = run(
-            tmp_path / "env/bin/ipython", "--ext=gradlint", "-c", "%gradcheck", cwd=project, check=False
-        )
-        assert "pip install torch" in magic.stderr
-        assert "the extra `server`" in run(command, "server", cwd=project, check=False).stderr
-        plugin = run(tmp_path / "env/bin/pytest", "--gradlint", cwd=tmp_path / "projects", check=False)
-        assert "--gradlint: tracing needs PyTorch" in plugin.stderr
-        run(pip, "uninstall", "-y", "gradlint-torch", cwd=tmp_path)
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("env")
+    run(sys.executable, "-m", "venv", folder, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def installed(request, source, environment):
+    """The folder of commands of an environment that has only gradlint and what it requires."""
+    pip, requirement = environment / "bin/pip", f"git+{source.as_uri()}"
+    if request.param == "wheel":
+        run(pip, "wheel", "--no-deps", source, cwd=environment)
+        (requirement,) = environment.glob("*.whl")
+        assert requirement.stat().st_size < 3e6
+    run(pip, "install", requirement, cwd=environment)
+    yield environment / "bin"
+    run(pip, "uninstall", "-y", "gradlint-torch", cwd=environment)
+
+
+@pytest.fixture
+def beside_libraries(installed, environment):
+    """It also gets the tests' own libraries, but not the checkout, which a `.pth` among them adds."""
+    link = next(environment.glob("lib/*/site-packages")) / "libraries.pth"
+    link.write_text(sysconfig.get_path("purelib"))
+    yield installed
+    link.unlink()
+
+
+def test_the_linter_needs_no_torch(installed, tmp_path):
+    command = installed / "gradlint"
+    for case in CASES.iterdir():
+        project = tmp_path / case.name
+        shutil.copytree(case / "broken", project / "src")
+        is_decidable = "static = true" in (case / "case.toml").read_text()
+        done = run(command, "src/", cwd=project, check=False)
+        assert (done.returncode, done.stderr) == (is_decidable, "")
+    refused = run(command, "run", "src/train.py", cwd=project, check=False)
+    assert (refused.returncode, "pip install torch" in refused.stderr) == (2, True)
+    magic = run(installed / "ipython", "--ext=gradlint", "-c", "%gradcheck", cwd=project, check=False)
+    assert "pip install torch" in magic.stderr
+    assert "the extra `server`" in run(command, "server", cwd=project, check=False).stderr
+
+
+def test_the_server(beside_libraries, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", str(beside_libraries / "python"))
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.chdir(tmp_path)
+    editor = Editor(tmp_path)
+    assert editor.codes(editor.open(tmp_path / "a.py", FROZEN)) == ["GL401"]
+    assert editor.leave() == 0
+
+
+def test_the_plugin_and_the_callbacks(beside_libraries, tmp_path):
+    write(tmp_path, {"test_user.py": USERS_TESTS})
+    done = run(beside_libraries / "python", "-m", "pytest", "--gradlint", cwd=tmp_path, check=False)
+    assert "1 failed, 3 passed" in done.stdout, done.stdout
+    assert "FAILED test_user.py::test_that_forgets_to_clear" in done.stdout and "GL501" in done.stdout
 
 
 @pytest.mark.parametrize(("twin", "status"), [("broken", 1), ("fixed", 0)])
