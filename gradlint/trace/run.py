@@ -242,6 +242,9 @@ class Watcher:
     def after_scaler(self, scaler: object, optimizer: Any) -> None:
         """A `GradScaler` has taken a step or skipped it. The optimizer may be a wrapper."""
 
+    def after_engine(self, engine: Any, is_skipped: bool) -> None:
+        """A DeepSpeed engine has taken a step, or has skipped it for a gradient that is not finite."""
+
     def after_clearing(self, owner: Optimizer | torch.nn.Module, at: Span | None) -> None:
         """Its `zero_grad` has run."""
 

@@ -1,4 +1,4 @@
-"""An optimizer's steps, whether plain, scaled or compiled, and the clearing of gradients."""
+"""An optimizer's steps, whether plain, scaled, skipped or compiled, and the clearing of gradients."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from gradlint.trace.hooks import internals, scalers
 from gradlint.trace.hooks.patches import add_hook, wrap
+from gradlint.trace.keepers.shards import DEEPSPEED
 from gradlint.trace.keepers.steps import describe_step
 from gradlint.trace.phases.halts import Halts
 from gradlint.trace.records.ledger import is_torchs_own
@@ -40,6 +41,9 @@ class StepPhase:
         add_hook(patches, internals.BEFORE_STEPS, self._before_step)
         add_hook(patches, internals.AFTER_STEPS, self._after_step)
         wrap(patches, torch.amp.GradScaler, "step", self._scaled_step)
+        self.run.after_import(
+            DEEPSPEED, lambda found: wrap(patches, found.DeepSpeedEngine, "step", self._engine_step)
+        )
         self._tiers.after_compiled_code = self.count_compiled
 
     def hook_clearing(self) -> None:
@@ -103,6 +107,16 @@ class StepPhase:
         except Stop:  # `update` will not run, and a program that swallows this must get to its next step
             run.contained(scalers.forget_step, scaler)
             raise
+        return result
+
+    def _engine_step(self, step: Callable[..., Any], engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """DeepSpeed skips a step as a scaler does, at any precision."""
+        steps, skips = engine.global_steps, engine.skipped_steps
+        result = step(engine, *args, **kwargs)
+        if engine.global_steps != steps:  # or else it is accumulating
+            self.run.safely(self.run.tell, "after_engine", engine, engine.skipped_steps != skips)
+        if engine.skipped_steps != skips:
+            self._end_update()
         return result
 
     def _begin(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""Gradients that are not finite: the first that a step applies, or those that a scaler keeps skipping."""
+"""Gradients that are not finite: the first that a step applies, or those whose steps keep being skipped."""
 
 from __future__ import annotations
 
@@ -37,6 +37,7 @@ class SkipStreak:
     """A scaler's steps with one optimizer, and the latest of them that it skipped."""
 
     entries: list[LeafEntry] = field(default_factory=list)
+    who: str = "the scaler"
     scaler: int = 0  # its id
     steps: int = 0
     skips: int = 0
@@ -135,6 +136,21 @@ class NonFiniteWatcher(Watcher):
         then = partial(self._scaled, streak, id(scaler), run.backward_at, self._search)
         run.meter.largest([internals.loss_scale(scaler), *overflows], then)
 
+    def after_engine(self, engine: Any, is_skipped: bool) -> None:
+        run, self._has_stepped = self.run, True
+        record = self.ledger.optimizers.get(getattr(engine.optimizer, "optimizer", engine.optimizer))
+        if not (record and record.entries):
+            return
+        streak, scale = self._streaks[record.entries[0]], float(getattr(engine.optimizer, "loss_scale", 1))
+        streak.who, streak.entries = "DeepSpeed", record.entries
+        if is_skipped:
+            run.meter.largest(
+                list(map(run.arrivals.take, record.entries)), partial(_note_spoilt, streak, record.entries)
+            )
+            self._search.probes += 1
+            self._search.is_no_overflow |= not engine.fp16_enabled()
+        self._scaled(streak, id(engine), run.backward_at, self._search, [scale, is_skipped])
+
     def _scaled(
         self, streak: SkipStreak, scaler: int, at: Span, search: NonFiniteSearch, readings: Readings
     ) -> None:
@@ -161,10 +177,8 @@ class NonFiniteWatcher(Watcher):
 
     def _report_skips(self, streak: SkipStreak) -> None:
         first = streak.steps - streak.skips + 1
-        evidence = (
-            f"the scaler skipped {counted(streak.skips, 'step')} in a row from step {first}, "
-            f"the last at a scale of {streak.scale:g}"
-        )
+        evidence = f"{streak.who} skipped {counted(streak.skips, 'step')} in a row from step {first}"
+        evidence += f", the last at a scale of {streak.scale:g}" if streak.scale != 1 else ""
         evidence += f"; {_described(streak.spoilt)}" if streak.spoilt else ""
         self._report(streak.entries, first, streak.search.cause, streak.backward, evidence)
         for entry, value in streak.spoilt.items():
