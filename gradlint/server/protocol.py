@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
@@ -13,7 +14,7 @@ from pygls.lsp.server import LanguageServer
 
 from gradlint.core import selection
 from gradlint.core.catalog import rule
-from gradlint.server import diagnostics, documents, hover
+from gradlint.server import diagnostics, documents, hover, stdio
 from gradlint.server.actions import FIX_ALL, QUICK_FIX, Actions
 from gradlint.server.checker import Checker
 from gradlint.server.documents import Document
@@ -57,7 +58,7 @@ def serve(configuration: Configuration | None = None) -> bool:
     for method, handler in HANDLERS.items():
         server.feature(method, OPTIONS.get(method))(handler)
     try:
-        server.start_io()
+        asyncio.run(stdio.converse(server))
     finally:
         linter.close()
     return server.has_an_editor
