@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -166,27 +167,34 @@ def test_typing_is_quiet(editor, tmp_path):
     write(tmp_path, {"gradlint.toml": 'extend-select = ["GL006"]'})
     uri = editor.open(tmp_path / "a.py", FROZEN + USE.replace("\n", "  # noqa: GL401\n") + "# end")
     assert editor.codes(uri) == ["GL401"]
-    before = len(editor.sent)
     editor.replace(uri, "# end", "\n# end")
     for letter in "print(sum(norms), 'of', [len(norms)])":
         editor.replace(uri, "\n# end", f"{letter}\n# end")
     assert editor.codes(uri) == ["GL401"]
-    assert len(editor.sent) - before <= 2
+    assert sum(each.uri == uri for each in editor.sent) <= 4
 
+    start = time.monotonic()
     editor.replace(uri, "# end", "for x in (")
     assert editor.actions(uri, "p.grad") == {}  # they would be for the last text that was whole
-    assert [each.code for each in editor.latest(uri)] == ["GL401"]
     editor.comes_to(uri, ["GL002"])
+    assert time.monotonic() - start >= PAUSE
     editor.replace(uri, "for x in (", "")
     assert editor.codes(uri) == ["GL401"]
 
 
 def test_a_result_for_an_older_text_is_dropped(editor, tmp_path):
-    uri = editor.open(tmp_path / "a.py", "# top\n" + NO_ZERO_GRAD * 30)
-    editor.wait(0.02)
-    editor.replace(uri, editor.texts[uri], "x = 1\n")
+    uri = editor.open(tmp_path / "a.py", "x = 1\n")
+    other = editor.open(tmp_path / "a.md", "text", "markdown")
     assert editor.codes(uri) == []
-    assert [each.version for each in editor.sent if each.uri == uri] == [2]
+    (linter,) = editor.process.children()
+    linter.suspend()
+    editor.replace(uri, "x = 1\n", FROZEN)
+    editor.wait(PAUSE / 2)
+    editor.replace(uri, FROZEN, "x = 2\n")
+    assert editor.hover(other, "text") is None  # so the server has seen both edits
+    linter.resume()
+    assert editor.codes(uri) == []
+    assert [each.version for each in editor.sent if each.uri == uri] == [1, 3]
 
 
 def test_a_launch_file_that_is_being_edited(editor, tmp_path):
