@@ -7,6 +7,7 @@ import pickle
 import sys
 import traceback
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from gradlint.core.data import BadFile
@@ -43,8 +44,7 @@ class Linter:
                 del self._overlay[path]
             else:
                 self._overlay[path] = content
-            for _, session in self._sessions.values():
-                session.changed(path)
+            self._tell_all(partial(Session.changed, path=path))
 
     def check(self, file: Path, seconds: float) -> tuple[list[Finding] | None, bool]:
         """Raises `BadFile`."""
@@ -69,16 +69,22 @@ class Linter:
         """Catch up with the disk, and let go of projects that have been left for another."""
         self._configuration = self._configuration.afresh()
         self._requests.clear()
-        for root, (_, session) in list(self._sessions.items()):
+        for root in list(self._sessions):
             if self._overlay and not any(path.is_relative_to(root) for path in self._overlay):
                 del self._sessions[root]
-            else:
-                session.refresh()
+        self._tell_all(Session.refresh)
         if self._replaced > MOST_REPLACED:
             remembering.forget()
             gc.collect()
             self._replaced = 0
         gc.collect(0)  # now, and not in the middle of the next edit
+
+    def _tell_all(self, tell: Callable[[Session], None]) -> None:
+        for root, (_, session) in list(self._sessions.items()):
+            try:
+                tell(session)
+            except BadFile:  # its facts are being rewritten; the next check says so
+                del self._sessions[root]
 
     def _read(self, path: Path) -> bytes:
         return self._overlay[path] if path in self._overlay else path.read_bytes()
@@ -95,10 +101,8 @@ class Linter:
             return None
         settings = request.settings()
         if settings.root not in self._sessions or self._sessions[settings.root][0] != key:
-            self._sessions[settings.root] = (
-                key,
-                Session(settings, self._overlay, self._lethal, self._announce),
-            )
+            session = Session(settings, self._overlay, self._lethal, self._announce)
+            self._sessions[settings.root] = key, session
         return self._sessions[settings.root][1]
 
 

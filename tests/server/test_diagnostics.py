@@ -114,6 +114,21 @@ def test_a_file_that_cannot_be_checked_does_not_look_clean(files, cause, editor,
     assert editor.codes(uri) == ["GL401"]
 
 
+def test_facts_that_are_being_rewritten(editor, tmp_path):
+    facts = 'format = 1\npackages = ["acme"]\n'
+    write(tmp_path, {"gradlint.toml": 'facts = ["acme.toml"]', "acme.toml": facts, "run.sh": "python a.py"})
+    uri, shell = editor.open(tmp_path / "a.py", FROZEN), editor.open(tmp_path / "run.sh", language="sh")
+    assert editor.codes(uri) == ["GL401"]
+    write(tmp_path, {"acme.toml": "format = "})
+    editor.replace(shell, "python", "python3")
+    editor.comes_to(uri, [None])
+    assert "acme.toml" in editor.latest(uri)[0].message
+    write(tmp_path, {"acme.toml": facts})
+    editor.save(uri)
+    editor.comes_to(uri, ["GL401"])
+    assert editor.codes(shell) == []
+
+
 def test_an_excluded_file_and_another_language_are_left_alone(editor, tmp_path):
     write(tmp_path, {"gradlint.toml": ""})
     others = [
