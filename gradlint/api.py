@@ -94,9 +94,9 @@ def watching(policy: Policy) -> Iterator[tuple[Report, Tracer]]:
             report.findings = findings_of(tracer.trace, policy)
 
 
-def policy_of(*paths: Path) -> Policy:
+def policy_of(*paths: Path, cells: dict[int, str] | None = None) -> Policy:
     """The settings, comments and baselines of their projects, or else of the current folder's."""
-    policy = Policy(Request(list(paths)))
+    policy = Policy(Request(list(paths), cells=cells or {}))
     policy.prepare()
     return policy
 

@@ -13,11 +13,13 @@ from typing import Any, Literal, TypeVar, get_args
 
 import click
 import torch.distributed as dist
+from IPython.core.getipython import get_ipython
 
 from gradlint.api import TrainingStopped, findings_of, policy_of
 from gradlint.confirm.ranks import identity, merged_traces
 from gradlint.core.finding import Finding, Severity
 from gradlint.core.observation import TRACED_STATUSES, Trace
+from gradlint.jupyter.history import CellHistory
 from gradlint.report import terminal
 from gradlint.trace import require_torch
 from gradlint.trace.lines.stacks import drop_our_frames
@@ -53,7 +55,9 @@ class Job(ABC):
         self._stop_on, self._is_main = stop_on, is_main
         self._ranks = ranks if dist.is_available() and dist.is_initialized() else 1
         script = getattr(sys.modules["__main__"], "__file__", "")
-        self._policy = policy_of(Path.cwd(), Path(script))
+        history = CellHistory(shell) if (shell := get_ipython()) else None
+        self._find_cell = history.find if history else None
+        self._policy = policy_of(Path.cwd(), Path(script), cells=history.texts() if history else None)
         self.cleanup = ExitStack()
         self.tracer: Tracer | None = None
         self._steps = 0
@@ -82,7 +86,7 @@ class Job(ABC):
         """If it is being traced already, all is forgotten but the lines that made its parts."""
         if earlier := self.tracer:
             earlier.stop()
-        self.tracer = Tracer(earlier=earlier, on_progress=self._hear)
+        self.tracer = Tracer(find_cell=self._find_cell, earlier=earlier, on_progress=self._hear)
         self.tracer.run.has_visits, self._news = False, None
         self.tracer.start()
 
