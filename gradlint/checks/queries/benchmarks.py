@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gradlint.analysis.domain.history import Stretch
 from gradlint.analysis.domain.marks import BackwardPass
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.training import Training
@@ -12,23 +13,19 @@ SPARED = ("GL501", "GL504", "GL605", "GL804")  # a benchmark needs none of what 
 
 
 def is_one(t: Training) -> bool:
-    """Whether the unit reads a precise clock, and repeats each backward pass on the same input."""
+    """Whether the unit reads a precise clock, and its loops repeat a backward pass on the same input."""
     function = t.history.function
     is_timed = function.has(frozenset(CLOCKS)) if function else t.code.has(t.file, CLOCKS)
-    return is_timed and bool(t.passes) and all(_is_only_repeated(t, each) for each in t.passes)
+    rounds = [(each, this) for each in t.passes if is_timed and (this := t.history.round_of(each.time))]
+    return bool(rounds) and all(_has_no_new_input(*each) for each in rounds)
 
 
-def _is_only_repeated(t: Training, backward: BackwardPass) -> bool:
-    this = t.history.round_of(backward.time)
-    if not this:
-        return True  # a warm-up
+def _has_no_new_input(backward: BackwardPass, this: Stretch) -> bool:
     match this.site:
         case tree.Loop(tree.Name(counter), tree.Call(called="range"), body):
-            is_indexed = any(
-                isinstance(each, tree.Name) and each.id == counter for each in tree.descend(body)
+            names = {each.id for each in tree.descend(body) if isinstance(each, tree.Name)}
+            calls = (each for each in graph.behind(backward.loss) if each.effect == "unknown")
+            return names.isdisjoint((counter, "next")) and all(
+                each.inputs for each in calls if each.time in this
             )
-            calls = (
-                each for each in graph.behind(backward.loss) if each.effect == "unknown" and each.time in this
-            )
-            return not is_indexed and all(each.inputs for each in calls)
     return False

@@ -69,9 +69,8 @@ def _outdated(t: Training, setting: Optimizes) -> Iterator[Fault]:
                 continue
             if steps and may(mark, setting) and not t.held(module, later) and t.trained_after(mark, module):
                 certainty = (mark.certainty if isinstance(mark, Replaced) else None) or SOMETIMES
-                if any(map(_asks_for_a_class, mark.path - setting.path)) or _may_be_made_anew(
-                    t, setting, mark
-                ):
+                is_for_another_kind = any(map(_asks_for_a_class, mark.path - setting.path))
+                if is_for_another_kind or _may_be_made_anew(t, setting, mark):
                     certainty = UNSETTLED
                 yield fault(
                     message, mark.site, certainty, (setting.site, MADE), (steps[0].site, "and steps here")
