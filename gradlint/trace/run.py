@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import ModuleType
@@ -214,6 +214,8 @@ class Run:
 class Watcher:
     """Looks for one family of symptoms. The tracer calls these in the order in which things happen."""
 
+    calls: Collection[str] | None = None  # the only names that `on_call` wants, if it is that simple
+
     def __init__(self, run: Run) -> None:
         self.run, self.log, self.ledger = run, run.log, run.ledger
 
@@ -263,10 +265,14 @@ class Watcher:
         """At the end, and now and then before it, when it must change nothing but the log."""
 
 
-EVENTS = [name for name in vars(Watcher) if not name.startswith("_")]
+EVENTS = [name for name, value in vars(Watcher).items() if callable(value) and not name.startswith("_")]
 
 
 def listeners_for(event: str, watchers: Iterable[Watcher]) -> list[Callable[..., None]]:
     return [
         getattr(each, event) for each in watchers if getattr(type(each), event) is not getattr(Watcher, event)
     ]
+
+
+def listeners_for_call(watchers: Iterable[Watcher], name: str) -> list[Callable[..., None]]:
+    return listeners_for("on_call", (each for each in watchers if each.calls is None or name in each.calls))

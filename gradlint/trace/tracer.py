@@ -15,7 +15,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ from gradlint.trace.phases.forward import ForwardPhase
 from gradlint.trace.phases.halts import Halts
 from gradlint.trace.phases.step import StepPhase
 from gradlint.trace.records.log import diagnosis
-from gradlint.trace.run import EVENTS, Run, listeners_for
+from gradlint.trace.run import EVENTS, Run, listeners_for, listeners_for_call
 from gradlint.trace.tiers.switcher import TierSwitcher
 
 _running: set[Tracer] = set()
@@ -141,7 +141,8 @@ class Tracer:
         run.after_import(internals.DYNAMO_PACKAGE, self._compiled.watch_dynamo)
         watchers = [watcher(run) for watcher in (Bookkeeper, LossWatcher, *symptoms.WATCHERS)]
         run.listeners = {event: listeners_for(event, watchers) for event in EVENTS}
-        tiers.mode.on_call, tiers.mode.on_write = run.listeners["on_call"], run.listeners["on_write"]
+        tiers.mode.on_call = cache(partial(listeners_for_call, watchers))
+        tiers.mode.on_write = run.listeners["on_write"]
         run.tell("start")
         tiers.quiet.start()
         tiers.enter_deep()

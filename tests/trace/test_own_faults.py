@@ -113,6 +113,7 @@ def test_a_watcher_that_raises_at_any_entry_point(watcher, expected, monkeypatch
     for name in (each for each in ENTRY_POINTS if each in vars(watcher)):
         with monkeypatch.context() as patches:
             patches.setattr(watcher, name, fail)
+            patches.setattr(watcher, "calls", None)  # the program need not make those that it wants
             assert result(tracer := Tracer()) == expected, name
         assert any("Fault" in gap for gap in tracer.trace.gaps), name
     assert changes(before) == []

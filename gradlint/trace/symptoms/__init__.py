@@ -33,6 +33,7 @@ from gradlint.trace.symptoms.schedules import ScheduleWatcher
 from gradlint.trace.symptoms.spare_sums import SpareSumWatcher
 from gradlint.trace.symptoms.statistics import StatisticsWatcher
 from gradlint.trace.symptoms.strays import StrayParameterWatcher
+from gradlint.trace.symptoms.targets import TargetWatcher
 from gradlint.trace.symptoms.unreached import UnreachedWatcher
 from gradlint.trace.symptoms.unsynced import UnaveragedWatcher, UndeliveredWatcher
 from gradlint.trace.symptoms.updates import UpdateWatcher
@@ -72,6 +73,7 @@ WATCHERS = (
     StatisticsWatcher,
     BroadcastWatcher,
     LeakWatcher,
+    TargetWatcher,
     AverageWatcher,
     ScheduleWatcher,
     AccumulationWatcher,

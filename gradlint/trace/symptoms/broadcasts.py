@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,7 +15,10 @@ from gradlint.trace.provenance.tags import TorchCall
 from gradlint.trace.run import Run, Watcher
 
 BROADCAST = "gradlint: broadcast"  # a key of a node's metadata
-ARITHMETIC = re.compile(r"_*[ri]?(add|sub|mul|div|truediv)_*")
+OPERATORS = ("add", "sub", "mul", "div", "truediv")
+ARITHMETIC = {
+    form.format(each) for each in OPERATORS for form in ("{}", "{}_", "r{}", "__{}__", "__r{}__", "__i{}__")
+}
 # A mean of all pairs' products, or of their squared differences, needs no pairs. So nobody means those.
 SEPARABLE = {"Mean", "Sum", "Neg", "Pow"}
 # What may lie between it and a loss that treats each of its values as one sample's.
@@ -36,6 +38,8 @@ class Broadcast(NamedTuple):
 
 
 class BroadcastWatcher(Watcher):
+    calls = DISTANCES | ARITHMETIC
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._ways: dict[Callable[[graph.Node], bool], None] = {}  # of the marks since the last backward pass
@@ -48,9 +52,9 @@ class BroadcastWatcher(Watcher):
         if call.name in DISTANCES:
             if result.requires_grad and one.shape != other.shape and (at := self.run.timeline.latest):
                 self._check_loss(one, other, at)
-        elif call.at and abs(one.dim() - other.dim()) == 1 and ARITHMETIC.fullmatch(call.name):
+        elif call.at and abs(one.dim() - other.dim()) == 1:
             self._check_pair(call.name, one, other, result, call.at)
-        elif call.at and self._targets and one.shape != other.shape and ARITHMETIC.fullmatch(call.name):
+        elif call.at and self._targets and one.shape != other.shape:
             self._check_target(one, other, result, call.at)
 
     def _check_loss(self, prediction: torch.Tensor, target: torch.Tensor, at: Span) -> None:

@@ -39,12 +39,14 @@ class Batches:
 
 
 class LabelWatcher(Watcher):
+    calls = CLASS_LOSSES
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._batches: dict[Span, Batches] = defaultdict(Batches)
 
     def on_call(self, call: TorchCall) -> None:
-        if call.name not in CLASS_LOSSES or not (call.outputs and call.outputs[0].requires_grad):
+        if not (call.outputs and call.outputs[0].requires_grad):
             return
         at, labels = self.run.timeline.latest, call.operands[1].tensor
         if not at or type(labels) is not torch.Tensor or labels.is_floating_point():

@@ -1,4 +1,4 @@
-"""Gradients that are stepped and were not meant for the weights: another player's, or a target's."""
+"""Gradients that another player's loss has left in the weights, and that are stepped."""
 
 from __future__ import annotations
 
@@ -6,14 +6,12 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from itertools import permutations
-from typing import NamedTuple
 
 import torch
 
 from gradlint.core.finding import Span
 from gradlint.core.observation import Weight
 from gradlint.core.text import counted
-from gradlint.trace.hooks.calls import DISTANCES, LOSSES
 from gradlint.trace.provenance import graph
 from gradlint.trace.provenance.tags import TorchCall
 from gradlint.trace.records.ledger import (
@@ -30,7 +28,6 @@ from gradlint.trace.run import OptimizerStep, Run, Watcher
 from gradlint.trace.symptoms.order import CLEARS
 
 FITS = {"MseLoss", "SmoothL1Loss", "HuberLoss"}
-WATCHED = {*LOSSES, *CLEARS, "mul", "__mul__"}
 
 
 @dataclass
@@ -41,21 +38,14 @@ class Leftover:
     entries: list[LeafEntry]  # once they are measured, those whose gradient was not zero
 
 
-class Target(NamedTuple):
-    """One that has a graph."""
-
-    leaves: int
-    students: int  # the leaves behind the prediction
-    bootstrapped_at: Span | None  # where it is made as a constant plus a share of a network's output
-
-
 class LeakWatcher(Watcher):
+    calls = CLEARS
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._leftovers: dict[OptimizerRecord, Leftover] = {}
         self._leaks: Counter[tuple[BackwardRecord, BackwardRecord, OptimizerRecord]] = Counter()
         self._spoilt: dict[OptimizerRecord, list[LeafEntry]] = {}
-        self._targets: dict[Span, Target] = {}  # by loss
         self._ends: dict[Span, set[str]] = {}  # the last operations of each pass
         self._cleared_at = 0  # after how many passes a gradient was last cleared by hand
 
@@ -118,22 +108,7 @@ class LeakWatcher(Watcher):
             self._spoilt[record] = leftover.entries
 
     def on_call(self, call: TorchCall) -> None:
-        if call.name not in WATCHED:
-            return
-        if call.name in CLEARS:
-            self._cleared_at = self.run.trace.backward_passes
-        elif call.operands[1:] and call.operands[1].alive and (at := self.run.timeline.latest):
-            sides = [each.tensor for each in call.operands[:2]]
-            if call.name not in LOSSES:  # a cross-entropy that is written out
-                by_maker = {graph.operation_of(graph.node_of(each)): each for each in sides}
-                if by_maker.keys() != {"LogSoftmax", "Softmax"}:
-                    return
-                sides = [by_maker["LogSoftmax"], by_maker["Softmax"]]
-            students, leaves = map(self.run.provenance.reach.of, sides)
-            node = graph.node_of(sides[1])
-            is_bootstrapped = call.name in DISTANCES and students and _is_bootstrapped(node)
-            made_at = self.run.timeline.made_at(node) if is_bootstrapped else None
-            self._targets[at] = Target(leaves, students, made_at)
+        self._cleared_at = self.run.trace.backward_passes
 
     def conclude(self) -> None:
         for (other, own, record), count in self._leaks.items():
@@ -155,39 +130,6 @@ class LeakWatcher(Watcher):
                     what=part(entries),
                 )
             self.log.note("GL907", Weight.SYMPTOM, evidence, other.span)
-        for at, target in self._targets.items():
-            self._judge_target(at, target)
-
-    def _judge_target(self, at: Span, target: Target) -> None:
-        """Two networks may teach each other, so one must be marked as a teacher in some other way."""
-        behind = self.ledger.among(
-            target.leaves if target.bootstrapped_at else target.leaves & ~target.students
-        )
-        others_train = any(
-            each.layer and each.layer.is_training for each in self.ledger.among(target.students)
-        )
-        stepped = [each for each in behind if each.nonzero and each.fed and each.layer]
-        is_evaluated = others_train and all(each.layer and not each.layer.is_training for each in stepped)
-        if stepped and target.bootstrapped_at:
-            evidence = f"the target, a constant plus a share of an output, led back to {named(stepped)}"
-            way: list[tuple[Span | None, str]] = [(target.bootstrapped_at, "the target is made here")]
-            self.log.fault("GL907", "target", at, evidence, None, way, what=part(stepped))
-        elif stepped and (is_evaluated or all(each.by_hand for each in stepped)):
-            why = "are in eval mode" if is_evaluated else "are also overwritten by hand"
-            evidence = f"{named(stepped)} lie only behind the target, {why}, and were stepped"
-            held_at = next(
-                (r.made_at for r in self.ledger.optimizer_records if stepped[0] in r.entries), None
-            )
-            way = [(stepped[0].layer and stepped[0].layer.called_at, "the target is made here")]
-            self.log.fault(
-                "GL907",
-                "target",
-                at,
-                evidence,
-                None,
-                [*way, (held_at, "the optimizer holds them")],
-                what=part(stepped),
-            )
 
 
 def _keep_nonzero(leftover: Leftover, readings: Readings) -> None:
@@ -196,12 +138,5 @@ def _keep_nonzero(leftover: Leftover, readings: Readings) -> None:
 
 def _climbs(other: set[str], own: set[str]) -> bool:
     """One loss fits a network to targets, and the other has no loss function and negates what it gives."""
-    has_a_function = any("Loss" in each or "Entropy" in each or "Softmax" in each for each in other)
+    has_a_function = any(word in each for each in other for word in ("Loss", "Entropy", "Softmax", "Pow"))
     return bool(own & FITS) and "Neg" in other and not has_a_function
-
-
-def _is_bootstrapped(node: graph.Node) -> bool:
-    """As `reward + discount * value` is."""
-    node = graph.behind(node, graph.RESHAPES)
-    terms = graph.inputs_of(node) if graph.operation_of(node) == "Add" else []
-    return len(terms) == 1 and graph.operation_of(terms[0]) == "Mul" and len(graph.inputs_of(terms[0])) == 1

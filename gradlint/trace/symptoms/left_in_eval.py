@@ -6,7 +6,7 @@ import sys
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ class EvalWatcher(Watcher):
         self._listening = Listening(run, self._called, self._returned)
 
     def before_mode(self, module: Module, trains: bool) -> None:
-        if trains or not (frame := mode_layers.setter(self.run.frames)):
+        if trains or not (frame := mode_layers.setter(self.run.frames) or self._library_call(module)):
             return
         self._counts[span := self.run.frames.span(frame)] += 1
         if self._counts[span] > MOST_CALLS or any(
@@ -85,6 +85,13 @@ class EvalWatcher(Watcher):
                 wrap(self._listening.patches, *internals.RUNS_BACKWARD, self._differentiating)
             self._calls.append(EvalCall(span, frame.f_code, set(parts), entries, layers, self.run.steps))
 
+    def _library_call(self, module: Module) -> FrameType | None:
+        """Such as a trainer's `evaluate`, for a model that the user's own loop has trained."""
+        frame = self.run.frames.caller() if self.run.steps else None
+        if not frame or self.run.frames.span(frame) == self.run.backward_at:
+            return None
+        return frame if any(self.ledger.entry(each).fed for each in tree.parameters(module)) else None
+
     def after_mode(self) -> None:
         for call in list(self._calls):
             call.layers = {
@@ -109,7 +116,7 @@ class EvalWatcher(Watcher):
             call.outermost = call.outermost or id(module)
             if id(module) == call.outermost:
                 self._note_forward(call)
-            if id(module) in call.layers and torch.is_grad_enabled() and (call.has_evaluated or call.is_idle):
+            if id(module) in call.layers and torch.is_grad_enabled() and not module.training:
                 call.used.setdefault(type(module).__name__, self.run.here())
 
     def _note_forward(self, call: EvalCall) -> None:
@@ -168,7 +175,10 @@ class EvalWatcher(Watcher):
             # To start training in the mode that the same function has just chosen may well be meant.
             was_interrupted = step.record.steps > call.steps or not _is_running(call.function)
             call.steps += 1
-            if not (call.used and was_interrupted and (call.has_evaluated or call.is_idle)):
+            # A function that has come and gone between two steps, and set all of the model, was no new phase.
+            was_a_visit = step.record.steps > call.steps and not _is_running(call.function)
+            was_a_visit = was_a_visit and call.entries.issuperset(step.entries)
+            if not (call.used and was_interrupted and (call.has_evaluated or call.is_idle or was_a_visit)):
                 self._close(call)
             elif call.steps == FEWEST_STEPS:
                 self._report(call)

@@ -37,6 +37,8 @@ class Validation(NamedTuple):
 class ValidationWatcher(Watcher):
     """A model that trains is run without gradients and scored, and its mode has not been chosen for that."""
 
+    calls = SCORES | CHOICES | mode_layers.DROPS
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._listening = Listening(run, self._called)
@@ -44,6 +46,7 @@ class ValidationWatcher(Watcher):
         self._switch: Span | None = None
         self._chosen: set[Span | None] = set()  # the lines that have set train mode since the last step
         self._for_training: set[Span | None] = set()  # and those that a step has followed
+        self._for_sampling: set[Span | None] = set()  # unless a pass without gradients came first
         self._suspects = [each.span for each in run.flagged("GL902")]
         self._seen: set[int] = set()  # the ids of the modules that have been looked at since the switch
         self._running: Validation | None = None
@@ -63,6 +66,8 @@ class ValidationWatcher(Watcher):
         return bool(self._chosen - self._for_training) or None in self._chosen
 
     def on_grad_off(self, at: Span) -> None:
+        if self._chosen and self.run.steps:
+            self._for_sampling |= self._chosen - self._for_training
         if self.run.steps and self._looks[at] < MOST_LOOKS:
             self._looks[at] += 1
             self._switch, self._seen = at, set()
@@ -85,6 +90,7 @@ class ValidationWatcher(Watcher):
             )
             self.log.note("GL902", Weight.SYMPTOM, self._running.evidence, self._switch)
             self.run.look_now()
+            self.run.models.note_call(module, self._running.call)  # it began before the deep tier's hook
 
     def on_call(self, call: TorchCall) -> None:
         if self._running and call.outputs and not call.outputs[0].requires_grad:
@@ -113,7 +119,7 @@ class ValidationWatcher(Watcher):
 
     def on_step(self, step: OptimizerStep) -> None:
         if self._chosen:
-            self._for_training, self._chosen = self._for_training | self._chosen, set()
+            self._for_training, self._chosen = self._for_training | (self._chosen - self._for_sampling), set()
         self._listening.stop()
 
     def conclude(self) -> None:

@@ -20,11 +20,11 @@ from gradlint.trace.lines.frames import outwards
 from gradlint.trace.lines.written import FramePosition, calls_of
 from gradlint.trace.records.ledger import OptimizerRecord
 from gradlint.trace.records.weak import WeakTable
-from gradlint.trace.run import Run, Watcher
+from gradlint.trace.run import OptimizerStep, Run, Watcher
 
 FEWEST_STEPS = 8
 FEWEST_BATCHES = 4  # in an epoch
-SPENT = 1e-3  # of the optimizer's own rate
+SPENT = 1e-3  # of the highest rate
 MOST_SCHEDULES = 64
 MADE, STEPS = "the scheduler is made here", "the optimizer steps here"
 COUNT_EPOCHS = (
@@ -47,6 +47,7 @@ class ScheduleRecord:
     full_rate: float  # the optimizer's own
     first_rate: float
     rate: float = math.nan  # the latest; like the other two, NaN if it is a tensor
+    peak: float = 0.0
     steps: int = 0
     alive: int = 0  # the last of these that left a rate worth the name
     stepped_at: Span | None = None
@@ -67,6 +68,7 @@ class ScheduleWatcher(Watcher):
         self._records: list[ScheduleRecord] = []
         self._of: WeakTable[Any, ScheduleRecord] = WeakTable()
         self._stepped: set[OptimizerRecord] = set()  # whose rate any scheduler has set, also an older one
+        self._dropped: set[ScheduleRecord] = set()  # by the program, while an optimizer went on
         self._patched: set[type] = set()
 
     def start(self) -> None:
@@ -123,8 +125,15 @@ class ScheduleWatcher(Watcher):
                 record.told = told
             record.length = math.inf
         record.rate = _rate(optimizer)
-        if not record.rate < SPENT * record.full_rate:
+        if record.rate > record.peak:
+            record.peak = record.rate
+        if not record.rate < SPENT * record.peak:
             record.alive = record.steps
+
+    def on_step(self, step: OptimizerStep) -> None:
+        if step.record.steps == FEWEST_STEPS - 1:
+            alive = [each for _, each in self._of.items()]
+            self._dropped |= {each for each in self._records if each not in alive}
 
     def conclude(self) -> None:
         for record in self._records:
@@ -140,7 +149,8 @@ class ScheduleWatcher(Watcher):
         evidence = f"its optimizer took {counted(record.updates, 'step')}, and it took none"
         is_frameworks = any(done.span == at for done in self.ledger.passes.values())
         is_explained = any(entry.is_stuck for entry in record.optimizer.entries)
-        if record.updates >= FEWEST_STEPS and not (is_frameworks or is_explained or self._may_step(record)):
+        may_come = record not in self._dropped and (is_frameworks or self._may_step(record))
+        if record.updates >= FEWEST_STEPS and not (is_explained or may_come):
             self.log.fault("GL908", "never", record.made_at, evidence, None, [(at, STEPS)])
         self.log.note("GL908", Weight.SYMPTOM, evidence, record.made_at)
 
@@ -219,7 +229,7 @@ def _ended_early(record: ScheduleRecord) -> bool:
 
     A rate of exactly zero is GL509's.
     """
-    has_died = 0 < record.rate < record.first_rate and record.steps >= 2 * (record.alive + 1)
+    has_died = record.rate > 0 and record.alive < 0.75 * record.steps
     return has_died or (record.steps >= 4 * record.length and record.rate != 0)
 
 

@@ -75,29 +75,21 @@ class StatisticsWatcher(Watcher):
                     self._search(root, recent, done)
 
     def _search(self, root: Module, recent: set[int], done: BackwardRecord) -> None:
-        weighted = [each for each in tree.modules(root) if self._entries(each)]
-        for before, layer in pairwise(weighted):
-            calls = self.run.models.calls.get(layer)
-            if not (calls and id(layer) in recent and _keeps_statistics(layer)):
+        layers = [each for each in tree.modules(root) if self._entries(each) or _keeps_statistics(each)]
+        for before, layer in pairwise(layers):
+            calls, own = self.run.models.calls.get(layer), self._entries(layer)
+            if not (calls and id(layer) in recent and _keeps_statistics(layer) and self._entries(before)):
                 continue
-            own = self._entries(layer)
-            at, passes = self._singled_out.get(own[-1], (None, 0))
-            if at and own[-1].trainable and not passes and self.run.trace.backward_passes == 1:
+            key = (own or self._entries(before))[-1]
+            at, passes = self._singled_out.get(key, (None, 0))
+            if at and key.trainable and not passes and self.run.trace.backward_passes == 1:
                 evidence = "the layer was in train mode again for the first backward pass"
                 self.log.fault("GL903", "undone", at, evidence, None, [(self._trained_at, TRAIN_MODE)])
-            kept = layer if own[-1] in self._singled_out else before
-            entries = [*self._entries(kept), *own] if kept is before else own
+            kept, entries = (layer, own) if at else (before, [*self._entries(before), *own])
             cut_at = self._constant_at(entries, done)
-            if own[-1] not in self._norms and (cut_at or not any(each.trainable for each in entries)):
-                self._norms[own[-1]] = FrozenNorm(
-                    entries,
-                    calls.latest,
-                    cut_at,
-                    weakref.ref(kept),
-                    _weights(kept),
-                    self._steps,
-                    entries[0].by_hand,
-                )
+            if key not in self._norms and (cut_at or not any(each.trainable for each in entries)):
+                sampled = weakref.ref(kept), _weights(kept), self._steps
+                self._norms[key] = FrozenNorm(entries, calls.latest, cut_at, *sampled, key.by_hand)
 
     def _constant_at(self, entries: list[LeafEntry], done: BackwardRecord) -> Span | None:
         """Where gradients are switched off for weights that were trained, and that no optimizer holds."""

@@ -59,7 +59,7 @@ class DeepTierMode(RemovableMode):
         self.is_updating = False  # inside an optimizer's arithmetic, where only a cleared gradient matters
         self.noteworthy = 0  # how many losses and writes to weights it has seen
         self._operations: dict[Any, tuple[str, OperationKind]] = {}
-        self.on_call: list[Callable[[TorchCall], None]] = []
+        self.on_call: Callable[[str], list[Callable[[TorchCall], None]]] = lambda name: []
         self.on_write: list[Callable[[TorchCall], None]] = []
 
     def patch(self) -> None:
@@ -178,7 +178,7 @@ class DeepTierMode(RemovableMode):
         self.noteworthy += name in LOSSES
         if not raised and name not in NOT_VALUES:
             self.run.provenance.record(call)
-        for observe in self.on_call:
+        for observe in self.on_call(name):
             observe(call)
         if writes and operands and not raised:
             self.noteworthy += isinstance(operands[0].tensor, Parameter)
