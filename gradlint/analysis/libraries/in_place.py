@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import Altered, Written
-from gradlint.analysis.domain.values import Obj, Param, Tensor, Value, options
+from gradlint.analysis.domain.values import Func, Obj, Param, Tensor, Value, options
 from gradlint.analysis.python.machine import Machine
 from gradlint.core import facts
 from gradlint.syntax import tree
@@ -15,8 +15,18 @@ def write(m: Machine, name: str, target: Value, result: Value, site: tree.Node) 
     for option in options(target):
         if owner := structure.weight_owner(option):
             is_recorded = isinstance(option, Param) and not (option.is_detached or m.ambient.off)
+            is_recorded = is_recorded and not any(
+                each.function and _may_be_wrapped(each.function) for each in m.frames
+            )
             is_member = isinstance(option, Param) and not option.name
             m.record(Written(site, m.path, is_random, is_recorded, m.ambient.read_only, is_member), owner)
         elif isinstance(option, (Tensor, Obj)) and option.node:
             changed = result.node if isinstance(result, Tensor) else None
             m.record(Altered(site, m.path, option.node, "write", m.ambient.off, changed))
+
+
+def _may_be_wrapped(function: Func) -> bool:
+    """By a decorator or a base class that is not known, and that may switch gradients off."""
+    cls = function.owner
+    has_an_unknown_base = cls is not None and cls.is_foreign and not facts.for_call(cls.type)
+    return has_an_unknown_base or len(function.node.decorators) > len(function.managers) + bool(function.kind)

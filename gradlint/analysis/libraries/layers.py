@@ -18,6 +18,7 @@ from gradlint.analysis.domain.values import (
     Param,
     Seq,
     Source,
+    Tensor,
     Value,
     data,
     options,
@@ -155,6 +156,8 @@ def _wrap(m: Machine, call: LibraryCall) -> Value | None:
 @effect("register")
 def _register(m: Machine, call: LibraryCall) -> Value:
     key, value = call.given("name"), call.value("value")
+    if isinstance(value, Tensor) and call.name == "register_parameter":
+        return NONE  # it raises, unless a conversion has given back the parameter itself
     if isinstance(held := structure.contents(call.receiver), Seq):
         containers.method(m, held, "append", Arguments(call.site, [value]))
     if isinstance(key, Const):
