@@ -113,7 +113,8 @@ def test_a_watcher_that_raises_at_any_entry_point(watcher, expected, monkeypatch
     for name in (each for each in ENTRY_POINTS if each in vars(watcher)):
         with monkeypatch.context() as patches:
             patches.setattr(watcher, name, fail)
-            patches.setattr(watcher, "calls", None)  # the program need not make those that it wants
+            if name == "on_call":  # the program need not make the calls that it wants
+                patches.setattr(watcher, "calls", None)
             assert result(tracer := Tracer()) == expected, name
         assert any("Fault" in gap for gap in tracer.trace.gaps), name
     assert changes(before) == []
