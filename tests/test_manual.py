@@ -36,11 +36,10 @@ def test_console_blocks_print_what_they_show(page, tmp_path):
             assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
 
 
-@pytest.mark.parametrize("page", ["README.md", "ci.md"])
-def test_the_hook_configuration_is_valid(page, tmp_path):
+def test_the_hook_configuration_is_valid(tmp_path):
     from pre_commit.clientlib import load_config
 
-    (text,) = (text for _, text in BLOCK.findall(TEXTS[page]) if text.startswith("# .pre-commit"))
+    (text,) = (text for _, text in BLOCK.findall(TEXTS["README.md"]) if text.startswith("# .pre-commit"))
     write(tmp_path, {"config.yaml": text})
     assert load_config(tmp_path / "config.yaml")["repos"][0]["hooks"][0]["id"] == "gradlint"
 

@@ -1,4 +1,4 @@
-"""Traces a real run, and records observations. Only this package's modules import torch.
+"""Traces a real run, and records observations. Only this package and `integrations` import torch.
 
 `tracer` hooks into torch, and hands each call, backward pass and step to watchers, which share one `Run`.
 Each room imports only those above it:
@@ -10,6 +10,7 @@ Each room imports only those above it:
     keepers     watchers that only keep records: of steps, reach, losses, shards, and zeros behind a new LoRA
     symptoms    a watcher for each family, which writes findings, and evidence for or against the linter's
     tiers       the deep tier's `TorchFunctionMode`, when it runs, and when it stands back
+    phases      where torch calls the tracer: in a forward pass, a backward pass and a step
     replay      running a cell again, and undoing it
 
 A cut alone is never a finding: it only explains a symptom. The tracer holds no strong reference to a model,
