@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradlint.analysis.domain import paths, structure
+from gradlint.analysis.domain import configured, paths, structure
 from gradlint.analysis.domain.history import Stretch
 from gradlint.analysis.domain.marks import Accumulates, BackwardPass, Clipped, Stepped, Zeroed
 from gradlint.analysis.domain.summary import Does
-from gradlint.analysis.domain.values import Obj
-from gradlint.checks.faults import SOMETIMES, Fault, fault
+from gradlint.analysis.domain.values import Const, Obj
+from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Holds, Training
@@ -30,8 +30,8 @@ def _misplaced(t: Training, clip: Clipped) -> Iterator[Fault]:
         yield fault("before-backward", clip.site, SOMETIMES, (following.site, following.says))
     if backward and len(steps) == 1 and _clips_a_partial_sum(t, backward, clip, steps[0]):
         yield fault("partial", clip.site, SOMETIMES, (steps[0].site, "the optimizer steps only here"))
-    if backward and steps and _clips_within_an_accumulation(t, backward, clip):
-        yield fault("partial", clip.site, SOMETIMES, (steps[0].site, "this steps only after the last batch"))
+    if backward and steps:
+        yield from _within_an_accumulation(t, backward, clip, steps[0])
     is_applied = any(each.optimizer.type or not backward for each in steps)
     if is_applied or history.hides(Does.BACKWARD | Does.STEP, backward.time if backward else 0):
         return
@@ -86,16 +86,21 @@ def _clips_a_partial_sum(t: Training, backward: BackwardPass, clip: Clipped, ste
     return accumulates and any(updates.is_periodic(claim) for claim, _ in step.path - clip.path)
 
 
-def _clips_within_an_accumulation(t: Training, backward: BackwardPass, clip: Clipped) -> bool:
-    """Whether an accelerator accumulates, and only the program's settings decide if it clips."""
+def _within_an_accumulation(
+    t: Training, backward: BackwardPass, clip: Clipped, step: Stepped
+) -> Iterator[Fault]:
+    """An accelerator accumulates, and only the program's settings decide if it clips."""
     this = t.history.round_of(backward.time, clip.time)
-    blocks = t.history.between(Accumulates, this.start, backward.time) if this else []
     tests = [each for claim, _ in clip.path - backward.path for each in paths.subjects(claim)]
-    is_for_some = any(isinstance(each, Obj) and _tells_batches_apart(each, this) for each in tests)
-    return any(each.owner is None and must(each, backward) for each in blocks) and not is_for_some
+    if not this or any(isinstance(each, Obj) and _tells_batches_apart(each, this) for each in tests):
+        return
+    for block in t.history.between(Accumulates, this.start, backward.time):
+        known = configured.known(block.batches)
+        if block.owner is None and must(block, backward) and not (known and known.value == Const(1)):
+            way = step.site, "this steps only after the last batch"
+            yield fault("partial", clip.site, SOMETIMES if known else UNSETTLED, way)
 
 
-def _tells_batches_apart(subject: Obj, this: Stretch | None) -> bool:
+def _tells_batches_apart(subject: Obj, this: Stretch) -> bool:
     fact = facts.for_attribute(subject.label)
-    is_new = this is not None and structure.lineage(subject)[0].born in this
-    return is_new or (fact is not None and "steps" in fact.traits)
+    return structure.lineage(subject)[0].born in this or (fact is not None and "steps" in fact.traits)

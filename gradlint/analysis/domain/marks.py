@@ -414,6 +414,7 @@ class Accumulates(Mark):
 
     models: tuple[Obj, ...]
     owner: Obj | None  # where its class is not known: it is an accelerator if it is given the loss
+    batches: Value | None  # for each step
 
 
 # Adapters

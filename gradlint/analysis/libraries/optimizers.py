@@ -276,5 +276,6 @@ def _accumulate(m: Machine, call: LibraryCall) -> Value | None:
         return None
     if ACCUMULATES in receiver.attrs or not (is_known and receiver.source is Source.BUILT):
         models = tuple(each.wraps or each for each in flattened(call.args.values) if isinstance(each, Obj))
-        m.record(Accumulates(call.site, m.path, models, None if is_known else receiver))
+        owner = None if is_known else receiver
+        m.record(Accumulates(call.site, m.path, models, owner, receiver.attrs.get(ACCUMULATES)))
     return data()
