@@ -52,7 +52,7 @@ class BroadcastWatcher(Watcher):
         if call.name in DISTANCES:
             if result.requires_grad and one.shape != other.shape and (at := self.run.timeline.latest):
                 self._check_loss(one, other, at)
-        elif call.at and abs(one.dim() - other.dim()) == 1:
+        elif call.at and one.dim() != other.dim():
             self._check_pair(call.name, one, other, result, call.at)
         elif call.at and self._targets and one.shape != other.shape:
             self._check_target(one, other, result, call.at)

@@ -21,7 +21,13 @@ from gradlint.trace.run import Run, Watcher
 
 # These leave the kind of value as it is, and the others do if the values stay small.
 KEEPS_KIND = {*graph.RESHAPES, "Slice", "Select", "Index", "IndexSelect", "Expand", "Clamp", "Mean", "Split"}
-KEEPS_KIND |= {"UpsampleBilinear2D", "UpsampleNearest2D", "UpsampleTrilinear3D", "Unbind"}
+KEEPS_KIND |= {
+    "UpsampleBilinear2D",
+    "UpsampleNearest2D",
+    "UpsampleTrilinear3D",
+    "Unbind",
+    "PackPaddedSequence",
+}
 MIXES = {"Stack", "Cat", "Add", "Mul", "Div", "NativeDropout"}
 DEEPEST = 3  # mixes
 SMALL = 0.0, 2.0  # the bounds of a mix of probabilities
@@ -175,6 +181,8 @@ class LossInputWatcher(Watcher):
         evidence = f"the softmax ran along axis {axis} of {shape}, and `{call.name}` was given {list(given)}"
         if call.name in CLASS_LOSSES:
             is_across = len(given) > 1 and shape[axis] != given[1]
+        elif call.name in TAKES_LOGS and call.name not in DIVERGENCES:  # CTC has its classes last
+            is_across = shape[axis] != given[-1]
         else:
             is_across = axis == 0 and len(shape) == 2 and shape[0] != shape[1] and shape[0] == given[0]
         if shape and shape[axis] == 1 < given.numel():

@@ -12,6 +12,7 @@ from gradlint.trace.hooks import internals
 from gradlint.trace.lines.frames import PLUMBING, Frames, is_library_class, outwards, package_of
 
 DROPS = facts.words("drops-if-told")
+RANDOM = DROPS | {"rand", "rand_like", "randn", "randn_like", "normal_", "bernoulli", "bernoulli_", "rsample"}
 SETS_MODE = facts.words("set-mode")
 
 
@@ -23,7 +24,7 @@ def minds_its_mode(layer: nn.Module) -> bool:
     if isinstance(layer, internals.BatchNorm):
         return layer.track_running_stats
     names = getattr(getattr(type(layer).forward, "__code__", None), "co_names", ())
-    return "training" in names and not DROPS.isdisjoint(names) and not is_library_class(type(layer))
+    return "training" in names and not RANDOM.isdisjoint(names) and not is_library_class(type(layer))
 
 
 def setter(frames: Frames) -> FrameType | None:

@@ -155,13 +155,14 @@ class ScheduleWatcher(Watcher):
         self.log.note("GL908", Weight.SYMPTOM, evidence, record.made_at)
 
     def _may_step(self, record: ScheduleRecord) -> bool:
-        """Whether the code that trains calls the `step` of something else, which a longer run may come to."""
+        """Whether the code that trains has a call of `step` that only a longer run may come to."""
         known = [each.stepped_at for each in self.ledger.optimizer_records]
         known += [each.stepped_at for each in self._records]
         functions = [*(each.code for each in record.way), *self.run.timeline.functions()]
         files = {each.co_filename: each for each in functions}
         lines = (self.run.frames.line(code, row) for code in files.values() for row in calls_of(code, "step"))
-        return any(not any(line.shares_a_row(each) for each in known if each) for line in lines)
+        unseen = (line for line in lines if not self.run.timeline.has_run(line))
+        return any(not any(line.shares_a_row(each) for each in known if each) for line in unseen)
 
     def _judge_owner(self, record: ScheduleRecord, at: Span) -> None:
         own = record.optimizer

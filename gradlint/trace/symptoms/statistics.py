@@ -109,7 +109,8 @@ class StatisticsWatcher(Watcher):
         by_line: dict[Span, list[FrozenNorm]] = defaultdict(list)
         for own, norm in self._norms.items():
             is_frozen = not any(each.trainable for each in norm.entries)
-            at = own.frozen.span if is_frozen and own.frozen and own.frozen.by_user else norm.cut_at
+            freeze = own.frozen if is_frozen else None
+            at = freeze.span if freeze and (freeze.by_user or freeze.by_adapters) else norm.cut_at
             is_moving = any(each.by_hand for each in norm.entries) and not norm.was_written
             if at and norm.is_still and not is_moving:
                 by_line[at].append(norm)
