@@ -15,6 +15,7 @@ from support import lint, write
 from gradlint.core.catalog import rules
 
 SEED = os.environ.get("GRADLINT_SEED", "0")
+ONLY_POSSIBLE = {"GL911", "GL912"}
 
 
 def scripts():
@@ -24,7 +25,7 @@ def scripts():
             found = [mark.split() for *_, mark in marks(files)]
             yield name, files["train.py"], {code for code, grade in found if grade in ("error", "warning")}
     for rule in (rule for rule in rules().values() if not rule.code.startswith("GL0")):
-        yield from ((f"{rule.code} flagged", text, {rule.code}) for text in rule.flagged)
+        yield from ((f"{rule.code} flagged", text, {rule.code} - ONLY_POSSIBLE) for text in rule.flagged)
         yield from ((f"{rule.code} accepted", text, set()) for text in rule.accepted)
 
 
