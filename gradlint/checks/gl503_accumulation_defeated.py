@@ -47,10 +47,13 @@ def _wrong_test(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[
 
 
 def _is_all_but_every_nth(test: tuple[object, bool]) -> bool:
+    """All but every second batch is still every second batch."""
     claim, truth = test
+    if not updates.is_periodic(claim, (paths.REMAINDER,)):
+        return False
     if isinstance(claim, paths.Equals):
-        return not truth and claim.constant == Const(0) and updates.is_periodic(claim)
-    return truth and isinstance(claim, Obj) and updates.is_periodic(claim)
+        return not truth and claim.constant == Const(0)
+    return truth and isinstance(claim, Obj)
 
 
 def _counts_batches(tests: paths.Path) -> bool:

@@ -30,10 +30,13 @@ from .runs import adam, plain
 FOLDER = str(Path(gradlint.trace.__file__).parent)
 WATCHERS = (Bookkeeper, LossWatcher, *symptoms.WATCHERS)
 ENTRY_POINTS = [name for name, each in vars(Watcher).items() if inspect.isfunction(each)]
+ENTRY_POINTS.remove("after_engine")  # it takes DeepSpeed, and is told in the same way as `after_scaler`
 # The program or torch calls these, so nothing of gradlint's is around them. They only pass a call on.
 DOORS = {
-    "tracer": "__enter__ __exit__ start stop remove _references_of_others _before_forward _backward "
-    "_before_step _after_step _scaled_step _clearing _setting_mode",
+    "tracer": "__enter__ __exit__ start stop remove _references_of_others",
+    "forward": "_before_forward _setting_mode",
+    "backward": "_backward",
+    "step": "_before_step _after_step _end_update _scaled_step _engine_step _clearing",
     "run": "safely contained around hook",
     "mode": "__torch_function__ _follow unwatched _variable _unseen _checkpoint",
     "patches": "wrapper has_any_hook",

@@ -91,4 +91,4 @@ def weakest(*levels: Certainty) -> Certainty:
     return max(levels, key=list(Certainty).index)
 
 
-REMAINDER = "%"  # the label of a value that makes a test periodic
+REMAINDER, PARITY = "%", "% 2"  # the labels of values that make a test periodic

@@ -29,6 +29,7 @@ from gradlint.analysis.libraries import (
     checkpointing,
     exposure,
     frameworks,
+    in_place,
     kinds,
     modules,
     optimizers,
@@ -64,6 +65,9 @@ def call(m: Machine, name: str, args: Arguments) -> Value:
     if name.partition(".")[0] == "torch":
         if last.endswith("_") and any(isinstance(each, Grad) for each in flattened(args.positional[:1])):
             m.record(Zeroed(args.site, m.path, None))  # as `_foreach_zero_` and `_foreach_copy_` do
+        if last.startswith("_foreach_") and last.endswith("_"):
+            for each in flattened(args.positional[:1]):
+                in_place.write(m, last, each, NONE, args.site)
         return tensors.through_unknown(m, args.values, args.site)
     result = unknown_calls.opaque(m, args, is_exposing=not unknown_calls.is_harmless(name))
     if isinstance(result, Obj) and result.graph is Graph.UNKNOWN:

@@ -176,7 +176,7 @@ def _operation(m: Machine, node: tree.Operation) -> Value:
         case "mul", [Tensor(Graph.NONE), Const(0)] | [Const(0), Tensor(Graph.NONE)]:
             return PLAIN
         case "remainder", _ if not any(each.cuts or each.graph is Graph.LIVE for each in carried(operands)):
-            return Obj(graph=Graph.NONE, label=paths.REMAINDER)
+            return Obj(graph=Graph.NONE, label=paths.PARITY if operands[-1] == Const(2) else paths.REMAINDER)
     result = m.libraries.operate(m, node.name, operands, node)
     if m.is_training:
         result = amounts.derived(node.name.rstrip("_"), operands, result)

@@ -26,8 +26,8 @@ from gradlint.syntax import tree
 STEPS = "the optimizer steps here"
 
 
-def is_periodic(claim: object) -> bool:
-    return any(isinstance(each, Obj) and each.label == paths.REMAINDER for each in paths.subjects(claim))
+def is_periodic(claim: object, labels: tuple[str, ...] = (paths.REMAINDER, paths.PARITY)) -> bool:
+    return any(isinstance(each, Obj) and each.label in labels for each in paths.subjects(claim))
 
 
 def bears_on(t: Training, optimizer: Obj, clip: Clipped) -> bool:
