@@ -99,6 +99,7 @@ def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
         elif (
             len(idle) == len(consumers)
             and not t.reads_tensor_gradients
+            and not _is_hidden_from(t, module, idle)
             and (t.is_fresh(module) or not graph.boundary(backward.loss))
         ):
             yield fault(
@@ -123,6 +124,14 @@ def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
                 (backward.site, backward.says),
                 what=name,
             )
+
+
+def _is_hidden_from(t: Training, module: Obj, optimizers: list[Obj]) -> bool:
+    """They were given the right model, which keeps it in a plain container. That has a rule of its own."""
+    return any(
+        t.held(holder, optimizers) and not {*t.above(module)}.isdisjoint(structure.modules_in(mark.value))
+        for mark, holder in t.history.targets(Stored)
+    )
 
 
 def _may_be_updated_by_hand(t: Training, module: Obj) -> bool:
