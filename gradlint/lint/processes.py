@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import time
 import warnings
 from contextlib import suppress
 from importlib import import_module
+from typing import Any
 
 from gradlint.core.data import PACKAGE
 
@@ -108,3 +110,14 @@ def _serve(module: str, stdin: int, stdout: int) -> None:
         import_module(module).serve()
     finally:
         os._exit(0)
+
+
+def send(process: Process, message: object) -> None:
+    assert process.stdin
+    process.stdin.write(pickle.dumps(message))
+    process.stdin.flush()
+
+
+def receive(process: Process) -> Any:
+    assert process.stdout
+    return pickle.load(process.stdout)

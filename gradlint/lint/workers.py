@@ -20,7 +20,6 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
 
 from gradlint.core import facts
 from gradlint.core.survey import Progress
@@ -50,9 +49,10 @@ class Worker:
         """If it dies on a file that the task imports, the task is tried again without that file."""
         reading = None
         try:
-            self._send((None if setting is self._setting else setting, replace(task, lethal=dict(lethal))))
+            news = None if setting is self._setting else setting
+            processes.send(self._process, (news, replace(task, lethal=dict(lethal))))
             self._setting = setting
-            while isinstance(answer := self._receive(), Path | None):
+            while isinstance(answer := processes.receive(self._process), Path | None):
                 reading = answer
         except (OSError, EOFError, pickle.UnpicklingError):
             answer = processes.cause_of_death(self._process)
@@ -66,15 +66,6 @@ class Worker:
             lethal[reading] = cause
             return self.perform(setting, task, lethal)
         return Outcome([Claim(refusal(task.file, Unreadable(cause)))], has_failed=True)
-
-    def _send(self, message: object) -> None:
-        assert self._process.stdin
-        self._process.stdin.write(pickle.dumps(message))
-        self._process.stdin.flush()
-
-    def _receive(self) -> Any:
-        assert self._process.stdout
-        return pickle.load(self._process.stdout)
 
 
 class Pool:

@@ -37,7 +37,7 @@ class RemoteLinter:
         command = processes.python_running("gradlint.server.linter")
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._sent: dict[Path, bytes] = {}
-        self._send(self._configuration)
+        processes.send(self._process, self._configuration)
 
     def _call(
         self, overlay: dict[Path, bytes], file: Path | None, method: str, arguments: tuple[object, ...]
@@ -51,8 +51,8 @@ class RemoteLinter:
             call = Call(method, arguments, file, self._changes(overlay), self._lethal)
             self._sent, suspect = overlay, file
             with suppress(OSError, EOFError, pickle.UnpicklingError):
-                self._send(call)
-                while isinstance(answer := self._receive(), Path):
+                processes.send(self._process, call)
+                while isinstance(answer := processes.receive(self._process), Path):
                     suspect = answer
                 if isinstance(answer, Failure):
                     raise answer
@@ -66,12 +66,3 @@ class RemoteLinter:
     def _changes(self, overlay: dict[Path, bytes]) -> dict[Path, bytes | None]:
         paths = {**self._sent, **overlay}
         return {path: overlay.get(path) for path in paths if overlay.get(path) != self._sent.get(path)}
-
-    def _send(self, message: object) -> None:
-        assert self._process.stdin
-        self._process.stdin.write(pickle.dumps(message))
-        self._process.stdin.flush()
-
-    def _receive(self) -> Any:
-        assert self._process.stdout
-        return pickle.load(self._process.stdout)

@@ -1,5 +1,7 @@
 """The state of a model's parameters, read without running anything."""
 
+import gc
+
 import pytest
 import torch
 from support import DEVICES
@@ -10,6 +12,14 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 from gradlint.report.words import state_notes
 from gradlint.trace.state import state_of
+
+
+@pytest.fixture(autouse=True)
+def no_older_optimizers():
+    """Other tests may have left some alive. The collector does not list what is frozen."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def statuses(model):

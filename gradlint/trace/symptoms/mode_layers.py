@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
+from functools import lru_cache
 from types import FrameType
 
 from torch import nn
@@ -23,8 +25,15 @@ def minds_its_mode(layer: nn.Module) -> bool:
         return layer.dropout > 0 and getattr(layer, "num_layers", 2) > 1
     if isinstance(layer, internals.BatchNorm):
         return layer.track_running_stats
-    names = getattr(getattr(type(layer).forward, "__code__", None), "co_names", ())
-    return "training" in names and not RANDOM.isdisjoint(names) and not is_library_class(type(layer))
+    kind: type = type(layer)
+    return _draws_if_training(kind)
+
+
+@lru_cache(maxsize=256)
+def _draws_if_training(kind: type) -> bool:
+    forward = inspect.getattr_static(kind, "forward")  # that of a TorchScript class raises when it is read
+    names = getattr(getattr(forward, "__code__", None), "co_names", ())
+    return "training" in names and not RANDOM.isdisjoint(names) and not is_library_class(kind)
 
 
 def setter(frames: Frames) -> FrameType | None:
