@@ -27,7 +27,7 @@ def wrong_input_to_loss(t: Training) -> Iterator[Fault]:
             continue
         if function in ("softmax", "sigmoid") and maker.effect == "compute":
             message = "twice" if takes_logits else "no-log"
-            yield fault(message, loss_inputs.place(maker), SOMETIMES, way, function=function, loss=shown)
+            yield fault(message, maker.place, SOMETIMES, way, function=function, loss=shown)
         elif not takes_logits and _are_scores(maker):
             yield fault("scores", loss.site, SOMETIMES, (maker.site, "the scores are made here"), loss=shown)
         elif made := loss_inputs.has(loss, "divergence") and _log_target(loss):
@@ -36,9 +36,9 @@ def wrong_input_to_loss(t: Training) -> Iterator[Fault]:
         if node.effect == "compute" and node.inputs and written.operation(node) == "logsoftmax":
             first = loss_inputs.behind(node.inputs[0], loss_inputs.CASTS)
             if written.operation(first) == "softmax" and not first.cut and _share_an_axis(first, node):
-                way = loss_inputs.place(node), "and normalised again here"
+                way = node.place, "and normalised again here"
                 words = {"function": "softmax", "loss": "log_softmax"}
-                yield fault("twice", loss_inputs.place(first), SOMETIMES, way, **words)
+                yield fault("twice", first.place, SOMETIMES, way, **words)
 
 
 def _maker(node: Node) -> Node:
@@ -62,8 +62,7 @@ def _are_scores(node: Node) -> bool:
 
 def _log_target(loss: Node) -> Node | None:
     """The `log_softmax` that makes its target, unless the loss may have been told so."""
-    made = loss.maker.site if loss.maker else loss.site
-    if len(loss.inputs) < 2 or written.may_set(made, "log_target"):
+    if len(loss.inputs) < 2 or written.may_set(loss.place, "log_target"):
         return None
     node = loss.inputs[1]
     while len(node.inputs) == 1 and (node.effect == "target" or node.name in ("detach", *loss_inputs.CASTS)):

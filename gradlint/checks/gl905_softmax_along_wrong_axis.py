@@ -24,10 +24,8 @@ def softmax_along_wrong_axis(t: Training) -> Iterator[Fault]:
             continue
         scores, axis = softmax.inputs[0], written.axis(softmax)
         if written.has_one_output(scores) and axis == -1:
-            yield fault("one", loss_inputs.place(softmax), SOMETIMES, way)
+            yield fault("one", softmax.place, SOMETIMES, way)
         elif written.has_one_output(scores) and axis == 1:  # or it runs over a sequence of scores
-            yield fault(
-                "one", loss_inputs.place(softmax), UNSETTLED if softmax is not given else SOMETIMES, way
-            )
+            yield fault("one", softmax.place, UNSETTLED if softmax is not given else SOMETIMES, way)
         elif written.is_linear(scores) and axis == 0:  # or the layer is given one sample
-            yield fault("batch", loss_inputs.place(softmax), UNSETTLED, way)
+            yield fault("batch", softmax.place, UNSETTLED, way)

@@ -47,8 +47,7 @@ def _may_rescale(t: Training) -> bool:
 
 
 def _is_a_mean(loss: Node) -> bool:
-    made = loss.maker.site if loss.maker else loss.site
-    reduction = getattr(written.keyword(made, "reduction"), "value", "mean")
+    reduction = getattr(written.keyword(loss.place, "reduction"), "value", "mean")
     return loss.name == "mean" or (loss.effect == "loss" and reduction == "mean")
 
 

@@ -63,10 +63,8 @@ class Tracer:
         run.last_step = stop_after
         self._tiers = tiers = TierSwitcher(run)
         self._compiled = CompiledCodeDetector(run.cheap, run.contained, tiers)
-        halts, on_news = (
-            Halts(run, most_idle_passes),
-            on_progress and partial(self._tell_progress, on_progress),
-        )
+        halts = Halts(run, most_idle_passes)
+        on_news = on_progress and partial(self._tell_progress, on_progress)
         self._forward, self._step = ForwardPhase(run, tiers), StepPhase(run, tiers, halts, on_news)
         self._backward = BackwardPhase(run, tiers.schedule, self._step, halts)
         if earlier:

@@ -117,6 +117,11 @@ class Node:
     divisor: tuple[Value, ...] = ()  # of a division: see `amounts`
     time: int = field(init=False, default_factory=clock.__next__)
 
+    @property
+    def place(self) -> Site | None:
+        """The call that holds its options. For a layer or a loss object, that is where the object is made."""
+        return self.maker.site if self.maker else self.site
+
 
 @dataclass(eq=False, slots=True)
 class Obj(Value):

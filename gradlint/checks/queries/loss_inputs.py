@@ -10,7 +10,6 @@ from gradlint.analysis.libraries.losses import UNREDUCED
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.training import Training
 from gradlint.core import facts
-from gradlint.core.events import Site
 
 USED = "the loss is computed here"
 CASTS = ("to", "float", "contiguous", "cuda", "cpu", "double")
@@ -38,8 +37,3 @@ def behind(node: Node, passed: tuple[str, ...]) -> Node:
     while node.name in passed and len(node.inputs) == 1 and not node.cut:
         node = node.inputs[0]
     return node
-
-
-def place(node: Node) -> Site | None:
-    """For a layer, where it is put into the model."""
-    return node.maker.site if node.maker else node.site

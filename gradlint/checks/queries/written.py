@@ -33,8 +33,7 @@ def number(written: tree.Node | None) -> int | None:
 
 def axis(node: Node) -> int | None:
     """A tensor's method and a layer's class take it first, and a function after the tensor."""
-    call = node.maker.site if node.maker else node.site
-    return next((each for n in (0, 1) if (each := number(argument(call, n, "dim"))) is not None), None)
+    return next((each for n in (0, 1) if (each := number(argument(node.place, n, "dim"))) is not None), None)
 
 
 def operation(node: Node) -> str:

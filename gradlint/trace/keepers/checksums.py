@@ -42,8 +42,9 @@ class ChecksumKeeper(Watcher):
         self._may_differ |= model.process_group.size() != torch.distributed.get_world_size()
         self._may_differ |= bool(model.parameters_to_ignore)
         if model.process_group.size() > 1:
+            at = self.run.here()
             for entry in map(self.ledger.entry, tree.parameters(model)):
-                self._wrapped[entry], self._converted[entry] = self.run.here(), entry.converted_at
+                self._wrapped[entry], self._converted[entry] = at, entry.converted_at
 
     def _called(self, model: DistributedDataParallel, *_: Any, **__: Any) -> None:
         if torch.is_grad_enabled():
@@ -61,10 +62,8 @@ class ChecksumKeeper(Watcher):
     ) -> None:
         """DDP averages one backward pass for each forward pass."""
         if done.reached and self._wrapped and not self._has_run:
-            self._written = (
-                dict.fromkeys(self._wrapped.keys() & self.ledger.among(done.reached), done.span)
-                | self._written
-            )
+            for entry in self._wrapped.keys() & self.ledger.among(done.reached):
+                self._written.setdefault(entry, done.span)
         self._has_run = False
 
     def on_step(self, step: OptimizerStep) -> None:
@@ -110,10 +109,6 @@ class ChecksumKeeper(Watcher):
 
     def _place(self, entry: LeafEntry) -> Span:
         """A new dtype takes DDP's hook off a parameter."""
-        converted = (
-            entry.converted_at
-            if self._converted.get(entry, entry.converted_at) != entry.converted_at
-            else None
-        )
-        changed = self._written.get(entry) or converted
+        is_converted_since = entry in self._converted and self._converted[entry] != entry.converted_at
+        changed = self._written.get(entry) or (entry.converted_at if is_converted_since else None)
         return changed or self._wrapped.get(entry) or entry.born_at or self.run.backward_at

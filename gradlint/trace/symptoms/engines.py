@@ -87,6 +87,8 @@ class EngineWatcher(Watcher):
 
     def _clipping(self, parameters: Any, max_norm: Any, *_: Any, **__: Any) -> None:
         """It does no harm where the engine itself clips at least as hard."""
+        if not self._engines:
+            return
         if not (self.run.is_deep and isinstance(parameters, Sequence) and isinstance(max_norm, int | float)):
             return
         entries, frame = list(map(self.ledger.entry, parameters)), self.run.frames.direct_caller()
