@@ -30,6 +30,15 @@ class Stored(Mark):
 
 
 @record
+class TriedOut(Mark):
+    """A method of a new module is run on trial, to see what it does with the tensor of this name."""
+
+    name: str
+    outputs: tuple[Node, ...]
+    is_left_alone: bool  # it is not replaced, returned or optimized, and no gradient is taken
+
+
+@record
 class Adopted(Mark):
     """A submodule is added."""
 

@@ -140,11 +140,8 @@ def builtin_converter(kind: Value) -> Callable[[str], Any]:
 def _converter(m: Machine, kind: Value, call: LibraryCall) -> Callable[[str], Any]:
     @cache
     def run(word: str) -> Any:
-        with m.rehearsing():
-            before, m.cares_about = m.cares_about, ANYTHING
-            result = sections.content_of(m.call(kind, Arguments(call.site, [Const(word)])))
-            m.cares_about = before
-        return result
+        with m.rehearsing(ANYTHING):
+            return sections.content_of(m.call(kind, Arguments(call.site, [Const(word)])))
 
     return run if isinstance(kind, Func) else builtin_converter(kind)
 

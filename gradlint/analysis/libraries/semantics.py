@@ -45,6 +45,7 @@ from gradlint.analysis.libraries import (
     generation,
     gradients,
     in_place,
+    kept_leaves,
     kinds,
     modules,
     optimizers,
@@ -166,6 +167,7 @@ class LibrarySemantics:
         if made.is_module:
             partitions.built(m, made)
             m.record(Constructed(site, m.path), made)
+            kept_leaves.try_out(m, made, site)
 
     def items_in(self, m: Machine, holder: Obj) -> list[Value]:
         return optimizers.listed_in(m, holder)

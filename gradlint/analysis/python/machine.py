@@ -208,15 +208,17 @@ class Machine(ABC):
             self.frames.pop()
 
     @contextmanager
-    def rehearsing(self) -> Iterator[None]:
+    def rehearsing(self, cares_about: Does = Does.NOTHING) -> Iterator[None]:
         """What runs inside has a history and a budget of its own, and is then undone."""
-        before, start = (self.history, self.steps, self.limit, self.last_return), self.state.checkpoint()
+        before = self.history, self.steps, self.limit, self.last_return, self.cares_about
+        start = self.state.checkpoint()
         self.history, self.steps, self.limit = History(), 0, STEPS_PER_REHEARSAL
+        self.cares_about |= cares_about
         try:
             yield
         finally:
             self.state.undo(start)
-            self.history, self.steps, self.limit, self.last_return = before
+            self.history, self.steps, self.limit, self.last_return, self.cares_about = before
 
     def mentions(self, words: frozenset[str]) -> bool:
         """Whether the running function has one of the words, or the running file if no function runs."""

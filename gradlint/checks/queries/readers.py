@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path as File
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.values import Obj
@@ -30,13 +31,13 @@ def is_read_outside(t: Training, holder: Obj, name: str) -> bool:
     return any(reads_outside(t, holder, name))
 
 
-def reads_outside(t: Training, holder: Obj, name: str) -> Iterator[tuple[tree.Node, set[tree.Node]]]:
+def reads_outside(t: Training, holder: Obj, name: str) -> Iterator[tuple[File, tree.Node, set[tree.Node]]]:
     """Where it is read on anything but a method's own instance, by the top-level statement."""
     for file in dict.fromkeys([*t.files(), *([holder.cls.file] if holder.cls else [])]):
         for top in (node for piece in t.code.code_with(file, name) for node in piece.block):
             own = _on_self(top, name) if isinstance(top, tree.ClassDef) else ()
             if reads := {*_reads(top, name)}.difference(own):
-                yield top, reads
+                yield file, top, reads
 
 
 def users(t: Training, holder: Obj, name: str) -> Iterator[tree.FunctionDef]:
