@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 
 from gradlint.analysis.domain import paths
-from gradlint.analysis.domain.marks import (
-    BackwardPass,
-    Returned,
-)
-from gradlint.analysis.domain.values import Node
+from gradlint.analysis.domain.marks import Returned
+from gradlint.analysis.domain.values import Node, Obj
 from gradlint.checks.faults import SOMETIMES, UNSETTLED
 from gradlint.checks.queries import constants, factors, graph, modes
 from gradlint.checks.queries.loss_review import Blame, LossReview
@@ -25,7 +23,8 @@ class Terms(LossReview):
             term: node
             for node, is_scalar in spine
             if node.effect in facts.SUMS and not node.cut and self._has_a_live_term(node)
-            for term in (_without_factors(each) for each in node.inputs if not self._is_sifted(each))
+            for addend in (_without_factors(each) for each in node.inputs if not self._is_sifted(each))
+            for term in ([addend] if self._is_constant(addend) else self._kinds_of(addend))
             if (is_scalar or (_is_term(term) and not _centres(node, term))) and self._is_constant(term)
         }
         live = {node for node, _ in spine if not (node.cut or self._is_constant(node))} if terms else set()
@@ -35,7 +34,7 @@ class Terms(LossReview):
         for term, total in terms.items():
             culprits = [cut for cut in graph.summands(term) if self._ends_a_loss(cut)] or self._culprits(term)
             culprits = culprits or [cut for cut in self._cuts(term) if self._ends_a_loss(cut)]
-            culprits = culprits or [cut for cut in graph.boundary(term) if self._ends_a_live_call(cut)]
+            culprits = culprits or [cut for cut in graph.boundary(term) if self._ends_a_live_value(cut)]
             culprits = [
                 cut for cut in culprits if not constants.is_meant(self.t, self.mark, total, term, cut)
             ]
@@ -62,20 +61,57 @@ class Terms(LossReview):
         calls = [each for each in graph.behind(total) if each.effect == "layer"]
         return bool(calls) and all(modes.runs_in_eval_mode(self.t, each) for each in calls)
 
-    def _is_constant(self, term: Node) -> bool:
-        learning = filter(self._may_learn, self.t.attached(term))
-        t, mark = self.t, self.mark
-        return all(factors.is_setting(t, each, mark) or factors.is_data(t, each, mark) for each in learning)
+    def _kinds_of(self, term: Node) -> list[Node]:
+        """The losses among which a setting chooses by name. A flag may be there to switch a gradient off."""
+        found = []
+        for each in term.inputs if term.effect == "join" else ():
+            claims = (claim for claim, _ in each.path - self.mark.path)
+            found += [each] if any(map(factors.is_a_choice, claims)) else self._kinds_of(each)
+        return found
 
-    def _ends_a_live_call(self, cut: Node) -> bool:
-        """Whether it cuts off a result of the very call that the other terms train."""
-        if not isinstance(self.mark, BackwardPass) or paths.contradicts(cut.path, self.training):
-            return False
-        calls = (
-            each for each in graph.behind(cut) if each.effect == "unknown" and each.source and each.inputs
+    def _is_constant(self, term: Node) -> bool:
+        t, mark = self.t, self.mark
+        return all(
+            factors.is_setting(t, each, mark)
+            or factors.is_data(t, each, mark)
+            or factors.is_a_mask(each, term)
+            or self._is_only_a_target(each, term)
+            for each in filter(self._may_learn, t.attached(term))
         )
-        is_switched_off = cut.cut and cut.cut.kind is CutKind.NO_GRAD
-        return bool(is_switched_off) and not set(self.t.attached(self.root)).isdisjoint(calls)
+
+    def _is_only_a_target(self, node: Node, term: Node) -> bool:
+        """Of the other terms' loss functions. Only a plain `detach` is a way to train one side at a time."""
+        if node.effect != "given" or node.source not in self._targets:
+            return False
+        cuts = [cut for cut in graph.boundary(term) if self._ends_a_live_value(cut)]
+        return bool(cuts) and not any(cut.name in ("detach", "data") for cut in cuts)
+
+    @cached_property
+    def _predictions(self) -> set[Obj | None]:
+        """The unknowns that the sum's loss functions judge as they come, with no model in between."""
+        ends = self._operands(are_targets=False)
+        return {each.source for each in ends} if all(each.effect == "given" for each in ends) else set()
+
+    @cached_property
+    def _targets(self) -> set[Obj | None]:
+        targets, others = ({each.source for each in self._operands(side)} for side in (True, False))
+        return targets - others
+
+    def _operands(self, are_targets: bool) -> list[Node]:
+        """The sources on one side of the sum's loss functions."""
+        losses = (each for each in graph.summands(self.root) if each.effect == "loss" and not each.cut)
+        side = (each for loss in losses for each in loss.inputs if (each.effect == "target") is are_targets)
+        return [each for each in graph.attached(*side) if each.source]
+
+    def _ends_a_live_value(self, cut: Node) -> bool:
+        """Whether it cuts off what the other terms train: the result of a call, or a prediction that is given."""
+        if paths.contradicts(cut.path, self.training):
+            return False
+        live = set(self.t.attached(self.root))
+        return any(
+            each.source in self._predictions if each.effect == "given" else each in live and _is_a_call(each)
+            for each in graph.behind(cut)
+        )
 
     def _is_sifted(self, node: Node) -> bool:
         return any(
@@ -102,6 +138,8 @@ class Terms(LossReview):
         called = {each.source for each in self._severed(cut) if each.effect != "given"}
         if total.effect == "subtract" and called and called.isdisjoint(self.t.sources(total)):
             return False  # the loss of a reference model
+        if cut.cut and cut.cut.kind is CutKind.NO_GRAD and self._ends_a_live_value(cut):
+            return any(each.effect == "loss" and not each.cut for each in graph.summands(total))
         if not (cut.cut and cut.cut.kind is CutKind.DETACH and _is_a_lost_scalar(cut)):
             return False
         effects = {each.effect for each in graph.behind(total)}
@@ -118,7 +156,9 @@ class Terms(LossReview):
 
     def _constants_in_use(self, live: set[Node], terms: set[Node]) -> set[Node]:
         """What a live term also uses, as a divergence uses the teacher whose entropy is its constant part."""
-        ends = [node for node in live if live.isdisjoint(node.inputs) and terms.isdisjoint(node.inputs)]
+        ends = [
+            node for node in live if live.isdisjoint(node.inputs) and terms.isdisjoint(graph.summands(node))
+        ]
         weights = (
             each for node in live if node.effect == "scale" for each in node.inputs if each not in live
         )
@@ -137,6 +177,12 @@ class Terms(LossReview):
         )
         own = (cut for cut in graph.boundary(term) if cut not in in_use)
         return [cut for cut in own if self._culprits(cut)] if is_with_another else []
+
+
+def _is_a_call(node: Node) -> bool:
+    """On some data. One without arguments only fetches something."""
+    has_arguments = isinstance(node.site, tree.Call) and bool(node.site.positional or node.site.keywords)
+    return node.effect in ("unknown", "layer") and node.source is not None and has_arguments
 
 
 def _summed_in(term: Node) -> set[Node]:

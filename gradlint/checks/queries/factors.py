@@ -36,6 +36,18 @@ def is_data(t: Training, node: Node, backward: Differentiation) -> bool:
     return not (batch.cls or batch.is_module or field.is_module) and batch in t.once(_batches)
 
 
+def is_a_mask(node: Node, term: Node) -> bool:
+    """Whether the term is a mean over what this unknown selects: it is divided by the unknown's own sum."""
+    if node.effect != "given":
+        return False
+    divisions = (each for each in graph.attached(term) if each.name == "div" and len(each.inputs) == 2)
+    for divisor in (graph.attached(each.inputs[1]) for each in divisions):
+        is_a_count = any(each.name == "sum" for each in divisor) and not graph.boundary(*divisor)
+        if is_a_count and {each.source for each in divisor if each.source} == {node.source}:
+            return True
+    return False
+
+
 def _batches(t: Training) -> Iterable[Obj]:
     nodes = graph.attached(*(each.loss for each in t.passes))
     calls = (each for each in nodes if each.effect in ("layer", "unknown") and each.source)
@@ -51,9 +63,11 @@ def _batches(t: Training) -> Iterable[Obj]:
 def _with_choices(t: Training) -> Iterable[Obj]:
     nodes = graph.behind(*(each.loss for each in t.passes))
     claims = {claim for node in nodes for claim, _ in node.path if isinstance(claim, paths.Equals)}
-    tested = (
-        each.subject
-        for each in claims
-        if isinstance(each.constant, Const) and isinstance(each.constant.value, str)
-    )
+    tested = (each.subject for each in claims if is_a_choice(each))
     return {each.parent for each in tested if isinstance(each, Obj) and each.parent}
+
+
+def is_a_choice(claim: object) -> bool:
+    """Whether it compares something with a name."""
+    constant = claim.constant if isinstance(claim, paths.Equals) else None
+    return isinstance(constant, Const) and isinstance(constant.value, str)
