@@ -13,6 +13,7 @@ from gradlint.analysis.domain.marks import (
     HandedOver,
     Listed,
     Loaded,
+    Reshaped,
     Stored,
     Trainable,
     Written,
@@ -32,8 +33,8 @@ TAKES_CARE = Does.PARAMETERS | Does.FREEZE | Does.OPTIMIZE
 
 @check(
     "GL304",
-    Need(Does.COLLECT, Does.BUILD, only_in="__init__"),
-    Need(Does.COLLECT | Does.BUILD),
+    Need(Does.COLLECT, Does.BUILD),
+    Need(Does.GIVEN_OBJECTS, only_in="__init__"),
     Need(Does.FREEZE, only_in="__init__"),
 )
 def unregistered_parameter(t: Training) -> Iterator[Fault]:
@@ -49,10 +50,11 @@ def unregistered_parameter(t: Training) -> Iterator[Fault]:
             is_new = module.born > holder.born or _is_a_given_layer(stored, module)
             is_new = is_new or (message == "container" and _is_one_of_a_stack(t, stored))
             if is_new and not module.owners and _is_lost(t, stored, holder, module):
-                if message == "converted" and (module, stored.name) in told:
-                    break
-                told.add((module, stored.name))
-                is_used = message == "converted" or _is_seen_in_use(t, holder, stored.name)
+                if message == "converted" and module in told:
+                    break  # this is only computed from it
+                told.add(module)
+                is_used = _is_seen_in_use(t, holder, stored.name)
+                is_used = is_used or (message == "converted" and not _is_read_to_build(holder, stored.name))
                 certainty = SOMETIMES if is_used and not stored.may_be_a_module else UNSETTLED
                 found = fault(message, stored.site, certainty, (module.site, "made here"), name=stored.name)
                 # A caller may optimize the layers of a list, but not a tensor that is no leaf.
@@ -73,6 +75,12 @@ def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
     shown = t.on(HandedOver if _is_a_given_layer(stored, module) else t.exposure, module)
     if not layers or any(getattr(each, "may_do", ANYTHING) & TAKES_CARE for each in shown):
         return False
+    if any(
+        getattr(n, "name", "") == stored.name
+        for each in t.on(Reshaped, holder)
+        for n in tree.descend(each.site)
+    ):
+        return False  # its items are registered one by one
     methods = structure.methods(holder)
     using = [each for each in methods if stored.name in each.words and each.name != "__init__"]
     if any(each.name == "__setattr__" for each in methods) or any(
@@ -106,6 +114,13 @@ def _is_seen_in_use(t: Training, holder: Obj, name: str) -> bool:
     """What only a constructor reads may be a leftover, which no loss needs."""
     methods = (each for each in structure.methods(holder) if each.name != "__init__")
     return any(name in each.words for each in methods) or readers.is_read_outside(t, holder, name)
+
+
+def _is_read_to_build(holder: Obj, name: str) -> bool:
+    """Then it may only give other parameters their first values."""
+    return any(
+        each.name == "__init__" and readers.reads_its_own(each, name) for each in structure.methods(holder)
+    )
 
 
 def _hands_out(method: tree.FunctionDef, attribute: str) -> bool:

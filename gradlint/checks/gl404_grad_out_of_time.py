@@ -53,7 +53,11 @@ def _out_of_time(t: Training, read: GradRead, module: Obj) -> Iterator[Fault]:
         subject = zero.subject
         assert subject
         is_trainers = not subject.type and t.holds(subject, module) is Holds.SOME
-        covers = subject in t.above(module) or t.holds(subject, module) is Holds.ALL or is_trainers
+        is_the_only_one = (
+            t.stepping == [subject] and not t.settings(subject) and t.trained_after(read, module)
+        )
+        covers = subject in t.above(module) or t.holds(subject, module) is Holds.ALL
+        covers = covers or is_trainers or bool(is_the_only_one)
         is_hidden = any(zero.time < each.time < read.time for each in t.near(t.exposure, module))
         is_computed = t.history.between(Differentiation, zero.time, read.time)
         if zero.keeps_tensors and last and _expects_zeros(t, read):

@@ -9,11 +9,11 @@ from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.history import Stretch
 from gradlint.analysis.domain.marks import BackwardPass, Stepped, Zeroed
 from gradlint.analysis.domain.summary import ANYTHING, Does
-from gradlint.analysis.domain.values import Graph, Mark, Obj, Source, options
+from gradlint.analysis.domain.values import Graph, Mark, Obj, Source
 from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
-from gradlint.checks.queries import updates
+from gradlint.checks.queries import lopsided, updates
 from gradlint.checks.queries.moments import holds_throughout, may, must
-from gradlint.checks.queries.training import Holds, Training
+from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
 from gradlint.core import facts
 from gradlint.syntax import tree
@@ -34,7 +34,7 @@ def missing_zero_grad(t: Training) -> Iterator[Fault]:
 def _left_uncleared_by_a_call(t: Training, step: Stepped) -> str | None:
     """A function that makes one step is called again and again. This gives the message that applies."""
     optimizer, zeroes, call = step.optimizer, t.history.every(Zeroed), t.history.call_of(step.time)
-    if any(_may_clear(t, each, optimizer) for each in zeroes):
+    if any(updates.may_clear(t, each, optimizer) for each in zeroes):
         return None
     if updates.may_be_done_unseen(t, Does.ZERO, optimizer, 0, float("inf")):
         return None
@@ -62,7 +62,7 @@ def _never_cleared(t: Training, backward: BackwardPass, step: Stepped) -> Iterat
     if optimizer.born > loop.start and (is_known or optimizer.label.startswith("[") or not optimizer.parent):
         return  # each round has another
     zeroes = history.between(Zeroed, loop.start, loop.end)
-    if zeroes := [each for each in zeroes if _may_clear(t, each, optimizer) and may(each, step)]:
+    if zeroes := [each for each in zeroes if updates.may_clear(t, each, optimizer) and may(each, step)]:
         yield from _cleared_on_one_branch(t, backward, step, zeroes, loop)
         return
     is_shared = any(each.is_by_hand and not each.is_selective for each in history.before(Zeroed, loop.start))
@@ -76,7 +76,9 @@ def _never_cleared(t: Training, backward: BackwardPass, step: Stepped) -> Iterat
         if may(each, step) and not updates.may_be_done_unseen(
             t, Does.ZERO, optimizer, loop.start, loop.end, counts
         ):
-            is_cleared_before = any(_may_clear(t, z, optimizer) for z in history.before(Zeroed, loop.start))
+            is_cleared_before = any(
+                updates.may_clear(t, z, optimizer) for z in history.before(Zeroed, loop.start)
+            )
             if is_cleared_before and _is_picked_by_an_index(step):
                 return
             is_sure = not (is_cleared_before and _may_be_the_last_round(step, each))
@@ -87,15 +89,19 @@ def _never_cleared(t: Training, backward: BackwardPass, step: Stepped) -> Iterat
 def _cleared_on_one_branch(
     t: Training, backward: BackwardPass, step: Stepped, zeroes: list[Zeroed], loop: Stretch
 ) -> Iterator[Fault]:
-    """A setting chooses between two ways to compute the loss, and only one of them clears the gradients."""
+    """A setting chooses between two ways to train or to compute the loss, and only one of them clears."""
     if updates.may_be_done_unseen(t, Does.ZERO, step.optimizer, loop.start, loop.end):
+        return
+    found = fault("branch", step.site, SOMETIMES, (zeroes[0].site, "they are cleared only here"))
+    if lopsided.is_skipped(t, zeroes, t.steps(step.optimizer), step, loop):
+        yield found
         return
     for claim, truth in frozenset.intersection(*(each.path for each in zeroes)) - step.path - backward.path:
         without = step.path | {(claim, not truth)}
         if paths.contradicts(without, step.path | backward.path) or not holds_throughout(claim, loop):
             continue
         if any((claim, not truth) in each.path for each in t.attached(backward.loss)):
-            yield fault("branch", step.site, SOMETIMES, (zeroes[0].site, "they are cleared only here"))
+            yield found
             return
 
 
@@ -110,18 +116,3 @@ def _may_be_the_last_round(step: Stepped, backward: BackwardPass) -> bool:
     subjects = [each for claim, _ in step.path - backward.path for each in paths.subjects(claim)]
     unknowns = [each for each in subjects if isinstance(each, Obj)]
     return bool(unknowns) and all(each.graph is Graph.NONE and not each.label for each in unknowns)
-
-
-def _may_clear(t: Training, zero: Zeroed, optimizer: Obj) -> bool:
-    """Two optimizers that both step are taken to hold different weights, unless seen to share some."""
-    other = zero.subject
-    if not other or other is optimizer or not t.steps(other):
-        return t.may_clear(zero, optimizer)
-    if other in t.above(optimizer) or optimizer in t.above(other) or other.is_module:
-        return True
-    is_held = any(other in options(each) for each in optimizer.attrs.values())
-    if is_held or {each.site for each in t.steps(other)} & {each.site for each in t.steps(optimizer)}:
-        return True  # one wraps the other
-    owners = (each.owner for setting in t.settings(other) for each in setting.parameters)
-    is_any_item = "[?" in other.label + optimizer.label
-    return is_any_item or any(t.holds(optimizer, each) >= Holds.SOME for each in owners)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.history import Stretch
-from gradlint.analysis.domain.marks import Accumulates, BackwardPass, GradRead, Stepped, Zeroed
+from gradlint.analysis.domain.marks import Accumulates, BackwardPass, Exposed, GradRead, Stepped, Zeroed
+from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Const, Obj
 from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import updates
@@ -22,6 +23,7 @@ def accumulation_defeated(t: Training) -> Iterator[Fault]:
     for backward, step in t.once(updates.by_hand):
         yield from _accumulation(t, backward, step)
         yield from _wrong_test(t, backward, step)
+        yield from _stepped_too_often(t, backward, step)
 
 
 def _wrong_test(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[Fault]:
@@ -44,6 +46,23 @@ def _wrong_test(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[
     for zero in zeroes:
         if zero.time < backward.time and zero.path - backward.path == tests and _counts_batches(tests):
             yield fault("last", zero.site, SOMETIMES, *way)
+
+
+def _stepped_too_often(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[Fault]:
+    """Every batch steps, and only every n-th clears. A wrapper's `step` may wait by itself."""
+    this, optimizer = updates.turn_of(t, backward, step), step.optimizer
+    if not (this and must(step, backward)) or optimizer.cls or backward.by != "tensor":
+        return
+    whole = this.loop or this
+    zeroes = [
+        z for z in t.history.between(Zeroed, whole.start, whole.end) if updates.may_clear(t, z, optimizer)
+    ]
+    own = [each for each in zeroes if each.time in this]
+    if not own or updates.may_be_done_unseen(t, Does.ZERO, optimizer, whole.start, whole.end):
+        return
+    takes_turns = any(_counts_batches(each.path - step.path) for each in t.attached(backward.loss))
+    if all(_counts_batches(each.path - step.path) for each in own) and not takes_turns:
+        yield fault("every", step.site, SOMETIMES, (own[0].site, "they are cleared only here"))
 
 
 def _is_all_but_every_nth(test: tuple[object, bool]) -> bool:
@@ -73,6 +92,9 @@ def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterato
     reads = history.between(GradRead, this.start, this.end)
     if any(must(each, backward) for each in reads) or (reads and t.has_doubts and not blocks):
         return  # the program may add the gradients up by hand
+    shown = (each for each in t.on(Exposed, step.optimizer) if each.time in this and not may(each, step))
+    if t.has_doubts and any(shown):
+        return  # on the other batches, unknown code may add them up
     models = blocks[-1].models if blocks else ()
     first = history.between(BackwardPass, this.start, this.end)[0]
     for zero in history.between(Zeroed, this.start, this.end):

@@ -14,6 +14,7 @@ from gradlint.analysis.domain.marks import (
     Engine,
     GradRead,
     HandedOver,
+    Stepped,
     Written,
     Zeroed,
 )
@@ -22,7 +23,7 @@ from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import NONE, Mark, Obj, options
 from gradlint.analysis.libraries import kinds, tensors
 from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
-from gradlint.checks.queries import updates
+from gradlint.checks.queries import lopsided, updates
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import check
@@ -37,6 +38,7 @@ def missing_step(t: Training) -> Iterator[Fault]:
     if t.history.every(Engine) or t.reads_tensor_gradients or t.uses("hooks-gradients"):
         return
     yield from _forgotten(t)
+    yield from _under_a_setting(t)
     for optimizer, zero in _cleared_in_vain(t):
         if not facts.words("step").isdisjoint(optimizer.attrs):
             continue  # the method has been replaced
@@ -69,22 +71,47 @@ def missing_step(t: Training) -> Iterator[Fault]:
 
 
 def _forgotten(t: Training) -> Iterator[Fault]:
-    """An object makes an optimizer and trains its model, and none of its methods steps or clears it."""
+    """An optimizer is made and its model trained, and nothing steps or clears it."""
     for optimizer in t.optimizers:
-        if optimizer in t.stepping or t.on(Zeroed, optimizer) or not _is_set_by_its_class(t, optimizer):
+        if optimizer in t.stepping or t.on(Zeroed, optimizer) or not _is_surely_one(t, optimizer):
             continue
-        if not (kinds.is_optimizer(optimizer) and updates.is_left_by_its_class(t, optimizer, Does.STEP)):
+        is_left = _is_set_by_its_class(t, optimizer) and updates.is_left_by_its_class(t, optimizer, Does.STEP)
+        if not (is_left or t.is_whole_program):
             continue
         if updates.may_be_done_unseen(t, Does.STEP, optimizer, 0, float("inf")) or t.history.every(GradRead):
             continue
-        for backward in (each for each in t.passes if updates.is_plain(t, each)):
-            this = t.history.round_of(backward.time)
-            trained = [each for each in t.sources(backward.loss) if t.holds(optimizer, each) >= Holds.SOME]
-            starved = (each for each in trained if not (t.held(each, t.stepping) or t.may_be_frozen(each)))
-            if (t.stepping or (this and this.repeats)) and any(starved):
-                made = t.settings(optimizer)[0].site
-                yield fault("missing", made, SOMETIMES, (backward.site, backward.says))
+        made = t.settings(optimizer)[0]
+        for backward in (each for each in t.passes if updates.is_plain(t, each) and may(each, made)):
+            this, sources = t.history.round_of(backward.time), t.sources(backward.loss)
+            trained = [each for each in sources if t.holds(optimizer, each) >= Holds.SOME]
+            starved = [each for each in trained if not (t.held(each, t.stepping) or t.may_be_frozen(each))]
+            serves_others = any(
+                e.type == tensors.LEAF or t.held(e, t.stepping) >= Holds.SOME for e in sources
+            )
+            if (t.stepping or (this and this.repeats)) and starved and (is_left or not serves_others):
+                yield fault("missing", made.site, SOMETIMES, (backward.site, backward.says))
                 break
+
+
+def _under_a_setting(t: Training) -> Iterator[Fault]:
+    steps = [step for _, step in t.once(updates.by_hand)]
+    for backward in (each for each in t.passes if updates.is_plain(t, each) and not each.is_partial):
+        this = updates.turn_of(t, backward)
+        own = [each for each in steps if this and this.loop and each.time in this.loop]
+        if not (this and this.loop and own) or any(each.time > this.loop.end for each in steps):
+            continue
+        if t.history.every(GradRead) or any(
+            updates.may_be_done_unseen(t, Does.STEP, each.optimizer, this.start, this.end) for each in own
+        ):
+            continue
+        if lopsided.is_skipped(t, own, t.passes, backward, this.loop):
+            yield fault("branch", backward.site, SOMETIMES, (own[0].site, "the optimizer steps only here"))
+
+
+def _is_surely_one(t: Training, optimizer: Obj) -> bool:
+    """By its class, or since it is made of parameters and nothing at all steps."""
+    is_exact = all(not each.is_open for each in t.settings(optimizer)) and not t.history.is_closed
+    return bool(t.settings(optimizer)) and (kinds.is_optimizer(optimizer) or (is_exact and not t.stepping))
 
 
 def _is_set_by_its_class(t: Training, optimizer: Obj) -> bool:
@@ -127,7 +154,8 @@ def _is_wasted(t: Training, optimizer: Obj, zero: Zeroed, backward: BackwardPass
         return False  # the pass is for an input
     if (sources and not trained) or (is_read and not is_only_measured):
         return False
-    if any(_may_stand_in(t, each, optimizer, trained) for each in t.stepping):
+    rivals = t.stepping if _may_be_applied(t, backward) else [o for o in t.stepping if not t.on(Zeroed, o)]
+    if any(_may_stand_in(t, each, optimizer, trained) for each in rivals):
         return False
 
     def counts(mark: Mark) -> bool:
@@ -140,6 +168,19 @@ def _is_wasted(t: Training, optimizer: Obj, zero: Zeroed, backward: BackwardPass
         is_taken_over
         or updates.may_be_done_unseen(t, Does.STEP | Does.READ_GRAD, optimizer, start, end, counts)
     )
+
+
+def _may_be_applied(t: Training, backward: BackwardPass) -> bool:
+    """Not if each optimizer is cleared ahead of its step, and this pass never comes in between."""
+    return any(t.steps(each) for each in t.consumers(backward)) or not all(
+        _clears_first(t, step) for each in t.stepping if t.on(Zeroed, each) for step in t.steps(each)
+    )
+
+
+def _clears_first(t: Training, step: Stepped) -> bool:
+    this = t.history.round_of(step.time) or t.history.call_of(step.time)
+    zeroes = t.history.between(Zeroed, this.start, step.time) if this else []
+    return any(each.subject is step.optimizer and must(each, step) for each in zeroes)
 
 
 def _may_stand_in(t: Training, stepped: Obj, idle: Obj, trained: list[Obj]) -> bool:

@@ -79,7 +79,7 @@ def _is_early(t: Training, backward: BackwardPass | None, clip: Clipped, followi
 
 
 def _clips_a_partial_sum(t: Training, backward: BackwardPass, clip: Clipped, step: Stepped) -> bool:
-    this = t.history.round_of(clip.time)
+    this = t.history.round_of(clip.time) or t.history.call_of(clip.time)
     if not (this and backward.time in this and clip.is_plain and must(clip, backward)):
         return False
     accumulates = not any(must(each, backward) for each in t.history.between(Zeroed, this.start, this.end))

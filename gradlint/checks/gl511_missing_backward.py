@@ -19,7 +19,7 @@ from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Obj
 from gradlint.analysis.libraries import kinds
 from gradlint.checks.faults import SOMETIMES, Fault, fault
-from gradlint.checks.queries import updates
+from gradlint.checks.queries import lopsided, updates
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
@@ -35,6 +35,7 @@ def missing_backward(t: Training) -> Iterator[Fault]:
     if any(map(history.every, (Evaluated, BadHook))) or _may_be_filled_by_hand(t):
         return
     if any(not isinstance(each, Returned) for each in history.every(Differentiation)):
+        yield from _under_a_setting(t)
         return
     for step in history.every(Stepped):
         this = history.round_of(step.time) or _call_that_clears_first(t, step)
@@ -42,6 +43,18 @@ def missing_backward(t: Training) -> Iterator[Fault]:
             signs = [*_left_uncalled(this), *_forward_passes(t, this, step)]
             if signs and not _may_hide_one(t, this, step):
                 yield fault("missing", step.site, SOMETIMES, signs[0])
+
+
+def _under_a_setting(t: Training) -> Iterator[Fault]:
+    for step in t.history.every(Stepped):
+        this = updates.turn_of(t, step)
+        if not (this and this.loop and _is_for_gradients(t, step.optimizer)) or _may_be_filled(t, this):
+            continue
+        passes = t.history.between(Differentiation, this.loop.start, this.loop.end)
+        if updates.may_be_done_unseen(t, FILLS_GRADIENTS, step.optimizer, this.start, this.end):
+            continue
+        if passes and lopsided.is_skipped(t, passes, t.steps(step.optimizer), step, this.loop):
+            yield fault("branch", step.site, SOMETIMES, (passes[0].site, "the only backward pass is here"))
 
 
 def _call_that_clears_first(t: Training, step: Stepped) -> Stretch | None:

@@ -8,7 +8,7 @@ from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.marks import Altered, Called, Differentiation, Returned
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Node
-from gradlint.checks.faults import ALWAYS, SOMETIMES, Fault, fault
+from gradlint.checks.faults import ALWAYS, SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import graph, stale_graphs
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Training
@@ -56,9 +56,16 @@ def saved_tensor_overwritten(t: Training) -> Iterator[Fault]:
                 is_sure = (
                     saver is node and not isinstance(end, Returned) and stale_graphs.saves_tensors(t, node)
                 )
-                certainty = ALWAYS if is_sure else SOMETIMES
+                certainty = ALWAYS if is_sure else UNSETTLED if _has_a_spare(t, end, saver) else SOMETIMES
                 yield fault("overwritten", write.site, certainty, (saver.site, says))
                 break
+
+
+def _has_a_spare(t: Training, end: Differentiation, saver: Node) -> bool:
+    """Whether `forward` has another result that the same layers train by, without this tensor."""
+    others = (each for each in t.history.every(Returned) if each.site is end.site and each is not end)
+    layers = set(t.sources(saver))
+    return any(saver not in t.attached(e.loss) and not layers.isdisjoint(t.sources(e.loss)) for e in others)
 
 
 def _is_trainable_part(t: Training, node: Node) -> bool:

@@ -19,7 +19,7 @@ from gradlint.analysis.domain.structure import carried
 from gradlint.analysis.domain.summary import ANYTHING
 from gradlint.analysis.domain.values import Mark, Node, Seq
 from gradlint.checks.faults import SOMETIMES, Fault, fault
-from gradlint.checks.queries import graph, updates
+from gradlint.checks.queries import graph, loss_inputs, updates
 from gradlint.checks.queries.moments import may
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
@@ -33,10 +33,12 @@ def loss_summed_with_graph(t: Training) -> Iterator[Fault]:
 
 def _listed(t: Training) -> Iterator[Fault]:
     """A step's loss goes into a list that outlives the step."""
-    for mark in t.history.every(Appended):
+    for mark in (appended := t.history.every(Appended)):
         this = t.history.round_of(mark.time) or _call_that_keeps(t, mark)
         if not (this and this.repeats and mark.list_born < (this.loop or this).start):
             continue
+        if any(each.site is mark.site and each.list_born in (this.loop or this) for each in appended):
+            continue  # the loop starts a new one now and then
         for backward in t.history.between(BackwardPass, this.start, this.end):
             is_whole = backward.loss and backward.loss.time < mark.time  # so it is not made of the list
             is_kept = is_whole and _has_a_term(mark.node, backward) and not mark.node.cut
@@ -47,8 +49,8 @@ def _listed(t: Training) -> Iterator[Fault]:
 
 def _has_a_term(kept: Node, backward: BackwardPass) -> bool:
     """Whether it is one, or the output of which one is a field."""
-    terms = graph.summands(backward.loss)
-    is_a_term = kept in terms and kept.is_term and kept.effect != "unknown"
+    kept, terms = loss_inputs.behind(kept, loss_inputs.CASTS), graph.summands(backward.loss)
+    is_a_term = kept in terms and kept.is_term and (kept.effect != "unknown" or kept is backward.loss)
     return is_a_term or any(
         each.site is kept.site and each.inputs == (kept,) and each.effect == "loss" for each in terms
     )

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import BackwardPass, Called, HandedOver, Mode
+from gradlint.analysis.domain.marks import BackwardPass, Called, Exposed, HandedOver, Mode
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Mark, Obj, Source
 from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
-from gradlint.checks.queries import graph, modes, updates
+from gradlint.checks.queries import graph, modes, updates, wrappers
 from gradlint.checks.queries.moments import holds_throughout, may, must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
@@ -72,6 +72,7 @@ def _is_regular(t: Training, switch: Mode, backward: BackwardPass) -> bool:
     loop, tests = t.history.loop_of(switch.time, backward.time), switch.path - backward.path
     others = [(claim, truth) for claim, truth in tests if not updates.is_periodic(claim)]
     has_period = len(others) < len(tests)
+    others = [(claim, truth) for claim, truth in others if not wrappers.tells_ranks_apart(claim)]
     return all(
         (has_period and not truth) or (loop and holds_throughout(claim, loop)) for claim, truth in others
     )
@@ -87,7 +88,8 @@ def _ends_with_its_round(t: Training, switch: Mode, model: Obj, backward: Backwa
 def _evaluates(t: Training, switch: Mode, model: Obj, backward: BackwardPass, end: int) -> bool:
     calls = (each.node for each in t.history.between(Called, switch.time, end))
     used = set(graph.behind(backward.loss))
-    return any(modes.is_layer_of(t, each, model) and each not in used for each in calls)
+    is_shown = any(switch.time < each.time < end and must(each, switch) for each in t.on(Exposed, model))
+    return is_shown or any(modes.is_layer_of(t, each, model) and each not in used for each in calls)
 
 
 def _was_training(t: Training, switch: Mode, model: Obj, backward: BackwardPass) -> bool:

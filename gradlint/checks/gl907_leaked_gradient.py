@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gradlint.analysis.domain.marks import BackwardPass, Mode, Stepped, Zeroed
-from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Node, Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
-from gradlint.checks.queries import loss_inputs, modes, updates
+from gradlint.checks.queries import graph, loss_inputs, modes, updates
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import check
@@ -56,8 +56,11 @@ def _left_for_another(t: Training) -> Iterator[Fault]:
         return
     steps = t.once(updates.by_hand)
     for number, (own, step) in enumerate(steps):
-        earlier = (steps[each] for each in reversed(range(number)))
-        if not (latest := next((pair for pair in earlier if may(pair[1], step)), None)):
+        earlier = [*reversed(steps[:number])]
+        call = None if earlier or t.history.round_of(step.time) else t.history.call_of(step.time)
+        # The first step of a call follows the last one of the call before.
+        latest = next((pair for pair in (steps[:0:-1] if call else earlier) if may(pair[1], step)), None)
+        if not latest:
             continue
         (other, theirs), optimizer = latest, step.optimizer
         if theirs.optimizer is optimizer or other is own or other.site is own.site or other.is_partial:
@@ -66,15 +69,21 @@ def _left_for_another(t: Training) -> Iterator[Fault]:
             continue
         if not (part := _reached_by_both(t, other, own, theirs, optimizer)):
             continue
-        if any(t.may_clear(each, optimizer) for each in t.history.between(Zeroed, other.time, step.time)):
-            continue
+        stretches = (
+            [(other.time, float("inf")), (call.start, step.time)] if call else [(other.time, step.time)]
+        )
         is_cleared = any(t.clears(each, optimizer) for each in t.history.every(Zeroed))  # or else it is GL501
-        if is_cleared and not updates.may_be_done_unseen(
-            t, Does.ZERO | Does.FREEZE, optimizer, other.time, step.time
-        ):
+        if is_cleared and not any(_may_be_undone(t, optimizer, *each) for each in stretches):
             way = (own.site, "their own gradient is added here"), (step.site, "and both are applied here")
             found = fault("stale", other.site, SOMETIMES, *way, what=t.name(part))
-            yield replace(found, is_clear_cut=_is_its_only_pass(t, other, own, optimizer))
+            found = replace(found, is_clear_cut=_is_its_only_pass(t, other, own, optimizer))
+            yield replace(found, unless=ANYTHING) if call else found
+
+
+def _may_be_undone(t: Training, optimizer: Obj, start: float, end: float) -> bool:
+    if any(updates.may_clear(t, each, optimizer) for each in t.history.between(Zeroed, start, end)):
+        return True
+    return updates.may_be_done_unseen(t, Does.ZERO | Does.FREEZE, optimizer, start, end)
 
 
 def _is_its_only_pass(t: Training, other: BackwardPass, own: BackwardPass, optimizer: Obj) -> bool:
@@ -88,9 +97,9 @@ def _reached_by_both(
     t: Training, other: BackwardPass, own: BackwardPass, theirs: Stepped, optimizer: Obj
 ) -> Obj | None:
     """A part of this optimizer's alone. The other's loss must also train something else."""
-    reached = [each for each in t.certain.shared(other.loss) if each.source and t.requires_grad(each)]
-    sources = [each.source for each in reached if each.source]
-    if not any(t.holds(theirs.optimizer, each) is Holds.ALL for each in sources):
+    reached = (each for each in graph.followed(other.loss) if each.source and may(each, other))
+    sources = [each.source for each in reached if each.source and _gets_a_gradient(t, each)]
+    if not any(t.holds(theirs.optimizer, each) >= Holds.SOME for each in sources):
         return None
     if other.retains and any(t.holds(theirs.optimizer, each) for each in t.sources(own.loss)):
         return None  # one graph is kept for two losses, which both run through both
@@ -102,3 +111,10 @@ def _reached_by_both(
                 each,
             )
     return None
+
+
+def _gets_a_gradient(t: Training, node: Node) -> bool:
+    if node.effect != "unknown" or not node.source:
+        return t.requires_grad(node)
+    is_held = t.held(node.source, t.optimizers) >= Holds.SOME
+    return is_held and not (t.may_be_frozen(node.source) or t.history.hides(Does.FREEZE))

@@ -11,12 +11,13 @@ from __future__ import annotations
 import ast
 import warnings
 from bisect import bisect_left
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 LONGEST_WORD = 200
 # Words that stand for syntax. No identifier or string is taken for one, since each has a space.
 RETURNS_A_SUM, OVERWRITES, COLLECTS = "return a + b", "a += b", "self.a = [b]"
-RETURNS_A_CONTAINER = "return [a]"
+RETURNS_A_CONTAINER, TAKES_OBJECTS = "return [a]", "a: list[C]"
 SUM, RESULT = "a + b", "the result"  # stand among variables, for where a value comes from and goes to
 RESULT_NAME = ast.Name(RESULT, ast.Load())
 ANY_MEMBER = "*"  # `self` is passed on
@@ -148,7 +149,7 @@ def _is_unregistered(value: ast.expr | None) -> bool:
     """Whether it may be a plain container, or something that is made and then converted."""
     if type(value) is ast.Call:  # the commonest, and `match` is slow
         called: Any = value.func
-        is_container = getattr(called, "id", "") in ("list", "tuple", "dict", "OrderedDict")
+        is_container = getattr(called, "id", "") in ("list", "tuple", "dict", "OrderedDict", "defaultdict")
         return is_container or (type(called) is ast.Attribute and type(called.value) is ast.Call)
     match value:
         case ast.Name() | ast.Attribute() | ast.Constant():
@@ -162,6 +163,18 @@ def _is_unregistered(value: ast.expr | None) -> bool:
         case ast.List(parts) | ast.Tuple(parts) if parts:
             return not all(isinstance(part, ast.Constant) for part in parts)
     return isinstance(value, (ast.List, ast.Dict, ast.ListComp, ast.DictComp))
+
+
+def _containers_of_objects(arguments: ast.arguments) -> Iterator[str]:
+    """The parameters that are declared as `list[C]` or `*name: C`, where `C` is a class but no builtin."""
+    for each in (*arguments.args, *arguments.kwonlyargs, arguments.vararg):
+        kind = each and each.annotation
+        if isinstance(kind, ast.Subscript) and _dotted(kind.value).lower().endswith("list"):
+            kind = kind.slice
+        elif each is not arguments.vararg:
+            continue
+        if each and kind and not _dotted(kind).islower():
+            yield each.arg
 
 
 def _dotted(node: ast.AST) -> str:
@@ -394,6 +407,7 @@ class _Scan:
         first = [*arguments.posonlyargs, *arguments.args][:1]
         inner.receiver = first[0].arg if first and self.owner else ""
         inner.walk([arguments, *node.decorator_list, *node.body])
+        inner.words += [TAKES_OBJECTS] * any(_containers_of_objects(arguments))
         inner.words += [COLLECTS] * bool(inner.containers & inner.stored)
         inner.words += [RETURNS_A_CONTAINER] * bool(inner.containers & inner.returned)
         inner.words += [RETURNS_A_SUM] * inner.returns_a_sum()

@@ -61,6 +61,7 @@ NAMESPACES = {
     "pytorch_metric_learning": "pytorch_metric_learning.losses",
     "sentence_transformers": "sentence_transformers sentence_transformers.util"
     " sentence_transformers.sentence_transformer.losses",
+    "torch_geometric": "torch_geometric.nn",
     "torchmetrics": "torchmetrics torchmetrics.classification torchmetrics.functional"
     " torchmetrics.functional.classification torchmetrics.functional.retrieval"
     " torchmetrics.functional.segmentation torchmetrics.retrieval torchmetrics.segmentation",

@@ -66,6 +66,7 @@ class History:
         self.passed_on: set[Func] = set()  # as arguments, to code that is not in the source
         self.function: tree.FunctionDef | None = None  # which the unit is
         self.instance: Obj | None = None  # whose method the unit is
+        self.set_up: set[tree.FunctionDef] = set()  # what has run to make that object
         self.passes = 0  # how many of its marks are backward passes
         self.has_left_zeros = False  # gradients were cleared, and not set to None
         self.raises: set[Path] = set()  # the paths on which something is raised

@@ -399,6 +399,7 @@ class Clipped(Action):
     modules: tuple[Obj, ...]
     is_plain: bool  # by torch's own function, which knows nothing of scalers and shards
     is_elementwise: bool
+    limit: Value | None = None
 
 
 @record

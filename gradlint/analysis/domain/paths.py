@@ -41,6 +41,12 @@ class Contains(NamedTuple):
     match: Hashable = None  # where the subject is the name of a model's member: which names pass
 
 
+class Within(NamedTuple):
+    """A test of whether a parameter belongs to one of these modules."""
+
+    modules: tuple[Hashable, ...]
+
+
 class TermFilter(NamedTuple):
     """A test by which a loop may pick the terms of a loss from among other values."""
 

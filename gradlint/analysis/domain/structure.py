@@ -14,6 +14,7 @@ PARAMETER = "torch.nn.Parameter"  # the type of the module that stands for a lon
 CONTENTS = object()  # a container module's list or dict
 MAY_BE_A_MODULE = object()  # on an unknown: the program asks whether it is one
 MAY_BE_A_TENSOR = object()  # likewise
+MAY_BE_ABSENT = object()  # on what `hasattr`, or `getattr` with a default, gives
 
 
 def contents(module: Obj) -> Value | None:

@@ -38,6 +38,7 @@ class Does(IntFlag):
     BUILD = auto()  # it makes layers
     LAYERS = auto()  # it makes them, or uses attributes that hold them
     COLLECT = auto()  # it uses an attribute that may hold a list or a dict
+    GIVEN_OBJECTS = auto()  # it is declared to take a list of them
     RETURN_CONTAINER = auto()  # or something else that a module would not register
     WEIGHTS = auto()  # it takes a module's
     WRITE_WEIGHT = auto()  # it has code that may overwrite one, where autograd would see it
@@ -81,6 +82,7 @@ ON_TENSORS = (
     | Does.SUM
     | Does.OVERWRITE
     | Does.COLLECT
+    | Does.GIVEN_OBJECTS
     | Does.FORWARD
     | Does.FIT
     | Does.RANK

@@ -7,17 +7,21 @@ class's `__init__` has made. So a fault within one function is found whatever th
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
+from operator import itemgetter
 
+from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import Returned
 from gradlint.analysis.domain.structure import carried, flattened
+from gradlint.analysis.domain.summary import Does, may_train
 from gradlint.analysis.domain.values import NONE, Class, Const, Func, Obj, RanEarly, Source, Tensor, Value
-from gradlint.analysis.libraries import frameworks, generation, hooks, outputs, tensors
-from gradlint.analysis.python import calls, generators
+from gradlint.analysis.libraries import frameworks, generation, hooks, kept_leaves, outputs, tensors
+from gradlint.analysis.python import calls, following, generators
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
 from gradlint.core.events import Certainty, Step
-from gradlint.syntax import tree
+from gradlint.syntax import outline, tree
 
 
 def is_hook(function: Func) -> bool:
@@ -32,9 +36,41 @@ def instance(m: Machine, cls: Class, site: tree.Node) -> Obj:
         if isinstance(name, str) and value == NONE:  # another method, or the caller, fills it in
             m.state.set(holder.attrs, name, Obj(parent=holder, label=name))
     m.history.instance = holder
+    m.history.set_up.update(node for node, each in m.history.visits.items() if not each.is_cut_short)
     holder.source = Source.GIVEN
     m.ambient = replace(m.ambient, in_forward=holder.is_module)
     return holder
+
+
+def set_up(m: Machine, holder: Obj) -> None:
+    """Run the methods that make the models and optimizers which `__init__` has left to them.
+
+    Each must be the only one that sets its attributes, so that it has run before any that trains.
+    """
+    methods = [each for each in structure.functions_of(holder) if each.node.later and not each.kind]
+    setters = Counter(word for each in methods if each.node.name != "__init__" for word in _set_by(each))
+    due = []
+    for method in methods:
+        node, words = method.node, _set_by(method)
+        does = following.summary(m, method)
+        is_left = words and all(setters[each] == 1 for each in words) and node not in m.history.visits
+        is_apart = node.name not in ("__init__", "forward") and not (is_hook(method) or may_train(does))
+        if is_left and is_apart and does & (Does.BUILD | Does.OPTIMIZE) and _is_unset(holder, words):
+            due.append((Does.OPTIMIZE in does, method))
+    if any(makes_an_optimizer for makes_an_optimizer, _ in due):
+        for _, method in sorted(due, key=itemgetter(0)):
+            m.method(holder, method.node.name, Arguments(method.node, spread=Obj()))
+            if (visits := m.history.visits.pop(method.node, None)) and not visits.is_cut_short:
+                m.history.set_up.add(method.node)
+
+
+def _set_by(method: Func) -> list[str]:
+    return [word for word in method.node.words if word.endswith(outline.SET)]
+
+
+def _is_unset(holder: Obj, words: list[str]) -> bool:
+    held = (holder.attrs.get(each.removesuffix(outline.SET)) for each in words)
+    return all(each is None or getattr(each, "parent", None) is holder for each in held)
 
 
 def run(m: Machine, function: Func, holder: Obj | None) -> None:
@@ -54,6 +90,8 @@ def run(m: Machine, function: Func, holder: Obj | None) -> None:
         else:
             result = m.call(bound, args)
         _note_result(m, node, holder, result)
+        if holder and holder.is_module and node.name != "forward" and not m.is_training:
+            kept_leaves.try_out(m, holder, node)  # it may be there to set the module up
     if node.is_generator and m.history.passes:  # its reader may clear, step or switch between its turns
         early = RanEarly.ANYTHING if generators.depends_on_time(node) else RanEarly.ACTIONS
         m.history.ran_early = max(m.history.ran_early, early)

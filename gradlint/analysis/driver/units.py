@@ -147,6 +147,8 @@ class Judge:
         if any(Does.BACKWARD in each.own for each in units):
             m.limit = m.budget = max(m.budget, TRAINING_STEPS)
         holder = lone_functions.instance(m, cls, method.node)
+        if any(Does.BACKWARD in each.own for each in units):
+            lone_functions.set_up(m, holder)
         self._review(Unit(name, Does.NOTHING, Does.NOTHING))
         return holder
 

@@ -86,17 +86,20 @@ def _retains(fact: Fact, args: Arguments) -> bool:
     flag = args.at(fact.places("retains")) or args.keywords.get("retain_graph", NONE)
     if flag == NONE:
         flag = args.at(fact.places("creates")) or args.keywords.get("create_graph", NONE)
-    return bool(args.spread) or flag not in (NONE, Const(False))
+    is_of_an_old_torch = "retain_variables" in args.keywords
+    return bool(args.spread) or is_of_an_old_torch or flag not in (NONE, Const(False))
 
 
 def called_backward(
     m: Machine, loss: Value, fact: Fact, args: Arguments, by: str = "tensor", engine: Obj | None = None
 ) -> Value:
     """One that names its `inputs` leaves the rest of the graph alone, and so may not free it."""
-    spare_sums.note(m, loss, args.site, m.frames)
     is_partial = (args.at(fact.places("inputs")) or args.keywords.get("inputs", NONE)) != NONE
     retains, site = is_partial or _retains(fact, args), args.site
     is_of_a_scalar = by != "tensor" or args.at((0, "gradient")) in (None, NONE, loss)
+    if isinstance(loss, Obj) and loss.node and loss.node.effect == "unknown" and not loss.parent:
+        loss.node.is_term = True  # by its use
+    spare_sums.note(m, loss, site, m.frames)
     return backward(m, loss, site, BACKWARD, by, retains, is_partial, engine, is_of_a_scalar)
 
 

@@ -5,7 +5,19 @@ from __future__ import annotations
 from gradlint.analysis.domain import amounts, structure
 from gradlint.analysis.domain.marks import Reshaped
 from gradlint.analysis.domain.summary import Does
-from gradlint.analysis.domain.values import NONE, Const, Func, Graph, Obj, Param, Tensor, Value, data, unknown
+from gradlint.analysis.domain.values import (
+    NONE,
+    Cells,
+    Const,
+    Func,
+    Graph,
+    Obj,
+    Param,
+    Tensor,
+    Value,
+    data,
+    unknown,
+)
 from gradlint.analysis.libraries import building, exposure, kinds, partitions, sections, tensors, zero_stage
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
@@ -38,9 +50,14 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             facts.of_attribute(attribute) == "partition-metadata"
         ):
             return Const(False)
+        case "hasattr", [Obj(wraps=Obj() as module), Const(str() as attribute)] if facts.of_attribute(
+            attribute
+        ) == "unwrap" and kinds.is_wrapped(m, module, attribute):
+            return Const(True)
         case "hasattr", [_, Const(str() as attribute)]:
             asks = facts.of_attribute(attribute) in ("asks-deepspeed", "partition-metadata")
-            return kinds.about_deepspeed() if asks else data()
+            is_there = Obj(graph=Graph.NONE, attrs=Cells([(structure.MAY_BE_ABSENT, NONE)]))
+            return kinds.about_deepspeed() if asks else is_there
         case "setattr", [Obj() as holder, _, value]:
             exposure.hand_over(m, [holder, value], site, Does.BUILD)
             building.adopt(m, holder, value, site)

@@ -96,6 +96,8 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
         return m.call(part, args)
     if name in ("forward", "__call__") and receiver.is_module:
         return modules.call_layers(m, receiver, args)
+    if name == "forward" and kinds.effect_of(receiver.type) in ("loss-module", "stateless-module"):
+        return modules.call(m, receiver, args)
     fact = releases.fact_for(m, f"{frameworks.type_of(receiver)}.{name}", name)
     m.history.traits.update(fact.traits if fact else ())
     if (
@@ -110,7 +112,7 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
         m.record(Unresolved(args.site, m.path, name))
     if receiver.is_module and not receiver.cls:
         return unknown_calls.member(m, receiver, name, args)
-    if _is_tensor_method(receiver, name):
+    if _is_tensor_method(receiver, name, args):
         return tensor_api.method(m, receiver, name, args)
     if receiver.graph is Graph.NONE and not carried(args.values):
         return conditions.about(object()) if name in ("startswith", "endswith") else data()
@@ -135,11 +137,14 @@ def _is_number(value: Value) -> bool:
     return isinstance(value, (Const, Tensor)) or (isinstance(value, Obj) and value.graph is not Graph.UNKNOWN)
 
 
-def _is_tensor_method(receiver: Obj, name: str) -> bool:
-    """Names such as `log` and `split` are common, so they count only on what was computed from tensors."""
+def _is_tensor_method(receiver: Obj, name: str, args: Arguments) -> bool:
+    """Names such as `log` and `norm` are common. On an unknown they count only with numbers for arguments."""
     if receiver.cls or not facts.for_operation(name):
         return False
-    return receiver.node is not None or not (receiver.type or facts.of_operation(name) == "compute")
+    if receiver.node or receiver.type:
+        return receiver.node is not None
+    has_numbers = all(isinstance(each, Const) and not isinstance(each.value, str) for each in args.values)
+    return facts.of_operation(name) != "compute" or (has_numbers and not hasattr(str, name))
 
 
 def class_method(m: Machine, cls: Class, name: str, args: Arguments) -> Value:

@@ -39,7 +39,10 @@ def rank(m: Machine, call: LibraryCall) -> Value:
 @effect("data-parallel")
 def _data_parallel(m: Machine, call: LibraryCall) -> Value | None:
     finds_unused = call.flag("finds-unused", default=False) is not False or call.is_set("static")
-    modules = call.objects("model")
+    # On a plain class of the project's it raises, so no run takes this branch.
+    modules = [
+        each for each in call.objects("model") if each.is_module or not each.cls or each.cls.is_foreign
+    ]
     for module in modules:
         module.is_module = True
         m.mark(module, Wrapped(call.site, m.path, "ddp", finds_unused))

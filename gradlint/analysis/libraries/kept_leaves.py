@@ -20,8 +20,9 @@ def try_out(m: Machine, module: Obj, site: tree.Node) -> None:
     for name, value in list(module.attrs.items()):
         if isinstance(name, str) and isinstance(value, Tensor) and _is_a_leaf(value.node):
             for method in structure.functions_of(module):
-                called = method.node.name
-                if called == "forward" or (name in method.node.words and called != "__init__"):
+                node = method.node
+                may_have_made_it = node.name == "__init__" or node in m.history.visits
+                if node.name == "forward" or (name in node.words and not may_have_made_it):
                     m.record(_trial(m, module, name, method, site), module)
 
 

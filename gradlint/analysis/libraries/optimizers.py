@@ -101,10 +101,13 @@ def presume(m: Machine, made: Obj, args: Arguments) -> None:
 
 
 def _is_given_only_parameters(m: Machine, args: Arguments) -> bool:
-    """As torch's optimizers are: the parameters come first, and the rest is settings."""
-    first, *others = args.values
-    has_more = any(isinstance(each, Param) or getattr(each, "is_module", False) for each in flattened(others))
-    return not has_more and all(isinstance(each, (Param, Map)) for each in _contents(m, first, None))
+    """As torch's optimizers are: one argument has the parameters, and the rest is settings."""
+    lists = [
+        value
+        for value in args.values
+        if any(isinstance(each, Param) or getattr(each, "is_module", False) for each in flattened([value]))
+    ]
+    return len(lists) == 1 and all(isinstance(each, (Param, Map)) for each in _contents(m, lists[0], None))
 
 
 def _note_use(m: Machine, optimizer: Obj) -> None:
@@ -264,7 +267,7 @@ def _clip(m: Machine, call: LibraryCall) -> Value:
     is_part_of_a_step = any(isinstance(f.receiver, Obj) and kinds.is_optimizer(f.receiver) for f in m.frames)
     if not (only_measures or is_part_of_a_step):
         is_plain = "plain" in call.fact.traits and not carried([limit or NONE])
-        m.record(Clipped(call.site, m.path, modules, is_plain, "elementwise" in call.fact.traits))
+        m.record(Clipped(call.site, m.path, modules, is_plain, "elementwise" in call.fact.traits, limit))
     return data()
 
 

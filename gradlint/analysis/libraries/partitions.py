@@ -9,7 +9,7 @@ from typing import TypeVar
 from gradlint.analysis.domain import paths, structure
 from gradlint.analysis.domain.joins import unwrapped
 from gradlint.analysis.domain.marks import Engine, Exposed, Partitioned, Setup, WeightUse, Wrapped
-from gradlint.analysis.domain.values import Ambient, Mark, Obj, Param, Source, Value, options
+from gradlint.analysis.domain.values import Ambient, Graph, Mark, Obj, Param, Source, Value, options
 from gradlint.analysis.libraries import embeddings, kinds, zero_stage
 from gradlint.analysis.python.machine import Machine
 from gradlint.core import facts
@@ -165,7 +165,8 @@ def emptiness(
     for mark in sorted(marks, key=lambda mark: mark.setup.certainty is Certainty.UNSETTLED):
         if mark.setup.zero.stage == 3:
             certainty = paths.weakest(mark.setup.certainty, paths.certainty(mark.path, m.path))
-            certainty = Certainty.UNSETTLED if is_gathered is None else certainty
+            if is_gathered is None or _needs_an_optional_key(mark):
+                certainty = Certainty.UNSETTLED
             return certainty, (Step(mark.site, "partitioned from here on"), *mark.setup.zero.why)
     # The source does not settle it. A model that it builds or loads itself is whole until DeepSpeed has it.
     root = structure.above(module)[-1]
@@ -177,6 +178,12 @@ def emptiness(
     if (marks or unexplained) and zero_stage.hints_at_zero3(m, m.frame.scope.module.file):
         return Certainty.UNSETTLED, ()
     return None
+
+
+def _needs_an_optional_key(mark: Partitioned) -> bool:
+    """A part that only some checkpoints' configurations ask for is as a rule built later for the others."""
+    tests = (claim for claim, truth in mark.path - mark.setup.path if truth and isinstance(claim, Obj))
+    return any(each.graph is Graph.NONE and structure.MAY_BE_ABSENT in each.attrs for each in tests)
 
 
 def _is_only_gathered(m: Machine, module: Obj) -> bool:

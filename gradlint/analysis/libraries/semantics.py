@@ -129,7 +129,8 @@ class LibrarySemantics:
                 is_whole = all(map(_is_an_untouched_result, args.values))
                 for node in tensors.nodes_in(m, args.values, args.site):
                     # The node of an unknown call does not tell its results apart.
-                    if (node.is_term and node.effect != "unknown") or (is_whole and node.effect != "given"):
+                    is_a_term = node.is_term or (node.effect == "convert" and node.inputs[0].is_term)
+                    if (is_a_term and node.effect != "unknown") or (is_whole and node.effect != "given"):
                         m.record(Appended(args.site, m.path, node, receiver.cells.born))
             case Either() if name == "backward" and not args.positional:
                 return tensor_api.method(m, tensors.of(m, receiver, args.site), name, args)

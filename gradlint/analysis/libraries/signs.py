@@ -76,6 +76,7 @@ BY_WORD = {
     outline.OVERWRITES: Does.OVERWRITE,
     outline.RETURNS_A_CONTAINER: Does.RETURN_CONTAINER,
     outline.COLLECTS: Does.COLLECT,
+    outline.TAKES_OBJECTS: Does.GIVEN_OBJECTS,
 }
 UNRECORDED = frozenset({"data", "init"})  # autograd does not see a write through `.data` or `nn.init`
 BY_BUILTIN = {"float": Does.CUT, "int": Does.CUT}

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain.marks import SumLeft
-from gradlint.analysis.domain.structure import carried
-from gradlint.analysis.domain.values import Node, Scope, Tensor, Value
+from gradlint.analysis.domain.structure import flattened
+from gradlint.analysis.domain.values import Node, Obj, Scope, Tensor, Value
 from gradlint.analysis.python.machine import Frame, Machine
 from gradlint.core import facts
 from gradlint.syntax import tree
@@ -16,13 +16,14 @@ DEEPEST = 6  # additions and factors between a sum and its term
 
 def note(m: Machine, leaving: Value, site: tree.Node, frames: list[Frame]) -> None:
     """The value is returned or back-propagated, and these frames may hold a sum of it."""
-    terms = {each.node for each in carried([leaving]) if each.node and each.node.is_term}
+    nodes = (each.node for each in flattened([leaving]) if isinstance(each, (Tensor, Obj)))
+    terms = {node for node in nodes if node and node.is_term}
     if not terms or m.ambient.off:
         return
     for scope in (frame.scope for frame in frames):
         for name, value in scope.cells.items():
             total = value.node if type(value) is Tensor else None
-            if total and total.effect in facts.SUMS and total.is_term and total not in terms:
+            if total and total.effect in facts.SUMS and total not in terms:
                 term = next((each for each in _summands(total, DEEPEST) if each in terms), None)
                 if term and isinstance(name, str) and _is_only_logged(m, scope, name):
                     m.record(SumLeft(site, m.path, total, term, name))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from gradlint.analysis.domain import ambients
+from gradlint.analysis.domain import ambients, structure
 from gradlint.analysis.domain.history import Visits
 from gradlint.analysis.domain.joins import join_all, sequence
 from gradlint.analysis.domain.summary import Does
@@ -49,6 +49,8 @@ from gradlint.analysis.python import (
 )
 from gradlint.analysis.python.machine import RESULT, Arguments, Frame, Machine
 from gradlint.syntax import tree
+
+LISTS = (Ref("builtins.list"), Ref("typing.List"))
 
 
 def call(m: Machine, callee: Value, args: Arguments) -> Value:
@@ -227,6 +229,8 @@ def _bind(m: Machine, function: Func, positional: list[Value], args: Arguments) 
         name = parameter.name
         if parameter.kind == "*":
             spread = containers.iterate(m, args.spread).values if args.spread else ()
+            if isinstance(args.spread, Obj):
+                spread = _given_modules(m, parameter.annotation) or spread
             cells[name], remaining = sequence([*remaining, *spread], exact=not spread), []
         elif parameter.kind == "**":
             cells[name] = Map(Cells([*keywords.items(), *([(REST, args.spread)] if args.spread else [])]))
@@ -235,7 +239,9 @@ def _bind(m: Machine, function: Func, positional: list[Value], args: Arguments) 
         elif name in keywords:
             cells[name] = keywords.pop(name)
         else:
-            cells[name] = _missing(m, parameter, dict(function.defaults).get(name), args.spread)
+            cells[name] = given = _missing(m, parameter, dict(function.defaults).get(name), args.spread)
+            if isinstance(given, Obj) and not given.variable:
+                given.variable = len(m.frames), name
 
 
 def _missing(m: Machine, parameter: tree.Parameter, default: Value | None, spread: Value | None) -> Value:
@@ -246,6 +252,8 @@ def _missing(m: Machine, parameter: tree.Parameter, default: Value | None, sprea
         return default
     if default and _makes_a_module(m, default):  # a caller could only give another of its kind
         return default
+    if isinstance(default, Obj) and default.source is Source.BUILT:
+        return join_all([default, _annotated(m, parameter.annotation)])
     is_batch = isinstance(spread, Obj) and spread.graph is Graph.NONE
     if isinstance(default, Const) and default != NONE:
         return default if is_batch else data()
@@ -267,6 +275,9 @@ def _annotated(m: Machine, annotation: tree.Node | None) -> Value:
             annotation = inner
         case tree.Operation("BitOr", [inner, tree.Literal(None)]):
             annotation = inner
+    if isinstance(annotation, tree.Subscript) and m.evaluate(annotation.value) in LISTS:
+        modules = _given_modules(m, annotation.index)
+        return sequence(modules, exact=False) if modules else Obj()
     kind = m.evaluate(annotation) if isinstance(annotation, (tree.Name, tree.Attribute)) else None
     if isinstance(kind, Class):
         return instance(m, kind, Source.COMPUTED)
@@ -275,6 +286,20 @@ def _annotated(m: Machine, annotation: tree.Node | None) -> Value:
             return data()
         return Obj(type=kind.name, is_module=m.libraries.is_module(kind.name))
     return Obj()
+
+
+def _given_modules(m: Machine, annotation: tree.Node | None) -> tuple[Obj, ...]:
+    """The items of an argument, if each is declared to be a module that may have weights."""
+    kind = m.evaluate(annotation) if isinstance(annotation, (tree.Name, tree.Attribute)) else None
+    if not (kind and _makes_a_module(m, kind)):
+        return ()
+    if isinstance(kind, Class):
+        makers = (m.code.summary(each.file, f"{each.node.name}.__init__") for each in (kind, *kind.ancestors))
+        if not any(Does.BUILD in does for does in makers):
+            return ()  # such as the base class of a project's losses
+    item = Obj(is_module=True)
+    item.attrs[structure.MAY_BE_A_MODULE] = NONE
+    return (item,)
 
 
 def _fill_fields(m: Machine, made: Obj, cls: Class, args: Arguments) -> None:

@@ -19,6 +19,7 @@ from gradlint.analysis.domain.values import (
     Map,
     Obj,
     Param,
+    Ref,
     Seq,
     Source,
     Tensor,
@@ -117,7 +118,7 @@ def truth(m: Machine, value: Value) -> Test:
             return decided(m, value)
         case Obj() if known := m.libraries.truth(value):
             return known
-        case Obj() | Either():
+        case Obj() | Either() | Ref():
             return decided(m, about(value))
     return about(object())
 
@@ -126,9 +127,26 @@ def decided(m: Machine, condition: Cond) -> Test:
     """A condition that recurs is settled by the branch that was taken on it before."""
     if is_about_deepspeed(condition):
         return condition
-    if condition.if_true <= m.path or paths.contradicts(condition.if_false, m.path):
+    known = m.path | m.required
+    if condition.if_true <= known or paths.contradicts(condition.if_false, known):
         return True
-    return False if paths.contradicts(condition.if_true, m.path) else condition
+    return False if paths.contradicts(condition.if_true, known) else condition
+
+
+def require(m: Machine, assumed: paths.Path) -> None:
+    """The program raises unless this holds. As a rule that tells no runs apart, and so stays off the path."""
+    telling = frozenset(each for each in assumed if _tells_more(each[0]))
+    m.path, m.required = m.path | telling if telling else m.path, m.required | assumed
+
+
+def _tells_more(claim: Hashable) -> bool:
+    """Whether more than later tests depend on it, as on a parameter's guard or a setting."""
+    if isinstance(claim, Equals):
+        return isinstance(claim.subject, Either) or isinstance(getattr(claim.constant, "value", None), str)
+    if isinstance(claim, (Both, Obj)):
+        subjects = (each for each in paths.subjects(claim) if not isinstance(each, bool))
+        return all(isinstance(each, Obj) and each.parent and not each.node for each in subjects)
+    return type(claim) not in (tuple, object)
 
 
 def compare(m: Machine, node: tree.Compare, left: Value, right: Value) -> Value:
@@ -137,8 +155,9 @@ def compare(m: Machine, node: tree.Compare, left: Value, right: Value) -> Value:
     has_setting = configured.is_setting(left) or configured.is_setting(right)
     if has_setting:
         left, right = configured.settled(left), configured.settled(right)
-        match left, right:
-            case Const(int() | float() as one), Const(int() | float() as other) if node.operator in ORDERS:
+    match left, right:
+        case Const(int() | float() as one), Const(int() | float() as other) if node.operator in ORDERS:
+            if has_setting or _is_a_default(m, left):
                 return Const(ORDERS[node.operator](one, other))
     if node.operator in ("is", "=="):
         if isinstance(left, Const) and not isinstance(right, Const):
@@ -163,6 +182,14 @@ def compare(m: Machine, node: tree.Compare, left: Value, right: Value) -> Value:
     if node.operator in ("is", "in"):
         return about(object() if isinstance(left, Tensor) else (node.operator, left, right))
     return about((node.operator, left, right))
+
+
+def _is_a_default(m: Machine, number: Const) -> bool:
+    """Of the running function. Any other number may be a counter, which has grown out of sight."""
+    function = m.frame.function
+    return function is not None and any(
+        each.default and each.default is number.site for each in function.node.parameters
+    )
 
 
 def _are_constants(value: Value) -> bool:

@@ -105,6 +105,17 @@ def concatenate(m: Machine, parts: list[Value]) -> Seq:
     return sequence((settled(m, v) for each in found for v in each.values), all(each.exact for each in found))
 
 
+def difference(kept: Seq, dropped: Seq) -> Seq:
+    """Of two sets. A parameter remembers the modules whose parameters are all taken out."""
+    whole = (each for each in dropped.items.values if isinstance(each, Param) and not each.name)
+    owners = tuple(each.owner for each in whole if not (each.picked or each.passed))
+    test = frozenset({(paths.Within(owners), False)})
+    return sequence(
+        (_each_parameter(each, lambda p: replace(p, passed=p.passed | test)) for each in kept.items.values),
+        exact=False,
+    )
+
+
 def unpack(m: Machine, value: Value, count: int, star: int | None) -> list[Value]:
     if isinstance(value, Either):
         ways = [unpack(m, option, count, star) for option in value.options if option != NONE]

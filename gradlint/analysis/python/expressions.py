@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gradlint.analysis.domain import amounts, configured, paths, structure, windows
+from gradlint.analysis.domain import amounts, configured, structure, windows
 from gradlint.analysis.domain.joins import sequence
 from gradlint.analysis.domain.paths import DeepSpeedTest, Path
 from gradlint.analysis.domain.structure import carried
@@ -49,6 +49,7 @@ from gradlint.analysis.python import (
     loops,
     name_tests,
     registries,
+    remainders,
 )
 from gradlint.analysis.python.machine import Arguments, Frame, Machine
 from gradlint.syntax import tree
@@ -171,12 +172,14 @@ def _operation(m: Machine, node: tree.Operation) -> Value:
             return calls.instance(m, cls, Source.COMPUTED) if is_unknown else result
         case "add", [left, right] if any(isinstance(o, Seq) for o in options(left) + options(right)):
             return containers.concatenate(m, [left, right])
+        case "sub", [Seq() as kept, Seq() as dropped]:
+            return containers.difference(kept, dropped)
         case "mul", [Seq() as repeated, _]:
             return sequence(repeated.items.values, exact=False)
         case "mul", [Tensor(Graph.NONE), Const(0)] | [Const(0), Tensor(Graph.NONE)]:
             return PLAIN
         case "remainder", _ if not any(each.cuts or each.graph is Graph.LIVE for each in carried(operands)):
-            return Obj(graph=Graph.NONE, label=paths.PARITY if operands[-1] == Const(2) else paths.REMAINDER)
+            return remainders.of(m, node, operands[-1])
     result = m.libraries.operate(m, node.name, operands, node)
     if m.is_training:
         result = amounts.derived(node.name.rstrip("_"), operands, result)

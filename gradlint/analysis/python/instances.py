@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gradlint.analysis.domain import structure
+from gradlint.analysis.domain.paths import Path
 from gradlint.analysis.domain.structure import flattened
 from gradlint.analysis.domain.values import (
     NONE,
@@ -35,6 +36,22 @@ def test(m: Machine, value: Value, kind: Value) -> Value:
     if (answer := _answer(m, value, kinds)) is not None:
         return Const(answer)
     return conditions.about(("isinstance", object() if isinstance(value, Tensor) else value, kind))
+
+
+def learn(m: Machine, assumed: Path) -> None:
+    """The program raises unless these hold. That tells a module's class as well as an annotation does."""
+    for claim, truth in assumed:
+        match claim:
+            case ("isinstance", Obj(source=Source.GIVEN, cls=None, type="") as value, Class() as cls) if (
+                truth
+            ):
+                if m.libraries.is_module(cls.type) and not (value.parent or value.parts):
+                    value.source, value.cls, value.type, value.is_module = (
+                        Source.COMPUTED,
+                        cls,
+                        cls.type,
+                        True,
+                    )
 
 
 def _note_what_is_expected(m: Machine, value: Value, kind: Value) -> None:

@@ -46,7 +46,9 @@ STEPS_PER_REHEARSAL = 500
 MOST_MARKS = 200  # that the interpreter keeps on one object; the history has them all
 MARKS = object()
 RESULT = object()
+REQUIRED = object()
 NO_MARKS = Marks()
+Remainders = list[tuple[list[object], Obj]]  # each with what it was computed from
 
 
 @dataclass(slots=True)
@@ -76,6 +78,7 @@ class OpenLoop:
     start: Checkpoint  # of the present round
     continues: list[Changes] = field(default_factory=list)
     breaks: list[Changes] = field(default_factory=list)
+    remainders: Remainders = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -101,6 +104,7 @@ class Frame:
     loops: list[OpenLoop] = field(default_factory=list)
     changed: dict[str, tuple[Value, Value]] = field(default_factory=dict)  # in place: from what, to what
     tries: list[OpenTry] = field(default_factory=list)  # those that have a handler
+    remainders: Remainders = field(default_factory=list)  # outside its loops
 
 
 class Machine(ABC):
@@ -160,7 +164,8 @@ class Machine(ABC):
 
     def begin(self, budget: int, cares_about: Does = ANYTHING) -> None:
         """Start a unit. A call that does none of what it `cares_about` need not be followed."""
-        self.world = Obj(attrs=Cells([(Assumed, Assumed(paths.ANYWHERE)), (Ambient, Ambient())]))
+        anywhere = Assumed(paths.ANYWHERE)
+        self.world = Obj(attrs=Cells([(Assumed, anywhere), (REQUIRED, anywhere), (Ambient, Ambient())]))
         self.state.world, self.history = self.world.attrs, History()
         self.steps, self.limit = 0, budget  # in statements; past the limit, calls give way to their summaries
         self.budget, self.cares_about = budget, cares_about
@@ -184,6 +189,15 @@ class Machine(ABC):
     def path(self, path: Path) -> None:
         if path is not self.path:
             self.state.set(self.world.attrs, Assumed, Assumed(path))
+
+    @property
+    def required(self) -> Path:
+        """What the assertions on the way here have shown."""
+        return self.world.attrs[REQUIRED].path  # type: ignore[attr-defined, no-any-return]
+
+    @required.setter
+    def required(self, path: Path) -> None:
+        self.state.set(self.world.attrs, REQUIRED, Assumed(path))
 
     @property
     def ambient(self) -> Ambient:

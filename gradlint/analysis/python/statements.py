@@ -16,6 +16,7 @@ from gradlint.analysis.python import (
     definitions,
     expressions,
     imports,
+    instances,
     loops,
     managers,
     members,
@@ -68,9 +69,11 @@ def _if(m: Machine, node: tree.If) -> bool:
         m.note_assertion(node)
     if isinstance(test, bool):
         return run(m, node.then if test else node.otherwise)
-    if not (node.otherwise or m.is_in_a_try) and _only_raises(node.then):  # as most tests of arguments do
-        m.path |= test.if_false
-        return True
+    if not m.is_in_a_try:
+        if not node.otherwise and _only_raises(node.then):  # as most tests of arguments do
+            return _require(m, test.if_false)
+        if not node.then and _only_raises(node.otherwise):  # an assertion
+            return _require(m, test.if_true)
 
     def arm(assumptions: paths.Path, block: tree.Block, other: tree.Block) -> bool:
         m.path = m.path.union(assumptions, m.libraries.assumed_in(m, block, other))
@@ -82,6 +85,12 @@ def _if(m: Machine, node: tree.If) -> bool:
         return arm(test.if_false, node.otherwise, node.then)
 
     return m.state.fork(partial(arm, test.if_true, node.then, node.otherwise), otherwise)
+
+
+def _require(m: Machine, assumed: paths.Path) -> bool:
+    conditions.require(m, assumed)
+    instances.learn(m, assumed)
+    return True
 
 
 def _replaced_unless_none(m: Machine, node: tree.If) -> str | None:

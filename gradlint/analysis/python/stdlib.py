@@ -151,8 +151,11 @@ def _reflection(m: Machine, name: str, args: Arguments) -> Value | None:
             return conditions.about((name, value, kind))
         case "hasattr", [Obj(cls=Class() as cls), Const(str() as attribute)] if cls.defines(attribute):
             return Const(True)
-        case "getattr", [holder, Const(str() as attribute), *_]:
-            return m.read(holder, attribute, args.site)
+        case "getattr", [holder, Const(str() as attribute), *default]:
+            found = m.read(holder, attribute, args.site)
+            if default in ([NONE], [Const(False)]) and isinstance(found, Obj) and found.parent:
+                found.attrs[structure.MAY_BE_ABSENT] = NONE
+            return found
         case "vars", [holder] if configured.section_of(holder):
             return holder  # its settings are items too
         case "setattr", [holder, attribute, _] if not isinstance(attribute, Const):

@@ -39,9 +39,9 @@ def _serves_as_a_weight(t: Training, holder: Obj, stored: Stored, leaf: Obj) -> 
 
 
 def _may_be_taken_outside(t: Training, holder: Obj, name: str) -> bool:
-    """Whether other code may give it to an optimizer: it makes one, or keeps or returns what it reads."""
+    """Whether other code may train it: it optimizes or differentiates, or keeps or returns what it reads."""
     for file, top, reads in readers.reads_outside(t, holder, name):
-        if Does.OPTIMIZE in t.code.summary(file, getattr(top, "name", "")):
+        if t.code.summary(file, getattr(top, "name", "")) & (Does.OPTIMIZE | Does.BACKWARD):
             return True
         if any(each in reads for node in tree.descend(top) for each in _kept_by(node)):
             return True

@@ -9,10 +9,11 @@ from gradlint.analysis.domain.marks import (
     Altered,
     Called,
     Differentiation,
+    GradCall,
 )
 from gradlint.analysis.domain.values import Const, Either, Node, Obj, Source
 from gradlint.checks.faults import ALWAYS, SOMETIMES, UNSETTLED, fault
-from gradlint.checks.queries import graph
+from gradlint.checks.queries import graph, loss_inputs
 from gradlint.checks.queries.loss_review import Blame, LossReview
 from gradlint.checks.queries.moments import is_on_a_guess, may, must
 from gradlint.core.events import CutKind
@@ -123,6 +124,22 @@ class WholeLoss(LossReview):
             node.effect == "unknown" and bool(node.inputs)
         )
         return is_called and node.source is not None and not self.t.freeze(node.source, node)
+
+    def forced_prediction(self) -> Iterator[Blame]:
+        """A model's output is cut off, made to require grad, and handed straight to the loss function."""
+        t = self.t
+        if t.reads_tensor_gradients or t.uses("hooks-gradients") or t.history.every(GradCall):
+            return
+        for term in graph.summands(self.root):
+            is_a_criterion = term.effect == "loss" or (term.effect == "unknown" and len(term.inputs) > 1)
+            leaf = loss_inputs.behind(term.inputs[0], loss_inputs.RESHAPES) if is_a_criterion else None
+            if not (leaf and leaf.effect == "leaf" and leaf.source) or t.held(leaf.source, t.optimizers):
+                continue
+            for cut in graph.boundary(leaf):
+                models = [each.source for each in self._severed(cut) if self._is_model(each)]
+                if models and set(models).isdisjoint(t.sources(self.root)) and must(cut, self.mark):
+                    way = leaf.site, "this hides the error, and trains nothing"
+                    yield self._blame("whole" if term is self.root else "term", [cut], SOMETIMES, way)
 
     def forced(self) -> Iterator[Blame]:
         """On a loss with a graph the assignment raises, and on one without it only hides the error."""

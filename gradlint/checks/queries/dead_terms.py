@@ -28,8 +28,8 @@ class Terms(LossReview):
             if (is_scalar or (_is_term(term) and not _centres(node, term))) and self._is_constant(term)
         }
         live = {node for node, _ in spine if not (node.cut or self._is_constant(node))} if terms else set()
-        if any(_summed_in(term) & live & dict(self._spine(term.path)).keys() for term in terms):
-            return  # a straight-through estimate: one term gives the value, and another the gradient
+        if any(self._is_straight_through(term, live) for term in terms):
+            return
         in_use = self._constants_in_use(live, set(terms)) if terms else set()
         for term, total in terms.items():
             culprits = [cut for cut in graph.summands(term) if self._ends_a_loss(cut)] or self._culprits(term)
@@ -48,6 +48,12 @@ class Terms(LossReview):
                     continue
                 certainty = UNSETTLED if is_guess else SOMETIMES
                 yield self._blame("term", culprits, certainty, (total.site, "added to the loss here"))
+
+    def _is_straight_through(self, term: Node, live: set[Node]) -> bool:
+        """Whether this term gives a value, and a live one its gradient. One call may have many results."""
+        shared = _summed_in(term) & live & dict(self._spine(term.path)).keys()
+        is_detached = any(each.cut and each.cut.kind is CutKind.DETACH for each in graph.values(term))
+        return any(is_detached or each.is_term or not _is_a_call(each) for each in shared)
 
     def _has_a_live_term(self, total: Node) -> bool:
         """An unknown weight does not make one of a plain number."""
@@ -104,7 +110,7 @@ class Terms(LossReview):
         return [each for each in graph.attached(*side) if each.source]
 
     def _ends_a_live_value(self, cut: Node) -> bool:
-        """Whether it cuts off what the other terms train: the result of a call, or a prediction that is given."""
+        """Whether it cuts off what the other terms train: a call's result, or a given prediction."""
         if paths.contradicts(cut.path, self.training):
             return False
         live = set(self.t.attached(self.root))
@@ -216,7 +222,7 @@ def _is_computed(cut: Node) -> bool:
 
 
 def _is_term(node: Node) -> bool:
-    return node.is_term or (node.effect == "join" and any(each.is_term for each in node.inputs))
+    return node.is_term or (node.effect == "join" and any(map(_is_term, node.inputs)))
 
 
 def _centres(total: Node, term: Node) -> bool:
@@ -224,9 +230,14 @@ def _centres(total: Node, term: Node) -> bool:
     return total.effect == "subtract" and not total.is_term and term.effect == "reduce"
 
 
+def _is_unknown(node: Node) -> bool:
+    """A setting may be named `weight` too."""
+    return node.effect == "given" or (node.effect == "weight" and not (node.source and node.source.is_module))
+
+
 def _without_factors(term: Node) -> Node:
     """An unknown that multiplies a scalar is its weight."""
-    known = [each for each in term.inputs if each.effect != "given"]
+    known = [each for each in term.inputs if not _is_unknown(each)]
     if term.effect == "scale" and not term.cut and len(known) == 1 and _is_term(known[0]):
         return _without_factors(known[0])
     return term

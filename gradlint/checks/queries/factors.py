@@ -42,8 +42,9 @@ def is_a_mask(node: Node, term: Node) -> bool:
         return False
     divisions = (each for each in graph.attached(term) if each.name == "div" and len(each.inputs) == 2)
     for divisor in (graph.attached(each.inputs[1]) for each in divisions):
-        is_a_count = any(each.name == "sum" for each in divisor) and not graph.boundary(*divisor)
-        if is_a_count and {each.source for each in divisor if each.source} == {node.source}:
+        ends = [each for each in divisor if each.source]
+        is_a_count = any(each.name == "sum" for each in divisor) and all(e.effect == "given" for e in ends)
+        if is_a_count and any(each.source is node.source for each in ends):
             return True
     return False
 

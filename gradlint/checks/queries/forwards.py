@@ -60,6 +60,7 @@ def review(t: Training) -> Iterator[Blame]:
             yield from _rewrapped(t, mark, mark.outputs, mark.began)
             yield from forward.idle_parts()
             yield from severed_parts.of(t, mark, module)
+            yield from severed_parts.drawn_codes(t, mark, module)
     for returned in t.history.every(Returned):
         if returned.loss and not returned.is_hook:
             yield from _rewrapped(t, returned, (returned.loss,), 0)

@@ -28,6 +28,17 @@ def attached(*roots: Node | None) -> list[Node]:
     return [node for node in _walk(roots, lambda node: not node.cut) if not node.cut]
 
 
+def followed(root: Node | None) -> list[Node]:
+    """The same, but not past a function that is not known, which may detach what it is given."""
+
+    def passes(node: Node) -> bool:
+        callee = node.source
+        is_kept = callee is not None and bool(callee.variable or callee.parent)
+        return not node.cut and (node.effect != "unknown" or is_kept)
+
+    return [node for node in _walk([root], passes) if not node.cut]
+
+
 def attached_on(path: Path, root: Node) -> list[Node]:
     """The same in a run that takes this path: of a join, what was made there replaces the rest."""
     found, seen = [(root, False)], {root}

@@ -64,7 +64,8 @@ def _outdated(t: Training, setting: Optimizes) -> Iterator[Fault]:
     for parameter in {(each.owner, training.is_filtered(each)): each for each in setting.parameters}.values():
         for mark, module, message in _changes(t, setting, parameter):
             steps = [each for each in t.steps(setting.optimizer) if each.time > mark.time and may(each, mark)]
-            later = [each.optimizer for each in t.history.between(Optimizes, mark.time, float("inf"))]
+            since = module.born if message == "added" else mark.time  # it may get a group before its place
+            later = [each.optimizer for each in t.history.after(Optimizes, since)]
             if steps and t.history.hides(Does.OPTIMIZE, mark.time, steps[0].time):
                 continue
             if steps and may(mark, setting) and not t.held(module, later) and t.trained_after(mark, module):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import combinations
 
-from gradlint.analysis.domain import structure
+from gradlint.analysis.domain import paths, structure
 from gradlint.analysis.domain.marks import (
     BackwardPass,
     Called,
@@ -19,8 +20,10 @@ from gradlint.analysis.domain.summary import TRAINS, Does
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import graph, updates
+from gradlint.checks.queries.moments import may
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.core import facts
+from gradlint.core.events import Site
 from gradlint.syntax import tree
 
 MAY_TRAIN_OR_FREEZE = TRAINS | Does.TRAINER | Does.FREEZE | Does.OVERWRITE | Does.UNKNOWN | Does.BUILD
@@ -34,13 +37,17 @@ def faults(t: Training) -> Iterator[Fault]:
 
 
 def _has_its_own_optimizers(t: Training) -> bool:
-    """Whether the unit is a method of an object that makes all its optimizers, and has made them in sight."""
-    holder = t.history.instance
-    if not (holder and t.optimizers) or t.history.hides(TRAINS | Does.TRAINER):
+    """Whether the unit, or the object whose method it is, makes all its optimizers in sight."""
+    if not t.optimizers or t.history.hides(TRAINS | Does.TRAINER):
         return False
     made = [t.settings(each) for each in t.optimizers]
     is_known = all(made) and not any(setting.is_open for each in made for setting in each)
-    return is_known and not any(Does.OPTIMIZE in does for _, does in updates.methods_not_run(t))
+    return is_known and not any(Does.OPTIMIZE in does for _, does in _methods_left(t))
+
+
+def _methods_left(t: Training) -> Iterator[tuple[tree.FunctionDef, Does]]:
+    """Those that have run neither in this call nor to make the object."""
+    return (each for each in updates.methods_not_run(t) if each[0] not in t.history.set_up)
 
 
 def _may_be_set_up_elsewhere(t: Training, module: Obj) -> bool:
@@ -54,10 +61,29 @@ def _may_be_set_up_elsewhere(t: Training, module: Obj) -> bool:
     }
     takes_care = (
         method
-        for method, does in updates.methods_not_run(t)
-        if Does.FREEZE in does or (Does.WEIGHTS in does and not _only_saves(method))
+        for method, does in _methods_left(t)
+        if Does.FREEZE in does or (Does.WEIGHTS in does and not (_only_saves(method) or _resumes(t, method)))
     )
     return not names or any(method.has(frozenset(map(str, names))) for method in takes_care)
+
+
+def _resumes(t: Training, method: tree.FunctionDef) -> bool:
+    """Whether it loads what surely trains too, and so restores a checkpoint and no pretrained part."""
+    attributes = t.history.instance.attrs.items() if t.history.instance else ()
+    trained = (
+        str(name)
+        for name, value in attributes
+        for each in structure.modules_in(value)
+        if each in t.optimizers or _is_all_held(t, each)
+    )
+    return method.has(frozenset(trained)) and not method.has(facts.words("parameters"))
+
+
+def _is_all_held(t: Training, module: Obj) -> bool:
+    """Even if the groups divide it by name."""
+    return any(
+        each.owner is module for one in t.optimizers for made in t.settings(one) for each in made.parameters
+    )
 
 
 def _only_saves(method: tree.FunctionDef) -> bool:
@@ -65,8 +91,28 @@ def _only_saves(method: tree.FunctionDef) -> bool:
 
 
 def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
-    if not (consumers := t.consumers(backward)):
-        return
+    consumers = t.consumers(backward)
+    for chosen in _alternatives(t, consumers) if consumers else ():
+        yield from _left_out_by(
+            t, backward, chosen, [*chosen, *(o for o in t.optimizers if o not in consumers)]
+        )
+
+
+def _alternatives(t: Training, optimizers: list[Obj]) -> list[list[Obj]]:
+    """Each by itself, if a setting chooses one of them."""
+    if not all(map(t.settings, optimizers)):
+        return [optimizers]
+    by_site: dict[Site, list[Obj]] = {}  # a loop may make each again
+    for each in optimizers:
+        by_site.setdefault(t.settings(each)[0].site, []).append(each)
+    made = [t.settings(first)[0] for first, *_ in by_site.values()]
+    return [optimizers] if any(may(*pair) for pair in combinations(made, 2)) else [*by_site.values()]
+
+
+def _left_out_by(
+    t: Training, backward: BackwardPass, consumers: list[Obj], optimizers: list[Obj]
+) -> Iterator[Fault]:
+    """The consumers apply this pass, and are among the optimizers of the run."""
     used = [
         node.source for node in graph.predictions(backward.loss) if node.source and node.effect != "given"
     ]
@@ -81,8 +127,12 @@ def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
         if (
             module not in attached
             or not module.is_module
-            or t.held(module, t.optimizers)
+            or t.held(module, optimizers)
             or t.may_be_frozen(module)
+        ):
+            continue
+        if t.held(module, t.optimizers) and not _is_used_whichever_is_chosen(
+            t, module, backward, consumers[0]
         ):
             continue
         if not t.is_in_sight(module, fears=MAY_TRAIN_OR_FREEZE) or _may_be_updated_by_hand(t, module):
@@ -107,7 +157,7 @@ def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
                 made.site,
                 SOMETIMES,
                 (backward.site, backward.says),
-                what=_outermost(t, module)[0],
+                what=_outermost(t, module, optimizers)[0],
             )
         elif (
             trains_layers
@@ -115,7 +165,7 @@ def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
             and in_containers.isdisjoint(t.above(module))
             and _is_kept(t, module, backward)
         ):
-            name, place = _outermost(t, module)
+            name, place = _outermost(t, module, optimizers)
             yield fault(
                 "missing",
                 made.site,
@@ -124,6 +174,12 @@ def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
                 (backward.site, backward.says),
                 what=name,
             )
+
+
+def _is_used_whichever_is_chosen(t: Training, module: Obj, backward: BackwardPass, chosen: Obj) -> bool:
+    """Else the same setting may choose the model too."""
+    given = backward.path | t.settings(chosen)[0].path | {(paths.TRAINING, True)}
+    return any(each.source is module and each.path <= given for each in t.attached(backward.loss))
 
 
 def _is_hidden_from(t: Training, module: Obj, optimizers: list[Obj]) -> bool:
@@ -166,7 +222,7 @@ def _is_kept(t: Training, module: Obj, backward: BackwardPass) -> bool:
     return not (is_made_anew or is_converted)
 
 
-def _outermost(t: Training, module: Obj) -> tuple[str, Obj]:
-    found = [each for each in t.above(module) if each.is_module and not t.held(each, t.optimizers)]
+def _outermost(t: Training, module: Obj, optimizers: list[Obj]) -> tuple[str, Obj]:
+    found = [each for each in t.above(module) if each.is_module and not t.held(each, optimizers)]
     largest = found[-1] if found else module
     return t.name(largest), largest

@@ -66,6 +66,7 @@ def _of_one_loss(t: Training, mark: Differentiation, root: Node) -> Iterator[Bla
             yield from whole.dead_on_a_branch()
             yield from parts.starved()
             yield from parts.samples()
+            yield from whole.forced_prediction()
             yield from whole.forced()
     elif is_backward and any(may(each, mark) for each in cuts):
         yield from whole.dead_loss()

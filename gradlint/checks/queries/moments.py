@@ -4,7 +4,7 @@ from copy import copy
 
 from gradlint.analysis.domain import paths, structure
 from gradlint.analysis.domain.history import Stretch
-from gradlint.analysis.domain.values import Const, Either, Mark, Node, Obj, options
+from gradlint.analysis.domain.values import Const, Either, Mark, Node, Obj, Ref, options
 
 Moment = Mark | Node
 
@@ -34,7 +34,7 @@ def holds_throughout(claim: object, loop: Stretch) -> bool:
     return all(
         structure.lineage(each)[0].born < loop.start and each.label not in (paths.REMAINDER, paths.PARITY)
         if isinstance(each, Obj)
-        else isinstance(each, (Const, str, bool))
+        else isinstance(each, (Const, Ref, str, bool))
         for each in subjects
     )
 

@@ -13,6 +13,7 @@ from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import graph, updates
 from gradlint.checks.queries.moments import must
 from gradlint.checks.queries.training import Training
+from gradlint.core import facts
 from gradlint.core.events import CutKind
 
 SLIPS = (*signs.SELDOM_MEANT, "tensor")
@@ -40,6 +41,24 @@ def of(t: Training, forward: Forwarded, module: Obj) -> Iterator[tuple[CutKind, 
                 yield cut.cut.kind, fault("starved", cut.site, SOMETIMES, *way, what=f"`{name}`")
                 blamed.add(cut.cut.site)
                 break
+
+
+def drawn_codes(t: Training, forward: Forwarded, module: Obj) -> Iterator[tuple[CutKind, Fault]]:
+    """One part predicts a distribution, and another decodes a draw from it, as in a VAE.
+
+    The module can learn from such a draw only by scoring it, and none of its methods does.
+    """
+    if t.history.every(Scored) or any(each.has(facts.words("score")) for each in structure.methods(module)):
+        return
+    decoders = [each for each in graph.attached(*forward.outputs) if t.requires_grad(each)]
+    for draw in graph.boundary(*decoders):
+        if not (draw.cut and draw.cut.kind is CutKind.SAMPLE and draw.name == "sample"):
+            continue
+        encoders = {each.source for each in graph.attached(*draw.inputs) if t.requires_grad(each)}
+        readers = {each.source for each in decoders if draw in graph.boundary(each)}
+        is_returned = any(each.source in encoders for each in decoders)  # for the divergence from a prior
+        if draw.time > forward.began and must(draw, forward) and is_returned and encoders.isdisjoint(readers):
+            yield CutKind.SAMPLE, fault("unscored", draw.site, SOMETIMES)
 
 
 def _is_a_slip(cut: Node) -> bool:

@@ -108,13 +108,19 @@ class Parts(LossReview):
                     and not set(node.inputs).isdisjoint(graph.behind(*cut.inputs))
                     for node in self.t.attached(self.root)
                 )
-                if not is_scored and any(map(self._is_trained, self._severed(cut))):
+                if not is_scored and self._cuts_off_what_trains(cut):
                     is_optional = any(_is_a_threshold(*each) for each in cut.path - self.mark.path)
                     yield self._blame("unscored", [cut], UNSETTLED if is_optional else SOMETIMES)
 
+    def _cuts_off_what_trains(self, draw: Node) -> bool:
+        """An unknown call does if the rest of the loss trains its result."""
+        live = self.t.attached(self.root)
+        calls = self._severed(draw)
+        return any(self._is_trained(each) or (each in live and each.inputs) for each in calls)
+
     def _sum_with_its_worth(self, draw: Node) -> Node | None:
         """Where the loss adds what another model makes of the draw, as an actor's adds a critic's value."""
-        if not any(map(self._is_trained, self._severed(draw))):
+        if not self._cuts_off_what_trains(draw):
             return None
         for total in (node for node, _ in self._spine() if node.effect in facts.SUMS and not node.cut):
             for term in total.inputs:

@@ -32,7 +32,7 @@ from gradlint.analysis.domain.marks import (
 from gradlint.analysis.domain.summary import ANYTHING, TRAINS, Does
 from gradlint.analysis.domain.values import NONE, Mark, Node, Obj, Param, Source
 from gradlint.analysis.libraries import building, kinds, tensors
-from gradlint.checks.queries import graph
+from gradlint.checks.queries import adversaries, graph
 from gradlint.checks.queries.moments import Moment, may, must
 from gradlint.core import facts
 
@@ -134,7 +134,8 @@ class Training:
             return False
         for mine, theirs in ((one, other), (other, one)):
             root, *inner = structure.lineage(mine)
-            if _is_lost(root):
+            is_older = root.source is Source.COMPUTED and root.born < theirs.born
+            if _is_lost(root) and not (is_older and theirs.source is Source.BUILT and not theirs.parent):
                 return True
             # An attribute that the source does not set, or an unknown index, may lead to any other part.
             is_vague = any(each.label[:2] in ("()", "[?") for each in inner) or not theirs.parent
@@ -280,14 +281,32 @@ class Training:
 
     def _holds(self, optimizer: Obj, source: Obj) -> Holds:
         settings = self.settings(optimizer)
-        found = [Holds.MAYBE if not settings or any(each.is_open for each in settings) else Holds.NO]
+        if all(each.is_open for each in settings) and optimizer in self._held_by_use:
+            owners = (each for each, held in self._held_by_use.items() if source in held)
+            if owner := next(owners, None):
+                return Holds.ALL if owner is optimizer else Holds.NO
+        is_too_new = source.type == tensors.LEAF and not settings and source.born > _made_by(optimizer)
+        is_open = not settings or any(each.is_open for each in settings)
+        found = [Holds.MAYBE if is_open and not is_too_new else Holds.NO]
         for setting in settings:
             found += [self._covers(each, source) for each in setting.parameters]
             found += [Holds.ALL for node in setting.tensors if source in self.sources(node)]
         return max(found)
 
+    @cached_property
+    def _held_by_use(self) -> dict[Obj, set[Obj]]:
+        cleared = {each.subject for each in self.history.every(Zeroed)}
+        steps = (each for each in self.history.every(Stepped) if each.optimizer in cleared)
+        turns = [
+            (each.optimizer, last.loss) for each in steps if (last := self.last_backward(each)) and last.loss
+        ]
+        return adversaries.holdings(turns)
+
     def _covers(self, parameter: Param, module: Obj) -> Holds:
         if parameter.owner in self.above(module):
+            left_out = (claim.modules for claim, _ in parameter.passed if isinstance(claim, paths.Within))
+            if any(each in self.above(module) for modules in left_out for each in modules):
+                return Holds.NO
             picked = names.selection(parameter.passed)
             if picked and not picked.is_default and picked.picks(module) is False:
                 return Holds.NO
@@ -412,6 +431,12 @@ def _is_lost(root: Obj) -> bool:
     if root.source is Source.GIVEN:
         return not root.cls
     return root.source is Source.COMPUTED and (not root.type or structure.HOLDS in root.attrs)
+
+
+def _made_by(optimizer: Obj) -> float:
+    """When it was there at the latest. An attribute of what is given is only named once it is read."""
+    root = structure.lineage(optimizer)[0]
+    return root.born if root.source is Source.GIVEN else float("inf")
 
 
 def _by_optimizer(marks: list[U]) -> dict[Obj, list[U]]:

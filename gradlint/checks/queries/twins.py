@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.values import Obj
+from gradlint.analysis.domain.values import NONE, Obj
 from gradlint.analysis.libraries import building
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import readers
@@ -18,7 +18,7 @@ def passed_over(t: Training) -> Iterator[Fault]:
     module = t.history.instance
     if t.history.function or not (module and module.is_module and module.cls):
         return
-    layers = {name: each for name, each in structure.children(module) if building.has_weights(each)}
+    layers = {name: each for name, each in structure.children(module) if _has_weights(each)}
     methods = structure.methods(module)
     if any(map(_picks_by_name, methods)):
         return
@@ -35,6 +35,12 @@ def passed_over(t: Training) -> Iterator[Fault]:
         if busy and not readers.may_be_read(t, module, name):
             way = ((each, "a layer just like it is called here") for each in busy[:2])
             yield fault("twin", layer.owners[module].site, SOMETIMES, *way, name=name)
+
+
+def _has_weights(layer: Obj) -> bool:
+    """What an unknown class has made of layers holds them."""
+    parts = [layer, *structure.modules_in(layer.attrs.get(structure.HOLDS, NONE))]
+    return any(building.has_weights(each) for part in parts for each in structure.below(part))
 
 
 def spelling_of(module: Obj) -> list[object]:
@@ -57,4 +63,5 @@ def _calls_in_a_row(functions: Iterable[tree.FunctionDef], name: str) -> list[tr
 
 
 def _picks_by_name(method: tree.FunctionDef) -> bool:
-    return method.has(frozenset({"getattr", "children", "named_children", "_modules"}))
+    listings = ("children", "named_children", "_modules")
+    return "getattr" in method.words or any(readers.reads_its_own(method, each) for each in listings)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 
 from gradlint.analysis.domain import paths, structure
+from gradlint.analysis.domain.history import Stretch
 from gradlint.analysis.domain.marks import (
     Accumulates,
     BackwardPass,
@@ -20,7 +21,7 @@ from gradlint.analysis.domain.values import Func, Mark, Obj, options
 from gradlint.analysis.libraries import kinds, signs
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.moments import may
-from gradlint.checks.queries.training import Training
+from gradlint.checks.queries.training import Holds, Training
 from gradlint.syntax import tree
 
 STEPS = "the optimizer steps here"
@@ -41,6 +42,14 @@ def by_hand(t: Training) -> Iterator[tuple[BackwardPass, Stepped]]:
             backward = t.last_backward(step)
             if backward and is_plain(t, backward) and _is_an_optimizer(t, backward, step):
                 yield backward, step
+
+
+def turn_of(t: Training, *marks: Mark) -> Stretch | None:
+    """The round of a loop that repeats them all; or else the call, if none of them is in a loop."""
+    this = t.history.round_of(*(each.time for each in marks))
+    if not any(t.history.round_of(each.time) for each in marks):
+        this = t.history.call_of(marks[0].time)
+    return this if this and this.repeats else None
 
 
 def is_plain(t: Training, backward: BackwardPass) -> bool:
@@ -108,6 +117,26 @@ def may_be_done_unseen(
     if any(not (each.optimizer.type or each.optimizer.cls) for each in history.between(Stepped, start, end)):
         names.add("step")
     return any(t.code.summary_of_methods(t.file, t.script, name) & does for name in sorted(names))
+
+
+def may_clear(t: Training, zero: Zeroed, optimizer: Obj) -> bool:
+    """Two optimizers that both step are taken to hold different weights, unless seen to share some."""
+    other = zero.subject
+    if not other or other is optimizer or not t.steps(other):
+        return t.may_clear(zero, optimizer)
+    if other in t.above(optimizer) or optimizer in t.above(other) or other.is_module:
+        return True
+    is_held = any(other in options(each) for each in optimizer.attrs.values())
+    if is_held or {each.site for each in t.steps(other)} & {each.site for each in t.steps(optimizer)}:
+        return True  # one wraps the other
+    is_any_item = "[?" in other.label + optimizer.label
+    is_mutual = not t.settings(optimizer) or _holds_some_of(t, other, optimizer)
+    return is_any_item or (_holds_some_of(t, optimizer, other) and is_mutual)
+
+
+def _holds_some_of(t: Training, optimizer: Obj, other: Obj) -> bool:
+    owners = (each.owner for setting in t.settings(other) for each in setting.parameters)
+    return any(t.holds(optimizer, each) >= Holds.SOME for each in owners)
 
 
 def _is_a_scheduler(t: Training, step: Stepped) -> bool:

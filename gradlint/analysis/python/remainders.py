@@ -1,0 +1,49 @@
+"""`i % n`. Where one round of a loop computes it twice, both tests of it have the same outcome."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.analysis.domain import paths
+from gradlint.analysis.domain.values import Const, Graph, Obj, Value
+from gradlint.analysis.python.machine import Machine
+from gradlint.syntax import tree
+
+
+def of(m: Machine, node: tree.Operation, divisor: Value) -> Obj:
+    made = Obj(graph=Graph.NONE, label=paths.PARITY if divisor == Const(2) else paths.REMAINDER)
+    if not m.is_training:
+        return made
+    parts = list(_parts(m, node))
+    known = m.frame.loops[-1].remainders if m.frame.loops else m.frame.remainders
+    for others, earlier in known:
+        if len(others) == len(parts) and all(map(_is_same, others, parts)):
+            return earlier
+    known.append((parts, made))
+    return made
+
+
+def _parts(m: Machine, node: tree.Node) -> Iterator[object]:
+    """Its operators and operands. One that cannot be read without running code is like no other."""
+    match node:
+        case tree.Operation():
+            yield Const(node.name)
+            for each in node.operands:
+                yield from _parts(m, each)
+        case tree.Literal():
+            yield Const(node.value)
+        case _:
+            yield _read(m, node) or object()
+
+
+def _read(m: Machine, node: tree.Node) -> Value | None:
+    if isinstance(node, tree.Name):
+        return m.frame.scope.look_up(node.id)
+    if isinstance(node, tree.Attribute) and isinstance(holder := _read(m, node.value), Obj):
+        return holder.attrs.get(node.name) or holder.parts.get(node.name)
+    return None
+
+
+def _is_same(one: object, other: object) -> bool:
+    """Two numbers that are not known look equal, so only the very same value counts."""
+    return one is other or (isinstance(one, Const) and one == other)
