@@ -14,10 +14,11 @@ from gradlint.analysis.domain.marks import (
     Carried,
     Differentiation,
     Returned,
+    Stepped,
 )
 from gradlint.analysis.domain.structure import carried
 from gradlint.analysis.domain.summary import ANYTHING
-from gradlint.analysis.domain.values import Mark, Node, Seq
+from gradlint.analysis.domain.values import CONSTANT, Mark, Node, Seq
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import graph, loss_inputs, updates
 from gradlint.checks.queries.moments import may
@@ -78,12 +79,24 @@ def _summed(t: Training) -> Iterator[Fault]:
             if not isinstance(each, Returned)
         ):
             continue
+        if _lasts_one_accumulation(t, mark, this):
+            continue
         for backward in t.history.between(BackwardPass, this.start, this.end):
             summands = graph.summands(mark.node)  # an unknown method may make a number of a loss
             shared = (n for n in t.certain.shared(mark.node, backward.loss) if n.is_term and n in summands)
             whole = (each for each in summands if _is_the_loss(t, each, backward))
             if may(backward, mark) and any(each.time in this for each in chain(shared, whole)):
                 yield _kept("summed", mark, backward, this)
+
+
+def _lasts_one_accumulation(t: Training, mark: Accumulated, this: Stretch) -> bool:
+    """Only some batches step, and only some start the sum anew."""
+    joins = (each for each in mark.node.inputs if each.effect == "join")
+    is_restarted = any(CONSTANT in each.inputs for each in joins)
+    steps = t.history.between(Stepped, this.start, this.end)
+    return is_restarted and any(
+        updates.is_periodic(claim) for each in steps for claim, _ in each.path - mark.path
+    )
 
 
 def _is_the_loss(t: Training, node: Node, backward: BackwardPass) -> bool:

@@ -26,7 +26,9 @@ def training_in_eval_mode(t: Training) -> Iterator[Fault]:
         first = min(runs, key=lambda each: each.time, default=None)
         if not first or first.time < switch.time or modes.may_be_set_unseen(t, switch.time, backward.time):
             continue
-        since = modes.settings(t, model, switch.time, backward.time)
+        # The layer may be shared with another model, which is the one that trains now.
+        parts = [model, *filter(None, [first.source])]
+        since = [each for part in parts for each in modes.settings(t, part, switch.time, backward.time)]
         if any(_may_undo(each, switch, backward) for each in since):
             continue
         if not (

@@ -34,7 +34,7 @@ MADE = "the scheduler is made here"
 def misused_scheduler(t: Training) -> Iterator[Fault]:
     yield from _zero_rates(t)
     for mark, scheduler in t.history.targets(BadHook):
-        if mark.how == "idle-scheduler" and not t.on(SchedulerStepped, scheduler):
+        if mark.how == "idle-scheduler" and not (t.on(SchedulerStepped, scheduler) or _steps_an_unknown(t)):
             yield replace(fault("manual", mark.site, SOMETIMES), unless=Does.STEP)
     for made, scheduler in t.history.targets(Scheduled):
         own = t.on(SchedulerStepped, scheduler)
@@ -85,10 +85,14 @@ def _is_forgotten(t: Training, made: Scheduled, scheduler: Obj) -> bool:
     history = t.history
     if not t.is_whole_program or t.on(Exposed, scheduler) or scheduler.parts or history.hides(Does.STEP):
         return False
-    is_lost = any(not t.settings(each.optimizer) for each in history.every(Stepped))
-    is_lost = is_lost or any(each.name == "step" for each in history.every(Unresolved))
     others = [each for mark, each in history.targets(Scheduled) if mark.optimizer is made.optimizer]
-    return not (is_lost or any(t.on(SchedulerStepped, e) or t.on(Exposed, e) for e in others))
+    return not (_steps_an_unknown(t) or any(t.on(SchedulerStepped, e) or t.on(Exposed, e) for e in others))
+
+
+def _steps_an_unknown(t: Training) -> bool:
+    """That may be the scheduler, by a way that was not followed."""
+    is_lost = any(not t.settings(each.optimizer) for each in t.history.every(Stepped))
+    return is_lost or any(each.name == "step" for each in t.history.every(Unresolved))
 
 
 def _heir(t: Training, made: Scheduled, last: SchedulerStepped) -> Obj | None:

@@ -87,6 +87,8 @@ def write(m: Machine, holder: Value, name: str, value: Value, site: tree.Node) -
                 aliases.rebind(m, site.value, holder, tensors.made_leaf(m, holder, site))
         case Ref() if isinstance(value, (Class, Func)):  # a library's class is patched, and any model with it
             m.record(Reshaped(site, m.path), unknown())
+        case Obj(cls=None) if name == "data" and isinstance(value, Param):
+            pass  # the holder is a tensor, which takes over the values alone
         case Obj():
             for each in structure.candidates(holder, name):
                 m.state.set(each.attrs, name, join(each.attrs.get(name, value), value))

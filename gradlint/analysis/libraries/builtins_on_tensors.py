@@ -13,6 +13,7 @@ from gradlint.analysis.domain.values import (
     Graph,
     Obj,
     Param,
+    Source,
     Tensor,
     Value,
     data,
@@ -50,9 +51,7 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             facts.of_attribute(attribute) == "partition-metadata"
         ):
             return Const(False)
-        case "hasattr", [Obj(wraps=Obj() as module), Const(str() as attribute)] if facts.of_attribute(
-            attribute
-        ) == "unwrap" and kinds.is_wrapped(m, module, attribute):
+        case "hasattr", [Obj() as holder, Const(str() as attribute)] if _surely_has(m, holder, attribute):
             return Const(True)
         case "hasattr", [_, Const(str() as attribute)]:
             asks = facts.of_attribute(attribute) in ("asks-deepspeed", "partition-metadata")
@@ -72,6 +71,13 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
         case "numeric", _:
             return tensors.operate(m, "numpy", args.values, site)
     return None
+
+
+def _surely_has(m: Machine, holder: Obj, attribute: str) -> bool:
+    if holder.wraps and facts.of_attribute(attribute) == "unwrap":
+        return kinds.is_wrapped(m, holder.wraps, attribute)
+    is_a_module = holder.is_module and holder.source in (Source.BUILT, Source.LOADED)
+    return is_a_module and holder.type != structure.PARAMETER and attribute in facts.words("parameters")
 
 
 def _copy(m: Machine, value: Value, site: tree.Node) -> Value:

@@ -339,7 +339,8 @@ class Training:
     def _consumers(self, backward: Differentiation) -> list[Obj]:
         """The optimizers that may apply what this line computes."""
         same = [each for each in self.passes if each.site is backward.site]
-        found = [each for each in self.optimizers if same and self._may_step_unseen(each)]
+        made = (each for each in self.optimizers if all(may(s, backward) for s in self.settings(each)[:1]))
+        found = [each for each in made if same and self._may_step_unseen(each)]
         for step in self.history.every(Stepped):
             earlier = [each for each in same if each.time < step.time and may(each, step)]
             if earlier and step.optimizer not in found and step.optimizer in self.optimizers:
