@@ -25,6 +25,7 @@ def missing_zero_grad(t: Training) -> Iterator[Fault]:
         if not facts.words("zero-grad").isdisjoint(step.optimizer.attrs):
             continue  # the method has been replaced, as by a mock
         yield from _never_cleared(t, backward, step)
+        yield from _cleared_too_seldom(t, backward, step)
         if not t.history.round_of(step.time) and (message := _left_uncleared_by_a_call(t, step)):
             yield replace(
                 fault(message, step.site, SOMETIMES, (backward.site, backward.says)), unless=ANYTHING
@@ -103,6 +104,23 @@ def _cleared_on_one_branch(
         if any((claim, not truth) in each.path for each in t.attached(backward.loss)):
             yield found
             return
+
+
+def _cleared_too_seldom(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[Fault]:
+    """Every batch steps, and only every n-th clears. A wrapper's `step` may wait by itself."""
+    this, optimizer = updates.turn_of(t, backward, step), step.optimizer
+    if not (this and must(step, backward)) or optimizer.cls or backward.by != "tensor":
+        return
+    whole = this.loop or this
+    zeroes = [
+        z for z in t.history.between(Zeroed, whole.start, whole.end) if updates.may_clear(t, z, optimizer)
+    ]
+    own = [each for each in zeroes if each.time in this]
+    if not own or updates.may_be_done_unseen(t, Does.ZERO, optimizer, whole.start, whole.end):
+        return
+    takes_turns = any(updates.counts_batches(each.path - step.path) for each in t.attached(backward.loss))
+    if all(updates.counts_batches(each.path - step.path) for each in own) and not takes_turns:
+        yield fault("seldom", step.site, SOMETIMES, (own[0].site, "they are cleared only here"))
 
 
 def _is_picked_by_an_index(step: Stepped) -> bool:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.history import Stretch
 from gradlint.analysis.domain.marks import Accumulates, BackwardPass, Exposed, GradRead, Stepped, Zeroed
-from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Const, Obj
 from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import updates
@@ -23,7 +22,6 @@ def accumulation_defeated(t: Training) -> Iterator[Fault]:
     for backward, step in t.once(updates.by_hand):
         yield from _accumulation(t, backward, step)
         yield from _wrong_test(t, backward, step)
-        yield from _stepped_too_often(t, backward, step)
 
 
 def _wrong_test(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[Fault]:
@@ -44,25 +42,8 @@ def _wrong_test(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[
     if len(tests) == 1 and _is_all_but_every_nth(*tests) and not is_after_its_loop:
         yield fault("inverted", step.site, SOMETIMES, way[0])
     for zero in zeroes:
-        if zero.time < backward.time and zero.path - backward.path == tests and _counts_batches(tests):
+        if zero.time < backward.time and zero.path - backward.path == tests and updates.counts_batches(tests):
             yield fault("last", zero.site, SOMETIMES, *way)
-
-
-def _stepped_too_often(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[Fault]:
-    """Every batch steps, and only every n-th clears. A wrapper's `step` may wait by itself."""
-    this, optimizer = updates.turn_of(t, backward, step), step.optimizer
-    if not (this and must(step, backward)) or optimizer.cls or backward.by != "tensor":
-        return
-    whole = this.loop or this
-    zeroes = [
-        z for z in t.history.between(Zeroed, whole.start, whole.end) if updates.may_clear(t, z, optimizer)
-    ]
-    own = [each for each in zeroes if each.time in this]
-    if not own or updates.may_be_done_unseen(t, Does.ZERO, optimizer, whole.start, whole.end):
-        return
-    takes_turns = any(_counts_batches(each.path - step.path) for each in t.attached(backward.loss))
-    if all(_counts_batches(each.path - step.path) for each in own) and not takes_turns:
-        yield fault("every", step.site, SOMETIMES, (own[0].site, "they are cleared only here"))
 
 
 def _is_all_but_every_nth(test: tuple[object, bool]) -> bool:
@@ -73,11 +54,6 @@ def _is_all_but_every_nth(test: tuple[object, bool]) -> bool:
     if isinstance(claim, paths.Equals):
         return not truth and claim.constant == Const(0)
     return truth and isinstance(claim, Obj)
-
-
-def _counts_batches(tests: paths.Path) -> bool:
-    """A test of a setting or a phase is the same for a whole accumulation."""
-    return any(updates.is_periodic(claim) for claim, _ in tests)
 
 
 def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[Fault]:
@@ -106,7 +82,7 @@ def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterato
             continue  # this pass is an extra one, which only the batches that step have
         is_on_a_model = zero.subject and (zero.subject.is_module or zero.subject in models)
         way = (backward.site, backward.says), (step.site, updates.STEPS)
-        if step.time in this and _counts_batches(step.path - backward.path):
+        if step.time in this and updates.counts_batches(step.path - backward.path):
             others = (each for each in t.steps(step.optimizer) if each.time in this and may(each, backward))
             if all(may(each, step) for each in others):
                 is_sure = not _drops_another_loss(t, zero, step, this)

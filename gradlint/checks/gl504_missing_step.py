@@ -105,7 +105,10 @@ def _under_a_setting(t: Training) -> Iterator[Fault]:
         ):
             continue
         if lopsided.is_skipped(t, own, t.passes, backward, this.loop):
-            yield fault("branch", backward.site, SOMETIMES, (own[0].site, "the optimizer steps only here"))
+            made = [(each.site, "it is made here") for each in t.settings(own[0].optimizer)[:1]]
+            yield fault(
+                "branch", backward.site, SOMETIMES, (own[0].site, "the optimizer steps only here"), *made
+            )
 
 
 def _is_surely_one(t: Training, optimizer: Obj) -> bool:

@@ -83,7 +83,7 @@ def _clips_a_partial_sum(t: Training, backward: BackwardPass, clip: Clipped, ste
     if not (this and backward.time in this and clip.is_plain and must(clip, backward)):
         return False
     accumulates = not any(must(each, backward) for each in t.history.between(Zeroed, this.start, this.end))
-    return accumulates and any(updates.is_periodic(claim) for claim, _ in step.path - clip.path)
+    return accumulates and updates.counts_batches(step.path - clip.path)
 
 
 def _within_an_accumulation(

@@ -94,9 +94,7 @@ def _lasts_one_accumulation(t: Training, mark: Accumulated, this: Stretch) -> bo
     joins = (each for each in mark.node.inputs if each.effect == "join")
     is_restarted = any(CONSTANT in each.inputs for each in joins)
     steps = t.history.between(Stepped, this.start, this.end)
-    return is_restarted and any(
-        updates.is_periodic(claim) for each in steps for claim, _ in each.path - mark.path
-    )
+    return is_restarted and any(updates.counts_batches(each.path - mark.path) for each in steps)
 
 
 def _is_the_loss(t: Training, node: Node, backward: BackwardPass) -> bool:

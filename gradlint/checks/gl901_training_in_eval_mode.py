@@ -26,6 +26,9 @@ def training_in_eval_mode(t: Training) -> Iterator[Fault]:
         first = min(runs, key=lambda each: each.time, default=None)
         if not first or first.time < switch.time or modes.may_be_set_unseen(t, switch.time, backward.time):
             continue
+        consumers = t.consumers(backward)
+        if consumers and first.source and not t.held(first.source, consumers):
+            continue  # it only feeds another model that trains
         # The layer may be shared with another model, which is the one that trains now.
         parts = [model, *filter(None, [first.source])]
         since = [each for part in parts for each in modes.settings(t, part, switch.time, backward.time)]
@@ -111,5 +114,4 @@ def _was_training(t: Training, switch: Mode, model: Obj, backward: BackwardPass)
 
 def _is_now_and_then(setting: Mode, switch: Mode, backward: BackwardPass) -> bool:
     """Whether it is this very evaluation, and the steps before its first turn go without it."""
-    periodic = (updates.is_periodic(claim) for claim, _ in setting.path - backward.path)
-    return setting.site is switch.site and any(periodic)
+    return setting.site is switch.site and updates.counts_batches(setting.path - backward.path)

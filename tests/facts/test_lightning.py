@@ -101,7 +101,11 @@ def test_evaluation(fact, package, trainer):
     modes = []
     for pattern in fact.calls:
         hook = pattern.rpartition(".")[2]
-        loops[hook](module(package, **{hook: lambda *_: modes.append(torch.is_grad_enabled())}), BATCHES)
+        model = module(
+            package, **{hook: lambda own, *_: modes.append(torch.is_grad_enabled() or own.training)}
+        )
+        loops[hook](model, BATCHES)
+        assert model.training or hook == "predict_step"
     assert modes == [False] * len(fact.calls)
 
 

@@ -122,11 +122,13 @@ def _optimizers(m: Machine, call: LibraryCall) -> Value:
 
 @frameworks.runs("evaluation-hook")
 def _evaluation_step(m: Machine, module: Obj, method: Func, args: Arguments) -> None:
-    """Gradients are off, unless another hook switches them back on."""
+    """It runs in eval mode. Gradients are off, unless another hook switches them back on."""
     cut = Cut(CutKind.NO_GRAD, method.node, says=f"Lightning runs `{method.node.name}` with gradients off")
     is_on = manual_steps.a_hook_mentions(module, facts.words("grad-on"))
+    m.record(Mode(method.node, m.path, evaluates=True), module)
     with nullcontext() if is_on else m.under(replace(m.ambient, off=cut)):
         strategies.call_step(m, module, method, args)
+    m.record(Mode(method.node, m.path), module)
 
 
 @frameworks.runs("loss-hook")

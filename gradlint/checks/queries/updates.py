@@ -31,6 +31,11 @@ def is_periodic(claim: object, labels: tuple[str, ...] = (paths.REMAINDER, paths
     return any(isinstance(each, Obj) and each.label in labels for each in paths.subjects(claim))
 
 
+def counts_batches(tests: paths.Path) -> bool:
+    """A test of a setting or a phase is the same for a whole accumulation."""
+    return any(is_periodic(claim) for claim, _ in tests)
+
+
 def bears_on(t: Training, optimizer: Obj, clip: Clipped) -> bool:
     return not clip.modules or any(t.holds(optimizer, each) for each in clip.modules)
 

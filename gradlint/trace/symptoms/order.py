@@ -150,10 +150,12 @@ class StepOrderWatcher(Watcher):
     def _stepped(self, record: OptimizerRecord, stats: GradientStats, at: Span) -> None:
         steps, is_by_hand = counted(record.steps, "step"), any(entry.grad_is_read for entry in record.entries)
         self.log.note("GL504", Weight.HARMLESS, f"it took {steps}", record.made_at)
+        again = f"{counted(stats.stale_steps, 'step')} applied the last step's gradients again"
         if stats.stale_steps and not stats.fresh_steps:
-            evidence = f"{counted(stats.stale_steps, 'step')} applied the last step's gradients again"
-            self.log.fault("GL501", "missing", at, evidence)
-        elif stats.fresh_steps and stats.cleared_at and not stats.stale_steps:
+            self.log.fault("GL501", "missing", at, again)
+        elif stats.stale_steps:
+            self.log.note("GL501", Weight.SYMPTOM, again, at)
+        elif stats.fresh_steps and stats.cleared_at:
             self.log.note(
                 "GL501", Weight.HARMLESS, "the gradients were cleared between all steps seen in depth", at
             )
