@@ -88,12 +88,8 @@ def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
     ):
         return False
     is_replaced = any(each.name == "forward" and stored.name + outline.SET in each.words for each in using)
-    if (
-        is_replaced
-        and all(each.type == structure.PARAMETER for each in layers)
-        and isinstance(stored.value, Seq)
-    ):
-        return False  # they only hold the place of the inputs
+    if is_replaced and all(each.type == structure.PARAMETER for each in layers):
+        return False  # they only hold the place of inputs or results
     users = [signs.of_words({*each.words} - {"requires_grad"}) for each in using]  # set, not only read
     if isinstance(stored.value, Tensor):
         return not any(does & (Does.FREEZE | Does.OPTIMIZE) for does in users)

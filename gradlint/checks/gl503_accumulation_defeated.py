@@ -88,7 +88,9 @@ def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterato
                 is_sure = not _drops_another_loss(t, zero, step, this)
                 yield fault("periodic", zero.site, SOMETIMES if is_sure else UNSETTLED, *way)
         elif step.time in this and blocks and blocks[-1].time < zero.time < backward.time:
-            yield fault("accelerate", zero.site, SOMETIMES, *way)
+            applied = (each for each in t.steps(step.optimizer) if blocks[-1].time < each.time < zero.time)
+            if not any(applied):
+                yield fault("accelerate", zero.site, SOMETIMES, *way)
         elif step.time in this and blocks and is_on_a_model:
             yield fault("model", zero.site, SOMETIMES, *way)
         elif this.loop and this.repeats and step.time > this.loop.end and zero.time < backward.time:

@@ -277,7 +277,8 @@ def _annotated(m: Machine, annotation: tree.Node | None) -> Value:
             annotation = inner
     if isinstance(annotation, tree.Subscript) and m.evaluate(annotation.value) in LISTS:
         modules = _given_modules(m, annotation.index)
-        return sequence(modules, exact=False) if modules else Obj()
+        # Callers pass a `ModuleList` for it too.
+        return join_all([sequence(modules, exact=False), Obj(is_module=True)]) if modules else Obj()
     kind = m.evaluate(annotation) if isinstance(annotation, (tree.Name, tree.Attribute)) else None
     if isinstance(kind, Class):
         return instance(m, kind, Source.COMPUTED)

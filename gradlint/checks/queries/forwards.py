@@ -188,8 +188,11 @@ class Forward:
         calls = [each.node for each in t.near(Called, part) if each.node.source]
         if any(not c.cut and c.inputs and c.source and part in t.above(c.source) for c in calls):
             return True
-        others = (each for each in structure.methods(self.module) if each.name not in ("__init__", "forward"))
-        return any(_may_call(each, name) for each in others if each not in t.history.visits)
+        methods = [
+            each for each in structure.methods(self.module) if each.name not in ("__init__", "forward")
+        ]
+        ways = [name, *(each.name for each in methods if each in t.history.visits and name in each.words)]
+        return any(_may_call(each, way) for each in methods if each not in t.history.visits for way in ways)
 
     def _thaw(self, part: Obj, call: Node) -> Trainable | None:
         """What lets it train: it is unfrozen, or is frozen only under an option."""

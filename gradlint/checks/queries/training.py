@@ -314,7 +314,11 @@ class Training:
             return Holds.ALL if is_all or module.type == structure.PARAMETER else Holds.SOME
         if module in self.above(parameter.owner):
             return Holds.SOME
-        return Holds.MAYBE if self._may_be_alias(parameter.owner, module) else Holds.NO
+        holder = module.parent  # what is called on an unknown model may be a method, which uses any part
+        may_be_a_method = (
+            holder and not (holder.cls or module.is_module) and holder in self.above(parameter.owner)
+        )
+        return Holds.MAYBE if may_be_a_method or self._may_be_alias(parameter.owner, module) else Holds.NO
 
     def held(self, module: Obj, optimizers: Iterable[Obj]) -> Holds:
         return max((self.holds(each, module) for each in optimizers), default=Holds.NO)
