@@ -227,6 +227,9 @@ def test_scale_loss(fact):
     for scale in called(fact).values():
         assert reaches(scale(torch.amp.GradScaler("cpu"), x.sum()), x)
         assert not scale(torch.amp.GradScaler("cpu"), x.sum().detach()).requires_grad
+        assert scale(scaler(), x.sum()) == 4 * x.sum()
+    with pytest.raises(AssertionError, match="_scale is None"):
+        scaler().step(SGD([x]))
 
 
 def test_unscale(fact):
@@ -240,6 +243,19 @@ def test_unscale(fact):
 
 
 def test_scaler_update(fact):
+    """A second step raises without it."""
+    for update in called(fact).values():
+        weight, optimizer = scaled_backward(scaling := scaler())
+        scaling.step(optimizer)
+        with pytest.raises(RuntimeError, match="already been called since the last update"):
+            scaling.step(optimizer)
+        update(scaling)
+        assert (weight, weight.grad) == (-1, 1)
+        scaling.step(optimizer)
+        assert weight == -1.25  # the gradient was not scaled again
+
+
+def test_get_scale(fact):
     for name, method in called(fact).items():
         model, scaling = mlp(), scaler()
         scaling.scale(model(torch.ones(4))).backward()

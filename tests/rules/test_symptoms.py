@@ -123,6 +123,7 @@ IN_ONE_PROCESS = {
     "GL507": lambda run: max(run.applied) > 0.011,
     "GL508": lambda run: run.is_stuck(run.model.layer),
     "GL510": lambda run: run.model(run.batch).square().mean() > 1e-4,
+    "GL513": lambda run: min(run.applied) > 1e4,
     "GL601": FREED,
     "GL602": FREED,
     "GL603": OVERWRITTEN,

@@ -354,7 +354,8 @@ class Action(Mark):
 class Stepped(Action):
     does = Does.STEP
     optimizer: Obj
-    by_scaler: bool = False
+    by_scaler: bool = False  # or by anything else that is given the optimizer
+    scaler: Obj | None = None  # where it is one, by its class or its use
 
 
 @record
@@ -415,7 +416,20 @@ class Divided(Mark):
 
 
 @record
+class LossScaled(Mark):
+    """The program gives a loss to a scaler."""
+
+    loss: Node | None
+    scaler: Obj
+
+
+@record
 class Unscaled(Action):
+    pass
+
+
+@record
+class ScaleUpdated(Mark):
     pass
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from gradlint.analysis.domain import amounts, paths
 from gradlint.analysis.domain.marks import BackwardPass, Divided, Futile, GradCall, Scaled
 from gradlint.analysis.domain.values import NONE, Const, Cut, Graph, Manager, Node, Obj, Source, Tensor, Value
-from gradlint.analysis.libraries import generation, optimizers, spare_sums, tensors
+from gradlint.analysis.libraries import generation, optimizers, scalers, spare_sums, tensors
 from gradlint.analysis.libraries.effects import LibraryCall, effect
 from gradlint.analysis.python import conditions
 from gradlint.analysis.python.machine import Arguments, Machine
@@ -116,9 +116,7 @@ def backward(
 ) -> Value:
     tensor = tensors.of(m, loss, site)
     generation.report(m, tensor, Step(site, says), Certainty.ALWAYS)
-    node = tensor.node
-    if node and node.effect == "unknown" and node.name == "scale" and len(node.inputs) == 1:
-        node = node.inputs[0]  # by its use, a scaler has made it
+    node = tensor.node and scalers.before_scaling(m, tensor.node)
     if isinstance(loss, Obj) and node and node is loss.node and node.effect == "unknown":
         _learn_scalar(m, loss, node, site)
     off = m.ambient.off

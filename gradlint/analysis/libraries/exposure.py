@@ -37,7 +37,12 @@ def _note(m: Machine, values: Iterable[Value], mark: Callable[[], Exposed]) -> b
             modules[value.wraps or value] = None
         elif isinstance(value, Obj) and value.graph is Graph.UNKNOWN:
             is_given = value.source is Source.GIVEN and not value.node
-            if is_given or _may_be_an_optimizer(value) or kinds.SCHEDULES in value.attrs:
+            if (
+                is_given
+                or _may_be_an_optimizer(value)
+                or kinds.is_scaler(value)
+                or kinds.SCHEDULES in value.attrs
+            ):
                 others[value] = None
             for each in flattened(value.attrs.values(), depth=1):
                 if isinstance(each, Obj) and (each.is_module or _may_be_an_optimizer(each)):

@@ -89,5 +89,9 @@ def is_optimizer(value: Obj) -> bool:
     return effect_of(value.type) == "optimizer"
 
 
+def is_scaler(value: Obj) -> bool:
+    return effect_of(value.type) == "scaler"
+
+
 def is_rank(value: object) -> bool:
     return isinstance(value, Obj) and (value.label == RANK or facts.of_attribute(value.label) == "rank")

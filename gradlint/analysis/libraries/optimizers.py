@@ -1,4 +1,4 @@
-"""Optimizers, scalers and clipping: what each is given, and when it is used."""
+"""Optimizers and clipping: what each is given, and when it is used."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from gradlint.analysis.domain.marks import (
     Optimizes,
     SchedulerStepped,
     Stepped,
-    Unscaled,
     Zeroed,
 )
 from gradlint.analysis.domain.structure import carried, flattened
@@ -34,7 +33,7 @@ from gradlint.analysis.domain.values import (
     options,
     unknown,
 )
-from gradlint.analysis.libraries import closures, kinds
+from gradlint.analysis.libraries import closures, kinds, scalers
 from gradlint.analysis.libraries.effects import LibraryCall, constructor, effect
 from gradlint.analysis.python import containers
 from gradlint.analysis.python.machine import Arguments, Machine
@@ -42,7 +41,6 @@ from gradlint.core import facts
 from gradlint.syntax import tree
 
 PARAMS = "params"
-DISABLED = object()  # on a scaler
 PRESUMED_STEP, PRESUMED_SETTING = object(), object()  # on what may be an optimizer
 ACCUMULATES = object()  # on an accelerator
 SCALES = object()  # on an accelerator
@@ -188,15 +186,17 @@ def _step(m: Machine, call: LibraryCall) -> Value | None:
     closures.run(m, call, closure)
     if given and not (closure or kinds.is_optimizer(receiver)):
         stepped = [each for each in options(given[0]) if isinstance(each, Obj)]
-        if not (_is_scaler(receiver) or any(map(kinds.is_optimizer, stepped))):
+        if not (scalers.is_one(receiver) or any(map(kinds.is_optimizer, stepped))):
             _presume_step(m, Stepped(call.site, m.path_given(receiver), receiver))
             if len(given) == 1:
                 for each in stepped:
                     _presume_step(m, Stepped(call.site, m.path, each, by_scaler=True))
             return None
+        is_on = scalers.DISABLED not in receiver.attrs
+        scaler = receiver if is_on and scalers.is_one(receiver) else None
         for each in stepped:
             _note_use(m, each)
-            m.record(Stepped(call.site, m.path, each, by_scaler=DISABLED not in receiver.attrs))
+            m.record(Stepped(call.site, m.path, each, is_on, scaler))
         return data()
     if receiver.source is Source.BUILT and not (
         receiver.parent or kinds.is_optimizer(receiver) or receiver.is_module or receiver.cls
@@ -226,10 +226,6 @@ def _presume_step(m: Machine, step: Stepped) -> None:
         m.state.set(step.optimizer.attrs, PRESUMED_STEP, Marks((step,)))
 
 
-def _is_scaler(value: Obj) -> bool:
-    return kinds.effect_of(value.type) == "scaler" or "scale" in value.parts
-
-
 @effect("zero-grad")
 def _zero_grad(m: Machine, call: LibraryCall) -> Value:
     receiver = call.receiver
@@ -239,18 +235,6 @@ def _zero_grad(m: Machine, call: LibraryCall) -> Value:
     keeps = call.flag("drops", default=True) is not True
     m.history.has_left_zeros |= keeps
     m.mark(receiver, Zeroed(_outermost_site(m, call), m.path_given(receiver), receiver, keeps_tensors=keeps))
-    return NONE
-
-
-@constructor("scaler")
-def _scaler(m: Machine, call: LibraryCall) -> None:
-    if call.flag("enabled", default=True) is False:
-        call.receiver.attrs[DISABLED] = NONE
-
-
-@effect("unscale")
-def _unscale(m: Machine, call: LibraryCall) -> Value:
-    m.record(Unscaled(call.site, m.path))
     return NONE
 
 

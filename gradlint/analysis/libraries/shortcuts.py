@@ -75,9 +75,12 @@ def _backward_and_step(m: Machine, call: LibraryCall) -> Value:
 
     def update() -> None:
         when(m, conditions.truth(m, call.given("limit") or NONE), clip)
-        m.method(Obj(Source.BUILT, type=SCALER), "step", Arguments(call.site, [call.value("optimizer")]))
+        m.method(scaler, "step", Arguments(call.site, [call.value("optimizer")]))
+        m.method(scaler, "update", Arguments(call.site))
 
-    autograd.called_backward(m, call.value("loss"), call.fact, call.args)
+    scaler = Obj(Source.BUILT, type=SCALER)
+    loss = m.method(scaler, "scale", Arguments(call.site, [call.value("loss")]))
+    autograd.called_backward(m, loss, call.fact, call.args)
     updates = call.given("updates") or (data() if call.args.spread else Const(True))
     when(m, conditions.truth(m, updates), update)
     return NONE

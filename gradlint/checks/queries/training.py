@@ -126,7 +126,7 @@ class Training:
     def _keeps_no_weights(self, loaded: Obj) -> bool:
         """An optimizer, a scheduler and a scaler have a `load_state_dict` too."""
         return not loaded.is_module and (
-            loaded in self._settings or loaded in self._steps or kinds.effect_of(loaded.type) == "scaler"
+            loaded in self._settings or loaded in self._steps or kinds.is_scaler(loaded)
         )
 
     def _may_be_alias(self, one: Obj, other: Obj) -> bool:

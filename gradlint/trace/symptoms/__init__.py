@@ -30,6 +30,7 @@ from gradlint.trace.symptoms.ranks import DistributedWatcher
 from gradlint.trace.symptoms.refusals import RefusalWatcher
 from gradlint.trace.symptoms.resumes import ResumeWatcher
 from gradlint.trace.symptoms.reuse import GraphReuseWatcher
+from gradlint.trace.symptoms.scaling import ScalingWatcher
 from gradlint.trace.symptoms.schedules import ScheduleWatcher
 from gradlint.trace.symptoms.spare_sums import SpareSumWatcher
 from gradlint.trace.symptoms.statistics import StatisticsWatcher
@@ -63,6 +64,7 @@ WATCHERS = (
     StepOrderWatcher,
     ClosureWatcher,
     ClippingWatcher,
+    ScalingWatcher,
     StrayParameterWatcher,
     NonFiniteWatcher,
     ZeroGradientWatcher,

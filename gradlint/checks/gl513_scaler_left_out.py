@@ -1,0 +1,117 @@
+"""GL513: a GradScaler takes part in only some of the backward pass, the step and the update."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradlint.analysis.domain.marks import (
+    BackwardPass,
+    GradRead,
+    LossScaled,
+    ScaleUpdated,
+    Stepped,
+    Unscaled,
+    Zeroed,
+)
+from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.values import Obj
+from gradlint.analysis.libraries import kinds
+from gradlint.checks.faults import SOMETIMES, Fault, fault
+from gradlint.checks.queries import updates
+from gradlint.checks.queries.moments import may, must, on_the_way_of
+from gradlint.checks.queries.training import Training
+from gradlint.checks.registry import Need, check
+
+
+@check("GL513", Need(Does.BACKWARD | Does.STEP))
+def scaler_left_out(t: Training) -> Iterator[Fault]:
+    if not (t.history.every(LossScaled) or any(each.scaler for each in t.history.every(Stepped))):
+        return
+    for backward, step in updates.by_hand(t):
+        if backward.by != "tensor":
+            continue
+        if step.scaler:
+            yield from _never_scaled(t, backward, step, step.scaler)
+            yield from _never_updated(t, backward, step, step.scaler)
+        elif not step.by_scaler and (t.settings(step.optimizer) or t.on(Zeroed, step.optimizer)):
+            yield from _stepped_twice(t, step)
+            yield from _still_scaled(t, backward, step)
+
+
+def _stepped_twice(t: Training, plain: Stepped) -> Iterator[Fault]:
+    for other in t.steps(plain.optimizer):
+        if not (other.scaler and (must(other, plain) or must(plain, other))):
+            continue
+        first, second = sorted((other, plain), key=lambda each: each.time)
+        backward = t.last_backward(on_the_way_of(first, second))
+        if backward and backward.time < first.time and not _may_be_cleared(t, backward, second):
+            yield fault("twice", plain.site, SOMETIMES, (other.site, "the scaler steps it here"))
+
+
+def _may_be_cleared(t: Training, backward: BackwardPass, step: Stepped) -> bool:
+    stretch = backward.time, step.time
+    return bool(t.history.between(Zeroed, *stretch)) or t.history.hides(Does.BACKWARD | Does.ZERO, *stretch)
+
+
+def _still_scaled(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[Fault]:
+    """A program that also steps through the scaler may keep the plain step for when that is off."""
+    history, since = t.history, backward.time
+    scalings = [_scaling_of(t, each) for each in _applied_by(t, step)]
+    if not (scalings and all(scalings)) or any(each.by_scaler for each in t.steps(step.optimizer)):
+        return
+    if history.between(Unscaled, since, step.time) or history.between(GradRead, since, step.time):
+        return  # it may be unscaled by hand
+    if updates.may_be_done_unseen(t, Does.CLIP | Does.READ_GRAD, step.optimizer, since, step.time):
+        return
+    if (last := scalings[-1]) and _is_a_scaler(t, last.scaler):
+        yield fault("scaled", step.site, SOMETIMES, (last.site, "the loss is scaled here"))
+
+
+def _never_scaled(t: Training, backward: BackwardPass, step: Stepped, scaler: Obj) -> Iterator[Fault]:
+    passes, since = _applied_by(t, step), _last_reset(t, step)
+    if not passes or any(_may_be_scaled(t, each) for each in passes):
+        return
+    is_lent = any(since < each.time < step.time for each in t.on(t.exposure, scaler))
+    if not (is_lent or t.history.hides(Does.BACKWARD, since, step.time)):
+        yield fault(
+            "unscaled", backward.site, SOMETIMES, (step.site, "the scaler divides the gradients here")
+        )
+
+
+def _never_updated(t: Training, backward: BackwardPass, step: Stepped, scaler: Obj) -> Iterator[Fault]:
+    this = t.history.round_of(backward.time, step.time)
+    if not (this and this.repeats and kinds.is_scaler(scaler)) or scaler.born in this:
+        return
+    if not (t.history.every(ScaleUpdated) or t.on(t.exposure, scaler)):
+        yield fault("update", step.site, SOMETIMES)
+
+
+def _applied_by(t: Training, step: Stepped) -> list[BackwardPass]:
+    passes = t.history.between(BackwardPass, _last_reset(t, step), step.time)
+    return [each for each in passes if may(each, step)]
+
+
+def _last_reset(t: Training, step: Stepped) -> int:
+    zeroes = (each for each in t.history.every(Zeroed) if t.clears(each, step.optimizer))
+    marks = (*zeroes, *t.steps(step.optimizer))
+    return max((each.time for each in marks if each.time < step.time and must(each, step)), default=0)
+
+
+def _scaling_of(t: Training, backward: BackwardPass) -> LossScaled | None:
+    last = next(t.history.before(LossScaled, backward.time), None)
+    return last if last and last.loss is backward.loss and must(last, backward) else None
+
+
+def _may_be_scaled(t: Training, backward: BackwardPass) -> bool:
+    since = earlier.time if (earlier := t.last_backward(backward)) else 0
+    behind = t.attached(backward.loss)
+    scalings = (each for each in t.history.before(LossScaled, backward.time) if may(each, backward))
+    return (
+        not backward.is_of_a_scalar
+        or any(each.time > since or each.loss in behind for each in scalings)
+        or any(each.name == "scale" and each.effect == "unknown" for each in behind)
+    )
+
+
+def _is_a_scaler(t: Training, value: Obj) -> bool:
+    return kinds.is_scaler(value) or any(each.scaler is value for each in t.history.every(Stepped))
