@@ -107,7 +107,7 @@ def straight_through(net, x):
 
 def with_a_target(net, x):
     output = healthy(net, x)
-    return {"loss": F.mse_loss(output, output.detach().roll(1, 0))}
+    return {"loss": F.mse_loss(output, output.detach().roll(1, 0) / 2)}
 
 
 def routed(net, x):
