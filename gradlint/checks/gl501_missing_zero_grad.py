@@ -11,7 +11,7 @@ from gradlint.analysis.domain.marks import BackwardPass, Stepped, Zeroed
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Graph, Mark, Obj, Source
 from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
-from gradlint.checks.queries import lopsided, updates
+from gradlint.checks.queries import hand_steps, lopsided, updates
 from gradlint.checks.queries.moments import holds_throughout, may, must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
@@ -21,6 +21,9 @@ from gradlint.syntax import tree
 
 @check("GL501", unless=Does.ZERO)
 def missing_zero_grad(t: Training) -> Iterator[Fault]:
+    for backward, read, update in hand_steps.never_cleared(t):
+        way = (backward.site, backward.says), (update.site, "the update is made here")
+        yield fault("by-hand", read.site, SOMETIMES, *way)
     for backward, step in t.once(updates.by_hand):
         if not facts.words("zero-grad").isdisjoint(step.optimizer.attrs):
             continue  # the method has been replaced, as by a mock

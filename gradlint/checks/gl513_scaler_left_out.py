@@ -21,6 +21,7 @@ from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import may, must, on_the_way_of
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
+from gradlint.syntax import tree
 
 
 @check("GL513", Need(Does.BACKWARD | Does.STEP))
@@ -31,9 +32,9 @@ def scaler_left_out(t: Training) -> Iterator[Fault]:
         if backward.by != "tensor":
             continue
         if step.scaler:
-            yield from _never_scaled(t, backward, step, step.scaler)
+            yield from _never_scaled(t, step, step.scaler)
             yield from _never_updated(t, backward, step, step.scaler)
-        elif not step.by_scaler and (t.settings(step.optimizer) or t.on(Zeroed, step.optimizer)):
+        elif not step.by_scaler and _is_an_optimizer(t, step):
             yield from _stepped_twice(t, step)
             yield from _still_scaled(t, backward, step)
 
@@ -59,7 +60,7 @@ def _still_scaled(t: Training, backward: BackwardPass, step: Stepped) -> Iterato
     scalings = [_scaling_of(t, each) for each in _applied_by(t, step)]
     if not (scalings and all(scalings)) or any(each.by_scaler for each in t.steps(step.optimizer)):
         return
-    if history.between(Unscaled, since, step.time) or history.between(GradRead, since, step.time):
+    if any(history.between(kind, since, step.time) for kind in (Unscaled, GradRead)):
         return  # it may be unscaled by hand
     if updates.may_be_done_unseen(t, Does.CLIP | Does.READ_GRAD, step.optimizer, since, step.time):
         return
@@ -67,22 +68,35 @@ def _still_scaled(t: Training, backward: BackwardPass, step: Stepped) -> Iterato
         yield fault("scaled", step.site, SOMETIMES, (last.site, "the loss is scaled here"))
 
 
-def _never_scaled(t: Training, backward: BackwardPass, step: Stepped, scaler: Obj) -> Iterator[Fault]:
+def _never_scaled(t: Training, step: Stepped, scaler: Obj) -> Iterator[Fault]:
+    """Beside a scaled pass, a plain one may be for when the scaler is off, or for another optimizer."""
     passes, since = _applied_by(t, step), _last_reset(t, step)
-    if not passes or any(_may_be_scaled(t, each) for each in passes):
-        return
-    is_lent = any(since < each.time < step.time for each in t.on(t.exposure, scaler))
-    if not (is_lent or t.history.hides(Does.BACKWARD, since, step.time)):
-        yield fault(
-            "unscaled", backward.site, SOMETIMES, (step.site, "the scaler divides the gradients here")
-        )
+    plain = [each for each in passes if not _may_be_scaled(t, each)]
+    if plain != passes:
+        is_sure = any(_scaling_of(t, each) and must(each, step) for each in passes)
+        plain = [each for each in plain if is_sure and _serves_only(t, each, step)]
+    own = {each.site for each in t.history.every(LossScaled)}
+    is_lent = any(since < each.time < step.time and each.site not in own for each in t.on(t.exposure, scaler))
+    if plain and not (is_lent or t.history.hides(Does.BACKWARD, since, step.time)):
+        way = step.site, "the scaler divides the gradients here"
+        yield fault("unscaled", plain[-1].site, SOMETIMES, way)
+
+
+def _serves_only(t: Training, backward: BackwardPass, step: Stepped) -> bool:
+    """Whether its gradients are for no other optimizer, and are not read or cleared on the way."""
+    is_used = any(t.history.between(kind, backward.time, step.time) for kind in (GradRead, Zeroed))
+    following = t.next_backward(step)
+    steps = t.history.between(Stepped, backward.time, following.time if following else float("inf"))
+    others = (each for each in steps if not each.by_scaler and _is_an_optimizer(t, each))
+    return not (backward.is_partial or is_used or any(others))
 
 
 def _never_updated(t: Training, backward: BackwardPass, step: Stepped, scaler: Obj) -> Iterator[Fault]:
     this = t.history.round_of(backward.time, step.time)
     if not (this and this.repeats and kinds.is_scaler(scaler)) or scaler.born in this:
         return
-    if not (t.history.every(ScaleUpdated) or t.on(t.exposure, scaler)):
+    is_first = not any(each.scaler is scaler for each in t.history.between(Stepped, this.start, step.time))
+    if is_first and not t.history.every(ScaleUpdated) and not t.on(t.exposure, scaler):
         yield fault("update", step.site, SOMETIMES)
 
 
@@ -99,7 +113,8 @@ def _last_reset(t: Training, step: Stepped) -> int:
 
 def _scaling_of(t: Training, backward: BackwardPass) -> LossScaled | None:
     last = next(t.history.before(LossScaled, backward.time), None)
-    return last if last and last.loss is backward.loss and must(last, backward) else None
+    is_its_own = last and (last.loss is backward.loss or last.site in [*tree.calls(backward.site)])
+    return last if last and is_its_own and must(last, backward) else None
 
 
 def _may_be_scaled(t: Training, backward: BackwardPass) -> bool:
@@ -115,3 +130,7 @@ def _may_be_scaled(t: Training, backward: BackwardPass) -> bool:
 
 def _is_a_scaler(t: Training, value: Obj) -> bool:
     return kinds.is_scaler(value) or any(each.scaler is value for each in t.history.every(Stepped))
+
+
+def _is_an_optimizer(t: Training, step: Stepped) -> bool:
+    return bool(t.settings(step.optimizer) or t.on(Zeroed, step.optimizer))

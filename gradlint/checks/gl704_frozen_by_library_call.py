@@ -13,6 +13,7 @@ from gradlint.checks.queries import holdings, injections, switches, toggles
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check, in_a_framework
+from gradlint.core import facts
 
 
 @check(
@@ -75,7 +76,12 @@ def _frozen_again(t: Training, injected: Injected, model: Obj) -> Iterator[Fault
         and t.is_whole_program
         and t.is_in_sight(model)
         and all(
-            each.value and (part in plain.values() or not plain.keys().isdisjoint(each.named))
+            each.value
+            and (
+                part in plain.values()
+                or not plain.keys().isdisjoint(each.named)
+                or (_is_an_end(part) and must(freeze, injected))
+            )
             for each, part in thaws
         )
         and not any(name in path for name in plain for path in injected.paths)
@@ -86,6 +92,11 @@ def _frozen_again(t: Training, injected: Injected, model: Obj) -> Iterator[Fault
 
 def _is_plain(module: Obj) -> bool:
     return module.source is Source.BUILT and module.type.startswith("torch.nn.")
+
+
+def _is_an_end(part: Obj) -> bool:
+    """The embeddings or the output layer of a language model."""
+    return part.label.removeprefix("()") in facts.words("token-embeddings", "token-head")
 
 
 def _switched(t: Training, backward: BackwardPass) -> Iterator[Fault]:

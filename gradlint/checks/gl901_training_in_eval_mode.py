@@ -14,6 +14,8 @@ from gradlint.checks.queries import graph, modes, updates, wrappers
 from gradlint.checks.queries.moments import holds_throughout, may, must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
+from gradlint.core.events import Site
+from gradlint.syntax import tree
 
 
 @check("GL901")
@@ -45,6 +47,7 @@ def training_in_eval_mode(t: Training) -> Iterator[Fault]:
             # A program that calls `train()` shows that the mode matters to its model.
             matters = layers or any(not each.evaluates for each in t.on(Mode, model))
             way = (
+                (_call_in_the_loop(t, switch, backward), "the evaluation is called here"),
                 (backward.site, backward.says),
                 (layers[0] if layers else None, "this layer is affected"),
             )
@@ -53,6 +56,13 @@ def training_in_eval_mode(t: Training) -> Iterator[Fault]:
             yield replace(
                 found, is_clear_cut=bool(layers) and _ends_with_its_round(t, switch, model, backward)
             )
+
+
+def _call_in_the_loop(t: Training, switch: Mode, backward: BackwardPass) -> Site | None:
+    """Where a helper switches the mode, the line after which `train()` is missing."""
+    loop = t.history.loop_of(switch.time, backward.time)
+    own = set(tree.calls(loop.site)) if loop else set()
+    return next((each for each in switch.callers if each in own), None)
 
 
 def _may_undo(later: Mark, switch: Mode, backward: BackwardPass) -> bool:

@@ -236,7 +236,9 @@ class Lowering:
         return t.Assign([target], self.made(node, result))
 
     def Del(self, node: cst.Del) -> t.Node:
-        """`del items[i]` is `items.pop()`, as far as anything here can tell."""
+        """`del items[i]` is `items.pop()`, as far as anything here can tell, and `del x.grad` clears it."""
+        if isinstance(node.target, cst.Attribute) and node.target.attr.value == "grad":
+            return t.Assign([self.one(node.target)], self.made(node, t.Literal(None)))
         if not isinstance(node.target, cst.Subscript):
             return t.Opaque([])
         return t.Call(self.made(node, t.Attribute(self.one(node.target.value), "pop")), [], [])

@@ -90,3 +90,20 @@ def test_each_file_of_a_case_alone(files, tmp_path):
     for path in (tmp_path / name for name in files if name.endswith(".py")):
         due = [each for each in whole if any(Path(span.filename) == path for span in each.spans)]
         assert lint(path) == due
+
+
+def test_an_eval_in_a_helper_is_shown_with_the_call_in_the_loop(tmp_path):
+    helper = "def validate(model, batch):\n    model.eval()\n    print(model(batch))\n"
+    script = """import torch
+from helper import validate
+model = torch.nn.Sequential(torch.nn.Linear(4, 1), torch.nn.Dropout())
+optimizer = torch.optim.SGD(model.parameters())
+for batch in torch.load("batches.pt"):
+    optimizer.zero_grad()
+    model(batch).mean().backward()
+    optimizer.step()
+    validate(model, batch)
+"""
+    write(tmp_path, {"helper.py": helper, "train.py": script})
+    (finding,) = lint(tmp_path / "train.py")
+    assert (finding.code, finding.span.row, finding.related[0].span.row) == ("GL901", 2, 9)

@@ -73,6 +73,7 @@ class Mode(Mark):
     """`train` or `eval` is called."""
 
     evaluates: bool = False
+    callers: tuple[Site, ...] = ()  # the calls that are open, the outermost first
 
 
 class By(Enum):
@@ -251,7 +252,7 @@ class Altered(Mark):
     """A tensor's place in the graph is changed in place, which other names for it share."""
 
     node: Node
-    how: str  # "retain", "leaf", "detach" or "write"
+    how: str  # "retain", "leaf", "detach", "write", or "values" where `.data` is assigned
     off: Cut | None = None
     result: Node | None = None
 

@@ -90,7 +90,7 @@ def run(m: Machine, function: Func, holder: Obj | None) -> None:
         else:
             result = m.call(bound, args)
         _note_result(m, node, holder, result)
-        if holder and holder.is_module and node.name != "forward" and not m.is_training:
+        if holder and holder.is_module and node.name != "forward" and not m.history.passes:
             kept_leaves.try_out(m, holder, node)  # it may be there to set the module up
     if node.is_generator and m.history.passes:  # its reader may clear, step or switch between its turns
         early = RanEarly.ANYTHING if generators.depends_on_time(node) else RanEarly.ACTIONS

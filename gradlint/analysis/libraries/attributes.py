@@ -7,6 +7,7 @@ from dataclasses import replace
 from gradlint.analysis.domain import configured, paths, structure
 from gradlint.analysis.domain.joins import join
 from gradlint.analysis.domain.marks import (
+    Altered,
     Carried,
     Futile,
     GradRead,
@@ -80,6 +81,8 @@ def write(m: Machine, holder: Value, name: str, value: Value, site: tree.Node) -
             m.path = m.path - {(guard, True), (guard, False)} | {(guard, value != NONE)}
         case Param() if name == "data":
             in_place.write(m, name, replace(holder, is_detached=True), value, site)
+        case Tensor(node=Node() as node) if name == "data":
+            m.record(Altered(site, m.path, node, "values"))
         case Tensor() | Obj() if name == "requires_grad" and (structure.is_changeable(holder) or holder.node):
             if value == Const(False):
                 tensors.released(m, holder, site)

@@ -214,7 +214,8 @@ def _accessor(m: Machine, call: LibraryCall) -> Value:
 @effect("set-mode")
 def _set_mode(m: Machine, call: LibraryCall) -> Value:
     evaluates = "evaluates" in call.fact.traits or call.flag("trains", default=True) is False
-    m.mark(call.receiver, Mode(call.site, m.path, evaluates))
+    callers = tuple(each.site for each in m.frames if each.site)
+    m.mark(call.receiver, Mode(call.site, m.path, evaluates, callers))
     return call.receiver
 
 

@@ -119,7 +119,9 @@ def may_be_done_unseen(
         if callback.node not in history.visits and _summary(t, callback) & does & TRAINS:
             return True
     names = {each.name for each in history.between(Unresolved, start, end)}
-    if any(not (each.optimizer.type or each.optimizer.cls) for each in history.between(Stepped, start, end)):
+    stepped = (each.optimizer for each in history.between(Stepped, start, end))
+    # What the program clears itself is not cleared by its `step`.
+    if any(not (each.type or each.cls or (does is Does.ZERO and t.on(Zeroed, each))) for each in stepped):
         names.add("step")
     return any(t.code.summary_of_methods(t.file, t.script, name) & does for name in sorted(names))
 

@@ -78,16 +78,13 @@ class ScalingWatcher(Watcher):
             return
         if stepped_at := self._scaler_steps.get(id(optimizer)):
             if any(grad_of(each) is not None for each in parameters_of(optimizer)):
-                evidence, way = (
-                    "no backward pass came between the two",
-                    [(stepped_at, "the scaler steps it here")],
-                )
-                self.log.fault("GL513", "twice", self.run.here(), evidence, None, way)
+                way = [(stepped_at, "the scaler steps it here")]
+                self.log.fault("GL513", "twice", self.run.here(), "no backward pass came between", None, way)
             return
         scalings = list(map(self._scalings.get, self._pending(optimizer)))
         if scalings and all(scalings) and not (self._is_unscaled or self._is_in_doubt()):
-            evidence, way = "nothing unscaled the gradients", [(scalings[-1], "the loss is scaled here")]
-            self.log.fault("GL513", "scaled", self.run.here(), evidence, None, way)
+            origin = [(scalings[-1], "the loss is scaled here")]
+            self.log.fault("GL513", "scaled", self.run.here(), "nothing unscaled the gradients", None, origin)
 
     def after_clearing(self, owner: Optimizer | torch.nn.Module, at: Span | None) -> None:
         self._scaler_steps.clear()
