@@ -56,16 +56,21 @@ def _may_be_cleared(t: Training, backward: BackwardPass, step: Stepped) -> bool:
 
 def _still_scaled(t: Training, backward: BackwardPass, step: Stepped) -> Iterator[Fault]:
     """A program that also steps through the scaler may keep the plain step for when that is off."""
-    history, since = t.history, backward.time
-    scalings = [_scaling_of(t, each) for each in _applied_by(t, step)]
-    if not (scalings and all(scalings)) or any(each.by_scaler for each in t.steps(step.optimizer)):
+    history = t.history
+    passes = _applied_by(t, step)
+    scalings = [*filter(None, (_scaling_of(t, each) for each in passes))]
+    plain = (each for each in passes if scalings and not _scaling_of(t, each))
+    if not scalings or any(may(each, scalings[-1]) for each in plain):
         return
+    if any(each.by_scaler for each in t.steps(step.optimizer)):
+        return
+    since = min(scalings[-1].time, backward.time)
     if any(history.between(kind, since, step.time) for kind in (Unscaled, GradRead)):
         return  # it may be unscaled by hand
     if updates.may_be_done_unseen(t, Does.CLIP | Does.READ_GRAD, step.optimizer, since, step.time):
         return
-    if (last := scalings[-1]) and _is_a_scaler(t, last.scaler):
-        yield fault("scaled", step.site, SOMETIMES, (last.site, "the loss is scaled here"))
+    if _is_a_scaler(t, scalings[-1].scaler):
+        yield fault("scaled", step.site, SOMETIMES, (scalings[-1].site, "the loss is scaled here"))
 
 
 def _never_scaled(t: Training, step: Stepped, scaler: Obj) -> Iterator[Fault]:
@@ -129,7 +134,9 @@ def _may_be_scaled(t: Training, backward: BackwardPass) -> bool:
 
 
 def _is_a_scaler(t: Training, value: Obj) -> bool:
-    return kinds.is_scaler(value) or any(each.scaler is value for each in t.history.every(Stepped))
+    """By its class or its `step`. Beside autocast, its scaling of a loss is enough."""
+    is_stepping = any(each.scaler is value for each in t.history.every(Stepped))
+    return kinds.is_scaler(value) or is_stepping or (t.uses("autocasts") and not (value.cls or value.type))
 
 
 def _is_an_optimizer(t: Training, step: Stepped) -> bool:

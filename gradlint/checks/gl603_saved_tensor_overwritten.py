@@ -37,7 +37,7 @@ def saved_tensor_overwritten(t: Training) -> Iterator[Fault]:
             for each in savers.get(node, ())
             if is_one_tensor and each.time < write.time and must(each, write) and t.requires_grad(each)
         ]
-        if graph.saves_output(node) and any(_is_trainable_part(t, each) for each in t.attached(node)):
+        if graph.saves_output(node) and _has_a_graph(t, node):
             users.insert(0, node)
         for saver in users:
             later = (
@@ -66,6 +66,15 @@ def _has_a_spare(t: Training, end: Differentiation, saver: Node) -> bool:
     others = (each for each in t.history.every(Returned) if each.site is end.site and each is not end)
     layers = set(t.sources(saver))
     return any(saver not in t.attached(e.loss) and not layers.isdisjoint(t.sources(e.loss)) for e in others)
+
+
+def _has_a_graph(t: Training, node: Node) -> bool:
+    """One of several results of unknown code may be a mask or a length."""
+
+    def is_vague(each: Node) -> bool:
+        return each in t.history.unpacked and each.source is not None and not each.source.type
+
+    return any(_is_trainable_part(t, e) for e in graph.attached_up_to(node, is_vague) if not is_vague(e))
 
 
 def _is_trainable_part(t: Training, node: Node) -> bool:

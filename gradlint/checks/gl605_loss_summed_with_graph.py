@@ -15,9 +15,10 @@ from gradlint.analysis.domain.marks import (
     Differentiation,
     Returned,
     Stepped,
+    Zeroed,
 )
 from gradlint.analysis.domain.structure import carried
-from gradlint.analysis.domain.summary import ANYTHING
+from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import CONSTANT, Mark, Node, Seq
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import graph, loss_inputs, updates
@@ -40,12 +41,20 @@ def _listed(t: Training) -> Iterator[Fault]:
             continue
         if any(each.site is mark.site and each.list_born in (this.loop or this) for each in appended):
             continue  # the loop starts a new one now and then
+        if this.loop and _is_one_accumulation(t, this.loop):
+            continue
         for backward in t.history.between(BackwardPass, this.start, this.end):
             is_whole = backward.loss and backward.loss.time < mark.time  # so it is not made of the list
             is_kept = is_whole and _has_a_term(mark.node, backward) and not mark.node.cut
             is_regular = all(updates.is_periodic(claim) for claim, _ in mark.path - backward.path)
             if is_kept and not backward.retains and is_regular:
                 yield _kept("listed", mark, backward, this)
+
+
+def _is_one_accumulation(t: Training, loop: Stretch) -> bool:
+    """Its passes add up to one gradient, since nothing in it steps or clears."""
+    is_reset = any(t.history.between(kind, loop.start, loop.end) for kind in (Stepped, Zeroed))
+    return not (is_reset or t.history.hides(Does.STEP | Does.ZERO, loop.start, loop.end))
 
 
 def _has_a_term(kept: Node, backward: BackwardPass) -> bool:
@@ -79,7 +88,7 @@ def _summed(t: Training) -> Iterator[Fault]:
             if not isinstance(each, Returned)
         ):
             continue
-        if _lasts_one_accumulation(t, mark, this):
+        if _lasts_one_accumulation(t, mark, this) or _is_made_anew(mark, this):
             continue
         for backward in t.history.between(BackwardPass, this.start, this.end):
             summands = graph.summands(mark.node)  # an unknown method may make a number of a loss
@@ -95,6 +104,17 @@ def _lasts_one_accumulation(t: Training, mark: Accumulated, this: Stretch) -> bo
     is_restarted = any(CONSTANT in each.inputs for each in joins)
     steps = t.history.between(Stepped, this.start, this.end)
     return is_restarted and any(updates.counts_batches(each.path - mark.path) for each in steps)
+
+
+def _is_made_anew(mark: Accumulated, this: Stretch) -> bool:
+    """A branch of this round has replaced the sum. The old one is left only if no branch is taken."""
+    joins = (each for each in mark.node.inputs if each.effect == "join" and each.time in this)
+    for ways in map(graph.ways, joins):
+        is_the_sum = any(each.site is mark.site for each in ways)
+        made = (each for each in ways if each.time in this)
+        if is_the_sum and any(all(n.site is not mark.site for n in graph.behind(each)) for each in made):
+            return True
+    return False
 
 
 def _is_the_loss(t: Training, node: Node, backward: BackwardPass) -> bool:

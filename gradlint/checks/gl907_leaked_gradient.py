@@ -9,16 +9,27 @@ from gradlint.analysis.domain.marks import BackwardPass, Mode, Stepped, Zeroed
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Node, Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
-from gradlint.checks.queries import graph, loss_inputs, modes, updates
+from gradlint.checks.queries import bootstraps, graph, loss_inputs, modes, updates
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.checks.registry import check
+
+TARGET = "the target is made here"
 
 
 @check("GL907")
 def leaked_gradient(t: Training) -> Iterator[Fault]:
     yield from _left_for_another(t)
     yield from _into_a_teacher(t)
+    yield from _into_its_own_target(t)
+
+
+def _into_its_own_target(t: Training) -> Iterator[Fault]:
+    for loss, estimate in bootstraps.attached(t):
+        if estimate.source and _gets_a_gradient(t, estimate):
+            network = [each for each in t.above(estimate.source) if t.held(each, t.optimizers) is Holds.ALL]
+            what = t.name(network[-1] if network else estimate.source)
+            yield fault("target", loss.site, SOMETIMES, (estimate.site, TARGET), what=what)
 
 
 def _into_a_teacher(t: Training) -> Iterator[Fault]:
@@ -39,7 +50,7 @@ def _into_a_teacher(t: Training) -> Iterator[Fault]:
                     "target",
                     loss.site,
                     SOMETIMES,
-                    (run.site, "the target is made here"),
+                    (run.site, TARGET),
                     what=t.name(teacher),
                 )
                 yield replace(found, is_clear_cut=len(loss.inputs) == 2)

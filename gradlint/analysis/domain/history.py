@@ -18,7 +18,7 @@ from typing import Any, TypeVar, cast
 from gradlint.analysis.domain.marks import Appended, BackwardPass, Exposed, Skipped, Unresolved
 from gradlint.analysis.domain.paths import Path
 from gradlint.analysis.domain.summary import Does
-from gradlint.analysis.domain.values import Func, Mark, Obj, RanEarly, Value, clock
+from gradlint.analysis.domain.values import Func, Mark, Node, Obj, RanEarly, Value, clock
 from gradlint.core.events import Site
 from gradlint.syntax import tree
 
@@ -63,6 +63,7 @@ class History:
         self.traits: set[str] = set()  # of the library calls that were made
         self.reads: set[tuple[tree.Attribute, Obj]] = set()  # of a submodule, outside its holder's methods
         self.visits: dict[tree.FunctionDef, Visits] = {}
+        self.unpacked: set[Node] = set()  # each stands for several results, and does not tell them apart
         self.passed_on: set[Func] = set()  # as arguments, to code that is not in the source
         self.function: tree.FunctionDef | None = None  # which the unit is
         self.instance: Obj | None = None  # whose method the unit is

@@ -161,6 +161,13 @@ class Replaced(Mark):
 
 
 @record
+class Superseded(Mark):
+    """The variable or attribute that held the target now holds an object that shares no weight with it."""
+
+    heir: Obj
+
+
+@record
 class Written(Mark):
     """A parameter's values are changed in place."""
 

@@ -122,7 +122,8 @@ def _load_adapter(m: Machine, call: LibraryCall) -> Value | None:
         model = layers.load_model(m, call)
     elif call.name == "load_adapter":
         model = call.receiver
-        if m.marks(call.receiver, Wrapped) or not kinds.is_pretrained(call.receiver):
+        # It raises if the model has that adapter, which a `try` may be there for.
+        if m.marks(call.receiver, Wrapped) or m.frame.tries or not kinds.is_pretrained(call.receiver):
             return _choose(m, call)  # beside another adapter, which may be the one that trains
         m.state.set(call.receiver.attrs, UNWRAPPED, NONE)
         is_frozen &= not call.is_set("config")  # transformers 4 then heeds that alone

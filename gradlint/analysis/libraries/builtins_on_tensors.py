@@ -19,7 +19,16 @@ from gradlint.analysis.domain.values import (
     data,
     unknown,
 )
-from gradlint.analysis.libraries import building, exposure, kinds, partitions, sections, tensors, zero_stage
+from gradlint.analysis.libraries import (
+    building,
+    exposure,
+    kinds,
+    partitions,
+    rebinding,
+    sections,
+    tensors,
+    zero_stage,
+)
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
 from gradlint.syntax import tree
@@ -46,7 +55,7 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
                 return value
             return amounts.rounded(value, tensors.operate(m, "item", [value], site))
         case "copy.deepcopy" | "copy.copy", [value]:
-            return _copy(m, value, site)
+            return _copy(m, value, site, is_deep=qualified == "copy.deepcopy")
         case "hasattr", [Param(is_detached=True), Const(str() as attribute)] if (
             facts.of_attribute(attribute) == "partition-metadata"
         ):
@@ -80,11 +89,13 @@ def _surely_has(m: Machine, holder: Obj, attribute: str) -> bool:
     return is_a_module and holder.type != structure.PARAMETER and attribute in facts.words("parameters")
 
 
-def _copy(m: Machine, value: Value, site: tree.Node) -> Value:
+def _copy(m: Machine, value: Value, site: tree.Node, is_deep: bool) -> Value:
     match value:
         case Obj() if value.is_module:
             partitions.whole_use(m, value.wraps or value, "copy", site)
             return building.copy(m, value.wraps or value, site)
         case Obj() if value.graph is Graph.NONE:
             return data()
-    return value if isinstance(value, (Const, Tensor)) else unknown()
+        case Const() | Tensor():
+            return value
+    return rebinding.unshared() if is_deep else unknown()

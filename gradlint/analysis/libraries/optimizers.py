@@ -90,6 +90,8 @@ def presume(m: Machine, made: Obj, args: Arguments) -> None:
     if parameters := tuple(each for each in found if isinstance(each, Param)):
         groups = tuple(each for each in found if isinstance(each, Map))
         is_open = not _is_given_only_parameters(m, args)
+        for value in args.values:
+            containers.note_if_spent(m, value, args.site)
         m.record(Optimizes(args.site, m.path, made, parameters, (), groups, is_open))
     elif models := [each.wraps or each for each in found if isinstance(each, Obj) and each.is_module]:
         parameters = tuple(Param(each, "", args.site, object(), picked=True) for each in models)

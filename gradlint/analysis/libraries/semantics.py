@@ -50,6 +50,7 @@ from gradlint.analysis.libraries import (
     modules,
     optimizers,
     partitions,
+    rebinding,
     sections,
     spare_sums,
     tensor_api,
@@ -84,6 +85,7 @@ class LibrarySemantics:
     unimported = staticmethod(facts.unimported)
     attribute = staticmethod(attributes.read)
     set_attribute = staticmethod(attributes.write)
+    rebinding = staticmethod(rebinding.note)
     operate = staticmethod(tensors.operate)
     summarised = staticmethod(unknown_calls.summarised)
     assumed_in = staticmethod(partitions.deepspeed_arm)

@@ -22,7 +22,7 @@ from gradlint.analysis.domain.values import (
     Value,
     unknown,
 )
-from gradlint.analysis.libraries import autograd, freezing, gradients, in_place, kinds, tensors
+from gradlint.analysis.libraries import autograd, freezing, gradients, in_place, kinds, rebinding, tensors
 from gradlint.analysis.libraries.effects import LibraryCall, effect
 from gradlint.analysis.python import conditions
 from gradlint.analysis.python.machine import Arguments, Machine
@@ -126,7 +126,7 @@ def _converts_nothing(parameter: Param, name: str, args: Arguments) -> bool:
 def _operation(m: Machine, call: LibraryCall) -> Value:
     args = call.args
     if call.name.endswith(".load"):  # a file may hold a whole model
-        return unknown()
+        return rebinding.unshared()
     if flag := call.given("in-place"):
         args = replace(args, keywords=args.keywords | {"inplace": flag})
     return function(m, call.name.rpartition(".")[2], args)

@@ -80,14 +80,27 @@ def iterate(m: Machine, iterable: Value) -> Items:
 
 def consume(m: Machine, iterable: Value, site: tree.Node) -> None:
     """An iterable is read to its end. A generator of parameters is empty from then on."""
-    if not (isinstance(iterable, Seq) and iterable.lazy):
-        return
-    if any(isinstance(each, Param) for each in flattened([iterable])):
-        earlier = iterable.cells.setdefault(READS, Marks())
+    for each in _parameter_iterators(iterable):
+        earlier = each.cells.setdefault(READS, Marks())
         assert isinstance(earlier, Marks)
-        if first := next((each for each in earlier.marks if not paths.contradicts(each.path, m.path)), None):
-            m.record(Spent(site, m.path, iterable.lazy, first))
-        m.state.set(iterable.cells, READS, Marks((*earlier.marks, Mark(site, m.path))))
+        note_if_spent(m, each, site)
+        path = m.path if each is iterable else m.path | {(paths.Equals(iterable, each), True)}
+        m.state.set(each.cells, READS, Marks((*earlier.marks, Mark(site, path))))
+
+
+def note_if_spent(m: Machine, iterable: Value, site: tree.Node) -> None:
+    for each in _parameter_iterators(iterable):
+        reads = getattr(each.cells.get(READS), "marks", ())
+        first = next((read for read in reads if not paths.contradicts(read.path, m.path)), None)
+        if first and each.lazy:
+            m.record(Spent(site, m.path, each.lazy, first))
+
+
+def _parameter_iterators(value: Value) -> list[Seq]:
+    """None if it may be a list, which a branch that has used one up may have put in its place."""
+    lists = [each for each in options(value) if isinstance(each, Seq)]
+    is_lazy = all(each.lazy for each in lists)
+    return [each for each in lists if is_lazy and any(isinstance(p, Param) for p in flattened([each]))]
 
 
 def renew(m: Machine, item: Value, depth: int = 3) -> None:
@@ -127,6 +140,8 @@ def unpack(m: Machine, value: Value, count: int, star: int | None) -> list[Value
     if found.exact and star is not None and len(values) >= count - 1:
         end = len(values) - (count - star - 1)
         return [*values[:star], sequence(values[star:end]), *values[end:]]
+    if isinstance(value, (Obj, Tensor)) and value.node:
+        m.history.unpacked.add(value.node)
     if isinstance(value, Obj):
         return [value.part(f"[{position}]") for position in range(count)]
     return [value if isinstance(value, Tensor) else picked(join_all(values))] * count
@@ -171,6 +186,8 @@ def store(m: Machine, holder: Value, index: Value, value: Value, site: tree.Node
     match holder:
         case Map():
             earlier = holder.cells.get(REST) if key is REST else None
+            for own in _entries_behind(holder, value) if key is REST else ():
+                m.state.set(holder.cells, own, value)
             m.state.set(holder.cells, key, join(earlier, value) if earlier else value)
         case Seq():
             values = list(holder.items.values)
@@ -188,6 +205,16 @@ def store(m: Machine, holder: Value, index: Value, value: Value, site: tree.Node
             changed = [store(m, option, index, value, site) for option in holder.options]
             return holder if tuple(changed) == holder.options else join_all(changed)
     return m.libraries.set_item(m, holder, key, value, site)
+
+
+def _entries_behind(mapping: Map, value: Value) -> list[Hashable]:
+    """Those that a cut value replaces, as in a loop with `losses[name] = losses[name].item()`."""
+    cut = value.node if isinstance(value, Tensor) else None
+    behind = list(cut.inputs) if cut and cut.cut else []
+    for node in behind:
+        if node.effect in ("join", "convert", "cut"):
+            behind += [each for each in node.inputs if each not in behind]
+    return [key for key, each in mapping.cells.items() if getattr(each, "node", None) in behind]
 
 
 def entries(m: Machine, source: Value) -> Cells:

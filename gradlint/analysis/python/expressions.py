@@ -212,6 +212,9 @@ def _choice(m: Machine, node: tree.Choice) -> Value:
     test = conditions.test(m, node.test)
     if not isinstance(test, Cond):
         return evaluate(m, node.then if test else node.otherwise)
+    match node.then, node.otherwise:
+        case tree.Literal(bool() as one), tree.Literal(bool() as other) if one is not other:
+            return test if one else conditions.as_value(conditions.negated(test))
     return m.either(
         partial(_assuming, m, test.if_true, node.then), partial(_assuming, m, test.if_false, node.otherwise)
     )
@@ -314,6 +317,8 @@ def assignment(m: Machine, node: tree.Assign, is_statement: bool = False) -> Val
     for target in node.targets:
         if frame.host and isinstance(target, tree.Name):
             frame.scope.outer[target.id] = frame.host.outer.get(target.id, frame.host)
+        if type(value) is Obj and m.is_training:
+            m.libraries.rebinding(m, target, value, node.value)
         m.assign(target, value)
         _note_variable(m, target, value)
     return value

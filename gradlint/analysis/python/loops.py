@@ -129,7 +129,7 @@ def _rounds(m: Machine, iterable: Value | None, body: Reader, site: tree.Node) -
     if not exact and all(map(_is_plain_data, flattened(rounds))):
         rounds = rounds[:1]  # one batch stands for all
     if len(rounds) * m.repeats > MOST_REPEATS or m.exhausted:
-        rounds, exact = [join_all(rounds)], False
+        rounds, exact = [_any_of(rounds)], False
     # Functions that are called one after another are phases, not rounds.
     is_schedule = exact and all(isinstance(each, (Func, Partial)) for each in rounds)
     in_order = exact or len(rounds) == 1
@@ -190,3 +190,11 @@ def _collects(m: Machine, start: Checkpoint, yielded: int) -> bool:
 
 def _is_plain_data(value: Value) -> bool:
     return isinstance(value, Tensor) and value.graph is Graph.NONE and not (value.node or value.cuts)
+
+
+def _any_of(rounds: list[Value]) -> Value:
+    """Of tuples that are alike, each place is joined by itself."""
+    tuples = [each.items.values for each in rounds if isinstance(each, Seq) and each.items.exact]
+    if len(tuples) == len(rounds) > 1 and len({*map(len, tuples)}) == 1:
+        return sequence(map(join_all, zip(*tuples, strict=True)))
+    return join_all(rounds)

@@ -377,6 +377,9 @@ class Libraries(Protocol):
     def set_attribute(self, m: Machine, holder: Value, name: str, value: Value, site: tree.Node) -> None:
         """On anything but a class, a namespace or a record."""
 
+    def rebinding(self, m: Machine, target: tree.Node, heir: Obj, site: tree.Node) -> None:
+        """An object is about to be assigned."""
+
     def items_in(self, m: Machine, holder: Obj) -> list[Value]: ...
 
     def item(self, m: Machine, holder: Value, key: Hashable, site: tree.Node) -> Value | None: ...

@@ -39,6 +39,11 @@ def followed(root: Node | None) -> list[Node]:
     return [node for node in _walk([root], passes) if not node.cut]
 
 
+def attached_up_to(root: Node, is_an_end: Callable[[Node], bool]) -> list[Node]:
+    """The same, but not past the nodes that are ends."""
+    return [node for node in _walk([root], lambda node: not (node.cut or is_an_end(node))) if not node.cut]
+
+
 def attached_on(path: Path, root: Node) -> list[Node]:
     """The same in a run that takes this path: of a join, what was made there replaces the rest."""
     found, seen = [(root, False)], {root}
@@ -53,10 +58,14 @@ def attached_on(path: Path, root: Node) -> list[Node]:
     return [node for node, _ in found if not node.cut]
 
 
+def ways(root: Node) -> list[Node]:
+    """The nodes that a join may stand for. Any other node stands for itself."""
+    return [each for each in _walk([root], lambda node: node.effect == "join") if each.effect != "join"]
+
+
 def taken(join: Node, path: Path) -> Node | None:
     """Which input it stands for on this path: the only one left, or one made on a branch that is taken."""
-    inputs = _walk([join], lambda node: node.effect == "join")
-    left = [each for each in inputs if each.effect != "join" and not contradicts(each.path, path)]
+    left = [each for each in ways(join) if not contradicts(each.path, path)]
     latest = max(left, key=lambda each: each.time, default=None)
     others = [each for each in left if each is not latest]
     return latest if latest and all(each.path < latest.path <= path for each in others) else None

@@ -13,6 +13,7 @@ from gradlint.analysis.domain.marks import (
     GradRead,
     Stepped,
     Stored,
+    Trainable,
     Written,
     Zeroed,
 )
@@ -20,7 +21,7 @@ from gradlint.analysis.domain.summary import TRAINS, Does
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import graph, updates
-from gradlint.checks.queries.moments import may
+from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Holds, Training
 from gradlint.core import facts
 from gradlint.core.events import Site
@@ -128,7 +129,7 @@ def _left_out_by(
             module not in attached
             or not module.is_module
             or t.held(module, optimizers)
-            or t.may_be_frozen(module)
+            or (t.may_be_frozen(module) and not _is_thawed(t, module, backward))
         ):
             continue
         if t.held(module, t.optimizers) and not _is_used_whichever_is_chosen(
@@ -174,6 +175,16 @@ def _left_out_by(
                 (backward.site, backward.says),
                 what=name,
             )
+
+
+def _is_thawed(t: Training, module: Obj, backward: BackwardPass) -> bool:
+    """For good and before any use, with nothing beside it that an optimizer holds."""
+    last = max(t.near(Trainable, module), key=lambda each: each.time)
+    if not (last.value and last.whole and must(last, backward) and last in t.on(Trainable, module)):
+        return False
+    thawed = next(target for mark, target in t.history.targets(Trainable) if mark is last)
+    is_early = not t.history.between(Called, 0, last.time)
+    return is_early and not t.held(thawed, t.optimizers)
 
 
 def _is_used_whichever_is_chosen(t: Training, module: Obj, backward: BackwardPass, chosen: Obj) -> bool:
