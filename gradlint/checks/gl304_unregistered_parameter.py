@@ -81,6 +81,8 @@ def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
         for n in tree.descend(each.site)
     ):
         return False  # its items are registered one by one
+    if any(holder in part.owners and part.parent for part in structure.below(module)):
+        return False  # or their weights are
     methods = structure.methods(holder)
     using = [each for each in methods if stored.name in each.words and each.name != "__init__"]
     if any(each.name == "__setattr__" for each in methods) or any(

@@ -45,6 +45,8 @@ from gradlint.analysis.python import calls, conditions, containers
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
 
+RESPELLINGS = ("lower", "upper", "casefold", "strip")
+
 
 def call(m: Machine, name: str, args: Arguments) -> Value:
     owner, _, last = name.rpartition(".")
@@ -62,7 +64,7 @@ def call(m: Machine, name: str, args: Arguments) -> Value:
             return described.receiver
         if fact.meaning in CALLS and (result := CALLS[fact.meaning](m, described)):
             return result
-    if name.partition(".")[0] == "torch":
+    if name.partition(".")[0] == "torch" and not _may_run_a_model(name, args):
         if last.endswith("_") and any(isinstance(each, Grad) for each in flattened(args.positional[:1])):
             m.record(Zeroed(args.site, m.path, None))  # as `_foreach_zero_` and `_foreach_copy_` do
         if last.startswith("_foreach_") and last.endswith("_"):
@@ -73,6 +75,13 @@ def call(m: Machine, name: str, args: Arguments) -> Value:
     if isinstance(result, Obj) and result.graph is Graph.UNKNOWN:
         result.type = name.removesuffix(".from_pretrained")
     return result
+
+
+def _may_run_a_model(name: str, args: Arguments) -> bool:
+    """A class for distributed training that has no fact, such as a pipeline's stage, is given one."""
+    is_a_class = name.startswith("torch.distributed.") and name.rpartition(".")[2][:1].isupper()
+    given = (each for each in flattened(args.values) if isinstance(each, Obj))
+    return is_a_class and any(each.is_module or structure.HOLDS in each.attrs for each in given)
 
 
 def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
@@ -114,6 +123,8 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
         return unknown_calls.member(m, receiver, name, args)
     if _is_tensor_method(receiver, name, args):
         return tensor_api.method(m, receiver, name, args)
+    if name in RESPELLINGS and not args.values:  # the same each time, so that tests of it can be compared
+        return receiver.parts.setdefault(f"(){name}", data())
     if receiver.graph is Graph.NONE and not carried(args.values):
         return conditions.about(object()) if name in ("startswith", "endswith") else data()
     is_exposing = not (

@@ -148,10 +148,12 @@ def _is_known(value: Value) -> bool:
 def _contents(m: Machine, listed: Value, reader: tree.Node | None) -> list[Value]:
     """The parameters and groups in an optimizer's argument, and whatever else is there."""
     found = list(dict.fromkeys(_nested(m, listed, depth=5)))
-    if reader:
-        # A branch that has used an iterator up may have put a list in its place.
-        is_replaced = any(isinstance(each, Seq) and not each.lazy for each in options(listed))
-        for each in (each for each in found if not (is_replaced and each in options(listed))):
+    # A branch that has used an iterator up may have put a list in its place.
+    is_replaced = isinstance(listed, Either) and any(
+        isinstance(o, Seq) and not o.lazy for o in listed.options
+    )
+    if reader and not is_replaced:
+        for each in found:
             containers.consume(m, each, reader)
     return [each for each in found if not isinstance(each, Seq)]
 

@@ -167,7 +167,7 @@ def _derived(receiver: Obj, setting: Setting, name: str, args: Arguments) -> Val
     text = getattr(found.value, "value", None) if found else None
     if not (isinstance(text, str) and (value := stdlib.text_method(text, name, args))):
         return None
-    result = data()
+    result = data() if args.values else receiver.parts.setdefault(f"(){name}", data())
     result.attrs[SETTING] = replace(setting, value=value)
     return result
 

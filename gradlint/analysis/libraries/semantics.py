@@ -134,6 +134,8 @@ class LibrarySemantics:
                     is_a_term = node.is_term or (node.effect == "convert" and node.inputs[0].is_term)
                     if (is_a_term and node.effect != "unknown") or (is_whole and node.effect != "given"):
                         m.record(Appended(args.site, m.path, node, receiver.cells.born))
+            case Either() if name in dispatch.RESPELLINGS and not args.values and _is_open(receiver):
+                return receiver  # so that tests of it can be compared
             case Either() if name == "backward" and not args.positional:
                 return tensor_api.method(m, tensors.of(m, receiver, args.site), name, args)
             case Obj(wraps=Obj() as module) if facts.of_attribute(name) == "unwrap" and kinds.is_wrapped(
@@ -251,3 +253,9 @@ class LibrarySemantics:
 def _is_an_untouched_result(value: Value) -> bool:
     """Of an unknown call. It still has whatever loss is read from it."""
     return isinstance(value, Obj) and not (value.parent or value.attrs or value.is_module)
+
+
+def _is_open(text: Either) -> bool:
+    """Whether it may be any text, and is nothing but text."""
+    unknowns = [each for each in text.options if not isinstance(each, Const)]
+    return bool(unknowns) and all(isinstance(each, Obj) and not each.cls for each in unknowns)

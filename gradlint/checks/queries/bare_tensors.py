@@ -15,6 +15,8 @@ from gradlint.syntax import tree
 
 
 def unregistered(t: Training) -> Iterator[Fault]:
+    if t.uses("hooks-gradients"):  # a hook may pass its gradient on to a parameter
+        return
     for stored, holder in t.history.targets(Stored):
         leaves = t.sources(stored.value.node if isinstance(stored.value, Tensor) else None)
         if len(leaves) != 1 or leaves[0].type != tensors.LEAF or leaves[0].born < holder.born:

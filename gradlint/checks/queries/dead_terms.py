@@ -40,7 +40,7 @@ class Terms(LossReview):
             ]
             if not in_use.isdisjoint(culprits):
                 culprits = self._comparison(term, in_use)
-            if culprits and not self._only_evaluates(total):
+            if culprits and not (self._only_evaluates(total) or self._is_a_report(total)):
                 is_guess = isinstance(self.mark, Returned) and not self._is_a_loss(
                     self.mark, total, culprits[0]
                 )
@@ -66,6 +66,13 @@ class Terms(LossReview):
             return False
         calls = [each for each in graph.behind(total) if each.effect == "layer"]
         return bool(calls) and all(modes.runs_in_eval_mode(self.t, each) for each in calls)
+
+    def _is_a_report(self, total: Node) -> bool:
+        """Whether a function returns a sum of losses that it has back-propagated itself."""
+        if not isinstance(self.mark, Returned) or self.mark.is_hook:
+            return False
+        spent = graph.summands(*(each.loss for each in self.t.passes if each.time < total.time))
+        return not {*filter(_is_term, spent)}.isdisjoint(graph.summands(total))
 
     def _kinds_of(self, term: Node) -> list[Node]:
         """The losses among which a setting chooses by name. A flag may be there to switch a gradient off."""
@@ -106,6 +113,8 @@ class Terms(LossReview):
     def _operands(self, are_targets: bool) -> list[Node]:
         """The sources on one side of the sum's loss functions."""
         losses = (each for each in graph.summands(self.root) if each.effect == "loss" and not each.cut)
+        if are_targets:  # a distance from a constant may have been written with its sides swapped
+            losses = (each for each in losses if self.t.sources(each.inputs[0]))
         side = (each for loss in losses for each in loss.inputs if (each.effect == "target") is are_targets)
         return [each for each in graph.attached(*side) if each.source]
 

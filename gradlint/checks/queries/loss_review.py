@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from gradlint.analysis.domain import paths
+from gradlint.analysis.domain import paths, structure
 from gradlint.analysis.domain.marks import (
     Differentiation,
     Returned,
@@ -47,7 +47,7 @@ class LossReview:
             return False
         held = self.t.held(node.source, self.optimizers)
         if node.effect != "leaf":
-            return not self.optimizers or held > Holds.NO
+            return not self.optimizers or held > Holds.NO or _is_kept_out_of_sight(node.source)
         if node.is_term and node.inputs and node in graph.summands(self.root):
             return held > Holds.MAYBE
         return held > Holds.NO or not self.optimizers or self.t.reads_tensor_gradients
@@ -130,3 +130,9 @@ class LossReview:
         steps = [*switch, *others[: 2 - len(switch)], *way, (self.mark.site, self.mark.says)]
         found = fault(message, first.site, paths.weakest(certainty, cut.certainty), *steps, **words)
         return cut.kind, replace(found, unless=Does.BACKWARD) if isinstance(self.mark, Returned) else found
+
+
+def _is_kept_out_of_sight(source: Obj) -> bool:
+    """An item of a container that code out of sight has given to a project's object. It may be any result."""
+    root, *inner = structure.lineage(source)
+    return bool(root.cls and not root.is_module) and any(each.label.startswith("[?") for each in inner)
