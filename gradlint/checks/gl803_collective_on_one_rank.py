@@ -18,8 +18,8 @@ from gradlint.checks.registry import Need, check
 def collective_on_one_rank(t: Training) -> Iterator[Fault]:
     calls = t.history.every(Collective)
     for call in calls:
-        for claim, truth in call.path:
+        for claim, truth in (each for each in call.path if wrappers.tells_ranks_apart(each[0])):
             others = (each for each in calls if each.name == call.name and (claim, not truth) in each.path)
             have_raised = any((claim, not truth) in path for path in t.history.raises)
-            if wrappers.tells_ranks_apart(claim) and not (have_raised or any(others)):
+            if not (have_raised or any(others)):
                 yield fault("one-rank", call.site, SOMETIMES, name=call.name)

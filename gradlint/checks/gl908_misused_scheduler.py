@@ -85,6 +85,8 @@ def _is_forgotten(t: Training, made: Scheduled, scheduler: Obj) -> bool:
     history = t.history
     if not t.is_whole_program or t.on(Exposed, scheduler) or scheduler.parts or history.hides(Does.STEP):
         return False
+    if t.code.has_tests(t.file):  # a test may use only a part of what a program's helper makes
+        return False
     others = [each for mark, each in history.targets(Scheduled) if mark.optimizer is made.optimizer]
     return not (_steps_an_unknown(t) or any(t.on(SchedulerStepped, e) or t.on(Exposed, e) for e in others))
 

@@ -41,10 +41,18 @@ def _on_one_rank(t: Training, wrap: Wrapped, model: Obj) -> Iterator[Fault]:
         lone = [each for each in changes if each.time > wrap.time and _is_on_some_ranks(each, wrap, changes)]
         for change in lone[:1]:
             backward = t.trained_after(change, model)
+            if backward and message == "one-rank" and _is_wrapped_again(t, model, change, backward):
+                continue
             if backward and not (paths.contradicts(wrap.path, change.path) or _may_share(t, change.time)):
                 # A second change may undo the first, as when an average is swapped in for validation.
                 certainty = SOMETIMES if len({each.site for each in lone}) == 1 else UNSETTLED
                 yield fault(message, change.site, certainty, (wrap.site, wrappers.WRAPPED))
+
+
+def _is_wrapped_again(t: Training, model: Obj, change: Mark, backward: Mark) -> bool:
+    """A new wrapper sends the first rank's weights to the others."""
+    wraps = (wrap for wrap, wrapped in wrappers.of_kind(t, "ddp") if wrapped is model)
+    return any(change.time < each.time < backward.time for each in wraps)
 
 
 def _is_on_some_ranks(change: Mark, wrap: Wrapped, alike: list[Mark]) -> bool:

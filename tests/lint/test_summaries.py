@@ -1,5 +1,7 @@
 """Summaries save work, and cost no finding."""
 
+from pathlib import Path
+
 import pytest
 from lint.programs import read_cases
 from lint.samples import NO_ZERO_GRAD
@@ -65,3 +67,21 @@ def test_a_costly_function_takes_no_finding_from_another(tmp_path):
     train += "        model(x).sum().backward()\n        optimizer.step()\n"
     write(tmp_path, {"train.py": f"{costly}{train}costly(model)\ntrain(model, optimizer, loader)\n"})
     assert [(f.code, f.fails) for f in lint(tmp_path)] == [("GL501", True)]
+
+
+def test_a_thaw_that_is_too_deep_to_follow_may_have_happened(tmp_path):
+    chain = "".join(f"def level{n}():\n    level{n + 1}()\n" for n in range(40))
+    program = f"""import torch
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.Adam(model.parameters())
+{chain}def level40():
+    model.requires_grad_(True)
+model.requires_grad_(True)
+loss = model(torch.ones(4))
+model.requires_grad_(False)
+level0()
+loss.backward()
+optimizer.step()
+"""
+    write(tmp_path, {"thawed.py": program, "frozen.py": program.replace("\nlevel0()", "")})
+    assert [(Path(each.span.filename).name, each.code) for each in lint(tmp_path)] == [("frozen.py", "GL301")]

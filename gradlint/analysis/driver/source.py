@@ -15,6 +15,7 @@ from gradlint.syntax.outline import DISCARDED, Function, Imported, Mentions, Out
 from gradlint.syntax.remembering import remembered
 
 ROWS_AT_ONCE = 2_000  # libcst's tree takes 200 times the room of its text
+OTHER_FRAMEWORKS = frozenset({"chainer", "jittor", "megengine", "mindspore", "mxnet", "paddle", "tinygrad"})
 
 
 @dataclass(eq=False, repr=False)
@@ -65,6 +66,13 @@ class SourceFile:
     @cached_property
     def words(self) -> frozenset[str]:
         return frozenset().union(*(piece.words for piece in self.pieces))
+
+    @property
+    def is_for_another_framework(self) -> bool:
+        """Those have `backward` and `step` too, with other meanings."""
+        imported = (each for targets in self.imports.values() for each in targets)
+        packages = {module.partition(".")[0] for module, level, _ in imported if not level}
+        return "torch" not in packages and not packages.isdisjoint(OTHER_FRAMEWORKS)
 
     @cached_property
     def decorated(self) -> dict[str, list[str]]:

@@ -6,6 +6,7 @@ counts statements and not seconds, so that results repeat.
 A long unit gets a larger budget. Within one, all calls of a helper share 60 statements, and those of a
 function that runs layers 1,000 (python/following.py). Once four units of a file have used up a training
 budget and come to no backward pass, a function there gets such a budget only if one is within two calls.
+In a file of tests, which often run one trainer again and again, any four that use it up do.
 """
 
 from __future__ import annotations
@@ -51,6 +52,8 @@ class Judge:
 
     def judge(self, as_script: bool) -> None:
         m, source = self.m, self.index.source(self.file)
+        if source.is_for_another_framework:
+            return
         units = self.index.units(self.file)
         due = [name for name in source.functions if self.concerns(self._in_its_surroundings(units[name]))]
         is_hidden = any(not source.needed_for(name.partition(".")[0]) for name in due)  # behind the guard
@@ -144,10 +147,10 @@ class Judge:
         trains = may_train(self.index.summary(self.file, name))
         cares_about = ANYTHING if trains else (concerns & SETS_UP) | Does.BUILD
         self._allow(cares_about, (initialiser if isinstance(initialiser, Func) else method).node)
-        if any(Does.BACKWARD in each.own for each in units):
+        if has_a_pass := any(Does.BACKWARD in each.own for each in units):
             m.limit = m.budget = max(m.budget, TRAINING_STEPS)
         holder = lone_functions.instance(m, cls, method.node)
-        if any(Does.BACKWARD in each.own for each in units):
+        if has_a_pass:
             lone_functions.set_up(m, holder)
         self._review(Unit(name, Does.NOTHING, Does.NOTHING))
         return holder
@@ -167,7 +170,8 @@ class Judge:
 
     def _review(self, unit: Unit) -> None:
         history = self.m.history
-        self.fruitless += self.m.steps > TRAINING_STEPS and not history.passes
+        is_idle = not history.passes or self.index.has_tests(self.file)
+        self.fruitless += self.m.steps > TRAINING_STEPS and is_idle
         self.review(history, unit)
         self.followed.update(
             function for function, visits in history.visits.items() if not visits.is_cut_short

@@ -15,25 +15,33 @@ Turn = tuple[Obj, Node]  # an optimizer, and the loss whose gradient it applies
 
 
 def holdings(turns: list[Turn]) -> dict[Obj, set[Obj]]:
+    losses = dict(turns)
+    judged = {optimizer: _judgements(loss) for optimizer, loss in losses.items() if len(losses) > 1}
     found: dict[Obj, set[Obj]] = {}
-    for (optimizer, loss), (rival, theirs) in permutations(dict(turns).items(), 2):
-        trained = {each.source for each in _calls(graph.attached(loss))}
-        both = _judgements(graph.attached(loss)) & _judgements(graph.attached(theirs))
-        for judge, maker in (pair for pair in both if pair[1] not in trained):
-            found.setdefault(optimizer, set()).add(judge)
-            found.setdefault(rival, set()).add(maker)
+    for optimizer, rival in permutations(judged, 2):
+        trained = {each.source for each in _calls(graph.attached(losses[optimizer]))}
+        for judge, makers in judged[optimizer].items():
+            if both := (makers & judged[rival].get(judge, set())) - trained:
+                found.setdefault(optimizer, set()).add(judge)
+                found.setdefault(rival, set()).update(both)
     is_clear = all(one.isdisjoint(other) for one, other in permutations(found.values(), 2))
     return found if is_clear else {}
 
 
-def _judgements(nodes: list[Node]) -> set[tuple[Obj, Obj]]:
-    """Each callee, with each other whose result it is given."""
-    return {
-        (call.source, earlier.source)
-        for call in _calls(nodes)
-        for earlier in _calls(graph.behind(*call.inputs))
-        if call.source and earlier.source and call.source is not earlier.source
-    }
+def _judgements(loss: Node) -> dict[Obj, set[Obj]]:
+    """Each callee that the gradient reaches, with the others whose results it is given."""
+    nodes = sorted(graph.behind(loss), key=lambda each: each.time)
+    callees = {each: each.source for each in _calls(nodes) if each.source}
+    makers: dict[Node, frozenset[Obj]] = {}
+    for node in nodes:
+        earlier = [
+            makers[each] | {callees[each]} if each in callees else makers[each] for each in node.inputs
+        ]
+        makers[node] = earlier[0].union(*earlier[1:]) if earlier else frozenset()
+    found: dict[Obj, set[Obj]] = {}
+    for call in _calls(graph.attached(loss)):
+        found.setdefault(callees[call], set()).update(makers[call] - {callees[call]})
+    return found
 
 
 def _calls(nodes: list[Node]) -> list[Node]:

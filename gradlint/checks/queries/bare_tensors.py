@@ -34,10 +34,11 @@ def _serves_as_a_weight(t: Training, holder: Obj, stored: Stored, leaf: Obj) -> 
     later = t.history.targets_after(TriedOut, stored.time)
     trials = [each for each, module in later if module is holder and each.name == stored.name]
     reached = (node for each in trials for output in each.outputs for node in t.attached(output))
-    users = (node for node in reached if node.effect not in ("unknown", "inputs"))
-    return all(each.is_left_alone for each in trials) and any(
-        t.sources(operand) == [leaf] for node in users for operand in node.inputs
-    )
+    nodes = (node for node in reached if node.effect not in ("unknown", "inputs"))
+    users = [node for node in nodes if any(t.sources(operand) == [leaf] for operand in node.inputs)]
+    mixers = {node.effect for node in users if t.sources(node) != [leaf]}
+    cancels = mixers == {"add", "subtract"}  # as in `x + dummy - dummy`
+    return bool(users) and not cancels and all(each.is_left_alone for each in trials)
 
 
 def _may_be_taken_outside(t: Training, holder: Obj, name: str) -> bool:

@@ -35,8 +35,14 @@ class Terms(LossReview):
             culprits = [cut for cut in graph.summands(term) if self._ends_a_loss(cut)] or self._culprits(term)
             culprits = culprits or [cut for cut in self._cuts(term) if self._ends_a_loss(cut)]
             culprits = culprits or [cut for cut in graph.boundary(term) if self._ends_a_live_value(cut)]
+            counted = graph.behind(*filter(_is_a_count, graph.behind(term))) if culprits else []
             culprits = [
-                cut for cut in culprits if not constants.is_meant(self.t, self.mark, total, term, cut)
+                cut
+                for cut in culprits
+                if not (
+                    (cut.name == "item" and cut in counted)
+                    or constants.is_meant(self.t, self.mark, total, term, cut)
+                )
             ]
             if not in_use.isdisjoint(culprits):
                 culprits = self._comparison(term, in_use)
@@ -220,9 +226,11 @@ def _is_a_lost_scalar(cut: Node) -> bool:
         _is_computed(cut)
         or any(each.effect == "unknown" and each.inputs for each in graph.attached(*cut.inputs))
     )
-    if isinstance(cut.site, tree.Call) and cut.site.called == "int":
-        return False  # a count
-    return cut.name == "item" or is_rewrapped or any(map(_is_term, cut.inputs))
+    return not _is_a_count(cut) and (cut.name == "item" or is_rewrapped or any(map(_is_term, cut.inputs)))
+
+
+def _is_a_count(node: Node) -> bool:
+    return node.cut is not None and isinstance(node.site, tree.Call) and node.site.called == "int"
 
 
 def _is_computed(cut: Node) -> bool:

@@ -32,7 +32,7 @@ def _frozen(t: Training, optimizer: Obj) -> Iterator[tuple[By, Fault]]:
     moments: list[Mark] = [*t.steps(optimizer)] or [*settings[:1]] * all(map(training.is_filtered, held))
     if not (held and moments):
         return
-    freezes = [[t.freeze(each.owner, now) for now in moments] for each in held]
+    freezes = [[_lasting_freeze(t, each.owner, now) for now in moments] for each in held]
     is_closed = not any(each.tensors or (each.is_open and optimizer.type) for each in settings)
     is_closed = is_closed and not any(t.near(Reshaped, each.owner) for each in held)
     is_all = is_closed and all(map(all, freezes)) and (optimizer.type or optimizer.source is Source.BUILT)
@@ -55,6 +55,13 @@ def _frozen(t: Training, optimizer: Obj) -> Iterator[tuple[By, Fault]]:
                     what=t.name(parameter.owner),
                 ),
             )
+
+
+def _lasting_freeze(t: Training, module: Obj, now: Mark) -> Trainable | None:
+    """Where the program thaws it at other times, a call that was not followed may have done so again."""
+    freeze = t.freeze(module, now)
+    is_switched = any(each.value for each in t.near(Trainable, module))
+    return None if freeze and is_switched and t.history.hides(Does.FREEZE, freeze.time, now.time) else freeze
 
 
 def _outdated(t: Training, setting: Optimizes) -> Iterator[Fault]:
