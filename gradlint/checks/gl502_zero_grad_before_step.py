@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gradlint.analysis.domain.history import Stretch
 from gradlint.analysis.domain.marks import (
     BackwardPass,
     Exposed,
@@ -16,7 +17,7 @@ from gradlint.analysis.domain.marks import (
 from gradlint.analysis.domain.summary import Does
 from gradlint.checks.faults import ALWAYS, Fault, fault
 from gradlint.checks.queries import updates
-from gradlint.checks.queries.moments import may, must
+from gradlint.checks.queries.moments import holds_throughout, may, must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
 
@@ -40,6 +41,8 @@ def _cleared_too_soon(t: Training, backward: BackwardPass, step: Stepped) -> Ite
         is_same_round = is_same_round or _comes_too_late(t, backward, step)
         if not (is_same_round and t.clears(zero, optimizer) and must(zero, backward, step)):
             continue
+        if _drops_a_bad_batch(t, backward, zero, step):
+            continue
         stretch = zero.time, step.time
         is_set_by_hand = any(each.is_by_hand for each in history.between(Zeroed, *stretch))
         is_set_by_hand |= bool(history.between(GradRead, *stretch)) or updates.may_be_read_unseen(
@@ -53,6 +56,13 @@ def _cleared_too_soon(t: Training, backward: BackwardPass, step: Stepped) -> Ite
         if not (is_set_by_hand or is_unseen):
             way = (backward.site, backward.says), (step.site, updates.STEPS)
             yield fault("between", zero.site, ALWAYS, *way)
+
+
+def _drops_a_bad_batch(t: Training, backward: BackwardPass, zero: Zeroed, step: Stepped) -> bool:
+    """A test of this batch leads here, and other batches take another step. A scaler needs this one."""
+    since = Stretch(backward.site, backward.time)
+    is_tested = any(not holds_throughout(claim, since) for claim, _ in zero.path - backward.path)
+    return is_tested and any(each.site is not step.site for each in t.steps(step.optimizer))
 
 
 def _comes_too_late(t: Training, backward: BackwardPass, step: Stepped) -> bool:

@@ -35,7 +35,7 @@ def scaler_left_out(t: Training) -> Iterator[Fault]:
         if step.scaler:
             yield from _never_scaled(t, step, step.scaler)
             yield from _never_updated(t, backward, step, step.scaler)
-        elif not step.by_scaler and _is_an_optimizer(t, step):
+        elif not step.by_scaler and _is_an_optimizer(t, step) and _is_written_out(step):
             yield from _stepped_twice(t, step)
             yield from _still_scaled(t, backward, step)
 
@@ -144,3 +144,8 @@ def _is_a_scaler(t: Training, value: Obj) -> bool:
 
 def _is_an_optimizer(t: Training, step: Stepped) -> bool:
     return bool(t.settings(step.optimizer) or t.on(Zeroed, step.optimizer))
+
+
+def _is_written_out(step: Stepped) -> bool:
+    """A framework that steps, as Trainer does, uses its own scaler."""
+    return isinstance(step.site, tree.Call) and step.site.called in facts.words("step")

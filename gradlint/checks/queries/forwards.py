@@ -148,6 +148,8 @@ class Forward:
         """The cuts that leave it nothing to train. A gather may be skipped on a single process."""
         if any(each.site is loss.site for each in loss.inputs):
             return []  # a field of a model's output
+        if all(each.effect == "target" for each in loss.inputs):
+            return []  # its prediction has been lost track of
         own = filter(self._is_own, graph.boundary(loss))
         cuts = [cut for cut in own if _may_learn(self.t, self.mark, graph.behind(cut))]
         if not any(node.source for node in graph.attached(loss)):
