@@ -47,7 +47,7 @@ def _of_a_new_leaf(t: Training, read: GradRead) -> Iterator[Fault]:
 def _out_of_time(t: Training, read: GradRead, module: Obj) -> Iterator[Fault]:
     last = t.last_backward(read)
     zeroes = t.history.between(Zeroed, last.time if last else 0, read.time)
-    if any(each.is_by_hand for each in zeroes):
+    if any(each.is_by_hand for each in zeroes) or _is_part_of_clearing(t, read):
         return
     for zero in zeroes:
         subject = zero.subject
@@ -68,6 +68,14 @@ def _out_of_time(t: Training, read: GradRead, module: Obj) -> Iterator[Fault]:
     first = t.trained_after(read, module)
     if first and not last and t.is_whole_program and t.is_in_sight(module) and must(read, first):
         yield fault("early", read.site, SOMETIMES, (first.site, "the first backward is here"))
+
+
+def _is_part_of_clearing(t: Training, read: GradRead) -> bool:
+    """As in an optimizer's own `zero_grad`, whose loop looks at each gradient and then clears it."""
+    this = t.history.round_of(read.time)
+    if not this or t.history.between(Differentiation, this.start, this.end):
+        return False
+    return any(each.is_by_hand for each in t.history.between(Zeroed, read.time, this.end))
 
 
 def _expects_zeros(t: Training, read: GradRead) -> bool:

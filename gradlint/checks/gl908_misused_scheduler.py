@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gradlint.analysis.domain import amounts
+from gradlint.analysis.domain import amounts, structure
 from gradlint.analysis.domain.history import Stretch
 from gradlint.analysis.domain.marks import (
     BadHook,
@@ -85,6 +85,8 @@ def _is_forgotten(t: Training, made: Scheduled, scheduler: Obj) -> bool:
     history = t.history
     if not t.is_whole_program or t.on(Exposed, scheduler) or scheduler.parts or history.hides(Does.STEP):
         return False
+    if any("[lr]" in each.attrs for each in structure.below(made.optimizer)):
+        return False  # the program sets the rate itself
     if t.code.has_tests(t.file):  # a test may use only a part of what a program's helper makes
         return False
     others = [each for mark, each in history.targets(Scheduled) if mark.optimizer is made.optimizer]

@@ -53,11 +53,18 @@ def opaque(
         if not isinstance(value, Param):  # a helper may gather its argument
             tensors.shown(m, value, args.site)
     operands = [*values, *([receiver] if receiver and not callee else [])]
+    if not callee and carried(values) and any(_may_run_layers(each) for each in values):
+        callee = unknown()  # as a solver or a renderer, whose result has the graph of its callback's
     result = tensors.through_unknown(m, operands, args.site, callee)
     if is_exposing and exposure.expose(m, values, args.site) and isinstance(result, Obj):
         result.attrs[structure.HOLDS] = sequence(values)
         optimizers.presume(m, result, args)
     return result
+
+
+def _may_run_layers(value: Value) -> bool:
+    """A function that has an object of its own, or one in the variables around it."""
+    return isinstance(value, Func) and (value.receiver is not None or value.scope.parent is not None)
 
 
 def member(m: Machine, module: Obj, name: str, args: Arguments) -> Value:
