@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from gradlint.analysis.domain import paths
+from gradlint.analysis.domain import paths, structure
 from gradlint.analysis.domain.marks import BackwardPass, Differentiation
-from gradlint.analysis.domain.values import Const, Node, Obj
+from gradlint.analysis.domain.values import Const, Node, Obj, Source
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.training import Training
 
@@ -19,12 +19,22 @@ def is_setting(t: Training, node: Node, backward: Differentiation) -> bool:
     """
     field = node.source
     holder = field.parent if field and node.effect == "given" and field.label.isidentifier() else None
-    if not holder or holder.cls or holder.node or any(each.is_module for each in (field, holder) if each):
+    if not holder or holder.node or any(each.is_module for each in (field, holder) if each):
         return False
+    if holder.cls:
+        return _is_an_older_record(t, holder, backward)
     engine = backward.engine if isinstance(backward, BackwardPass) else None
     if engine and t.consumers(backward) == [engine] and engine in t.sources(backward.loss):
         return engine not in t.above(holder) and holder is not engine.parent
     return holder in t.once(_with_choices)
+
+
+def _is_an_older_record(t: Training, holder: Obj, backward: Differentiation) -> bool:
+    """Its class has only fields, and it was there before the models, so it holds no result of theirs."""
+    models = (structure.lineage(each)[0] for each in t.sources(backward.loss) if each.is_module)
+    births = [each.born for each in models if each.source in (Source.BUILT, Source.LOADED)]
+    has_only_fields = all(each.name.startswith("__") for each in structure.methods(holder))
+    return has_only_fields and holder.born < min(births, default=0)
 
 
 def is_data(t: Training, node: Node, backward: Differentiation) -> bool:
