@@ -22,6 +22,7 @@ for module in iter_modules(__path__):
 
 # The codes that a history cannot settle when it is out of order.
 IN_DOUBT = {RanEarly.NOTHING: (), RanEarly.ACTIONS: ("GL3", "GL4", "GL5", "GL6"), RanEarly.ANYTHING: ("GL",)}
+ABOUT_THE_LOOP = ("GL4", "GL5", "GL908")  # a test that drives a library's calls is to blame for their order
 NEEDS = {need for check in CHECKS.values() for need in check.needs}
 NAMED = {need.only_in for need in NEEDS}
 
@@ -56,6 +57,7 @@ def review(history: History, code: Code, file: Path, script: Path) -> list[Fault
         for part in history.in_parts()
         if part.is_eventful()
         for each in _review(part, code, file, script)
+        if not code.is_for_another_framework(Path(each.site.span().filename))
     ]
 
 
@@ -66,7 +68,8 @@ def _review(history: History, code: Code, file: Path, script: Path) -> list[Faul
         if found := list(check.find(trusting)):
             doubting = doubting or Training(history, code, file, script, has_doubts=True)
             sure = {each.site for each in check.find(doubting) if not _is_in_a_test(each, code)}
-            if name in benchmarks.SPARED and benchmarks.is_one(trusting):
+            is_a_benchmark = name in benchmarks.SPARED and benchmarks.is_one(trusting)
+            if is_a_benchmark or (name.startswith(ABOUT_THE_LOOP) and _is_looped_by_a_test(trusting)):
                 sure = set()
             if name.startswith(IN_DOUBT[history.ran_early]):
                 found = [each if each.mark else replace(each, certainty=UNSETTLED) for each in found]
@@ -85,3 +88,9 @@ def _review(history: History, code: Code, file: Path, script: Path) -> list[Faul
 
 def _is_in_a_test(fault: Fault, code: Code) -> bool:
     return code.has_tests(Path(fault.site.span().filename))
+
+
+def _is_looped_by_a_test(t: Training) -> bool:
+    """No backward pass has a loop around it but the test's own."""
+    rounds = filter(None, (t.history.round_of(each.time) for each in t.passes))
+    return t.code.has_tests(t.file) and all(Path(each.site.span().filename) == t.file for each in rounds)

@@ -87,8 +87,6 @@ def _is_forgotten(t: Training, made: Scheduled, scheduler: Obj) -> bool:
         return False
     if any("[lr]" in each.attrs for each in structure.below(made.optimizer)):
         return False  # the program sets the rate itself
-    if t.code.has_tests(t.file):  # a test may use only a part of what a program's helper makes
-        return False
     others = [each for mark, each in history.targets(Scheduled) if mark.optimizer is made.optimizer]
     return not (_steps_an_unknown(t) or any(t.on(SchedulerStepped, e) or t.on(Exposed, e) for e in others))
 

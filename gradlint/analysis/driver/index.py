@@ -178,6 +178,10 @@ class Index:
         return any(name.rpartition(".")[2].startswith("test") for name in self.source(file).functions)
 
     @question
+    def is_for_another_framework(self, file: File) -> bool:
+        return self.source(file).is_for_another_framework
+
+    @question
     def matching(self, file: File, pattern: str) -> list[str]:
         """Those of its words in which the pattern is found."""
         return sorted(filter(re.compile(pattern).search, self.source(file).words))

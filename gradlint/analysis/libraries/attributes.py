@@ -144,10 +144,16 @@ def _note_futile_freeze(m: Machine, target: Value, name: str, value: Value, site
     elif isinstance(target, Tensor) and sets is False and (owner := structure.weight_owner(target)):
         m.record(Futile(site, m.path, "data"), owner)
     elif isinstance(target, Obj) and structure.MAY_BE_A_TENSOR not in target.attrs:
-        if target.cls and target.cls.defines(name):
+        if any(each and each.defines(name) for each in (target.cls, *_classes_tested_for(m))):
             return  # a field that the class declares
         is_own = target is m.frame.receiver and bool(m.frame.function and m.frame.function.owner)
         m.record(Futile(site, m.path, "own" if is_own else "module", sets=sets), target)
+
+
+def _classes_tested_for(m: Machine) -> list[Class]:
+    """Those of the project's of which something is an instance on this path."""
+    claims = (claim for claim, truth in m.path if truth and type(claim) is tuple and claim[0] == "isinstance")
+    return [each for claim in claims for each in structure.flattened([claim[2]]) if isinstance(each, Class)]
 
 
 def _unseen(m: Machine, holder: Obj, name: str, site: tree.Node) -> Value:

@@ -66,7 +66,7 @@ def add_by_hand(m: Machine, part: Obj, added: Value, site: tree.Node) -> None:
     """What is put anywhere in an optimizer's `param_groups` is stepped."""
     root, *inner = structure.lineage(part)
     if inner and kinds.is_optimizer(root) and any(isinstance(each, Param) for each in flattened([added])):
-        hold(m, root, added, site)
+        hold(m, root, containers.concatenate(m, [added]) if isinstance(added, Seq) else added, site)  # unread
 
 
 def listed_in(m: Machine, part: Obj) -> list[Value]:
