@@ -110,15 +110,25 @@ def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
 
 def _is_seen_in_use(t: Training, holder: Obj, name: str) -> bool:
     """What only a constructor reads may be a leftover, which no loss needs."""
-    methods = (each for each in structure.methods(holder) if each.name != "__init__")
-    return any(name in each.words for each in methods) or readers.is_read_outside(t, holder, name)
+    methods = structure.methods(holder)
+    later = {word for each in methods if each.name != "__init__" for word in each.words}
+    helpers = {word for each in methods if _lends_itself(each) for word in each.words} - later
+    outside = readers.reads_outside(t, holder, name)
+    return name in later or any(getattr(top, "name", "") not in helpers for _, top, _ in outside)
 
 
 def _is_read_to_build(holder: Obj, name: str) -> bool:
     """Then it may only give other parameters their first values."""
-    return any(
-        each.name == "__init__" and readers.reads_its_own(each, name) for each in structure.methods(holder)
-    )
+    constructors = (each for each in structure.methods(holder) if each.name == "__init__")
+    return any(readers.reads_its_own(each, name) or _lends_itself(each) for each in constructors)
+
+
+def _lends_itself(method: tree.FunctionDef) -> bool:
+    """To a function that makes one of its attributes."""
+    own = method.parameters[0].name if method.parameters else None
+    made = (each.value for each in tree.descend(method.body) if isinstance(each, tree.Assign))
+    given = (each for call in made if isinstance(call, tree.Call) for each in call.positional)
+    return any(isinstance(each, tree.Name) and each.id == own for each in given)
 
 
 def _hands_out(method: tree.FunctionDef, attribute: str) -> bool:

@@ -101,7 +101,8 @@ def _never_updated(t: Training, backward: BackwardPass, step: Stepped, scaler: O
     this = t.history.round_of(backward.time, step.time)
     if not (this and this.repeats and kinds.is_scaler(scaler)) or scaler.born in this:
         return
-    if any(method.has(facts.words("update-scale")) for method, _ in updates.methods_not_run(t)):
+    others = (method for method, _ in updates.methods_not_run(t))
+    if any(each.has(facts.words("update-scale")) or updates.passes_itself_on(each) for each in others):
         return  # the loop may go over optimizers, within one step of the caller's
     is_first = not any(each.scaler is scaler for each in t.history.between(Stepped, this.start, step.time))
     if is_first and not t.history.every(ScaleUpdated) and not t.on(t.exposure, scaler):

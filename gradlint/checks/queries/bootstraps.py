@@ -30,8 +30,8 @@ def _sides(node: Node) -> tuple[Node, ...]:
     if loss_inputs.has(node, "distance"):
         sides = tuple(each.inputs[0] if each.effect == "target" else each for each in node.inputs)
     else:
-        is_squared = node.name in ("pow", "square") and node.inputs[0].effect == "subtract"
-        sides = node.inputs[0].inputs if is_squared and not node.inputs[0].cut else ()
+        base = node.inputs[0] if node.name in ("pow", "square") and node.inputs else None
+        sides = base.inputs if base and base.effect == "subtract" and not base.cut else ()
     return sides if len(sides) == 2 else ()
 
 

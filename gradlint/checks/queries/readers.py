@@ -27,10 +27,6 @@ def may_be_read(t: Training, holder: Obj, name: str) -> bool:
     return False
 
 
-def is_read_outside(t: Training, holder: Obj, name: str) -> bool:
-    return any(reads_outside(t, holder, name))
-
-
 def reads_outside(t: Training, holder: Obj, name: str) -> Iterator[tuple[File, tree.Node, set[tree.Node]]]:
     """Where it is read on anything but a method's own instance, by the top-level statement."""
     for file in dict.fromkeys([*t.files(), *([holder.cls.file] if holder.cls else [])]):

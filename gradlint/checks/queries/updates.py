@@ -216,12 +216,12 @@ def is_done_by_its_class(t: Training, optimizer: Obj, does: Does, only_by_name: 
     doers = (each.node for each in others if names and _summary(t, each) & does)
     may_be_indirect = does is Does.ZERO and not only_by_name
     is_done = any(
-        may_be_indirect or not names.isdisjoint(each.words) or _passes_itself_on(each) for each in doers
+        may_be_indirect or not names.isdisjoint(each.words) or passes_itself_on(each) for each in doers
     )
     return is_done if names else None
 
 
-def _passes_itself_on(method: tree.FunctionDef) -> bool:
+def passes_itself_on(method: tree.FunctionDef) -> bool:
     calls = tree.calls(method.body)
     own = [each.name for each in method.parameters[:1]]
     return any(isinstance(each, tree.Name) and each.id in own for call in calls for each in call.positional)
