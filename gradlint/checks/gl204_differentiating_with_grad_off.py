@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from gradlint.analysis.domain.marks import Altered, GradCall
 from gradlint.analysis.domain.summary import Does
-from gradlint.analysis.python import conditions
 from gradlint.checks.faults import UNSETTLED, Fault, fault
+from gradlint.checks.queries.moments import is_after_a_test_for_a_graph
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
 from gradlint.core.events import CutKind
@@ -18,8 +18,7 @@ def differentiating_with_grad_off(t: Training) -> Iterator[Fault]:
     calls = [(m, m.loss, "grad") for m in t.history.every(GradCall) if m.loss and m.loss.effect != "unknown"]
     retains = [(mark, mark.node, "retain") for mark in t.history.every(Altered) if mark.how == "retain"]
     for mark, node, message in (*calls, *retains):
-        is_guarded = any(truth and conditions.asks_for_a_graph(claim) for claim, truth in mark.path)
-        if node.cut and node.cut.kind is CutKind.NO_GRAD and not is_guarded:
+        if node.cut and node.cut.kind is CutKind.NO_GRAD and not is_after_a_test_for_a_graph(mark):
             way = (node.cut.site, node.cut.says), (node.site, "so this records no graph")
             # Code that also evaluates skips its backward pass then, and may skip this with it.
             backward = t.next_backward(mark) if message == "retain" else None

@@ -29,7 +29,7 @@ from gradlint.syntax import tree
 def scaler_left_out(t: Training) -> Iterator[Fault]:
     if not (t.history.every(LossScaled) or any(each.scaler for each in t.history.every(Stepped))):
         return
-    for backward, step in updates.by_hand(t):
+    for backward, step in t.once(updates.by_hand):
         if backward.by != "tensor":
             continue
         if step.scaler:

@@ -12,18 +12,17 @@ from gradlint.analysis.domain.marks import (
     GradCall,
 )
 from gradlint.analysis.domain.values import Const, Either, Node, Obj, Source
-from gradlint.analysis.python.conditions import asks_for_a_graph
 from gradlint.checks.faults import ALWAYS, SOMETIMES, UNSETTLED, fault
 from gradlint.checks.queries import graph, loss_inputs
 from gradlint.checks.queries.loss_review import Blame, LossReview
-from gradlint.checks.queries.moments import is_on_a_guess, may, must
+from gradlint.checks.queries.moments import is_after_a_test_for_a_graph, is_on_a_guess, may, must
 from gradlint.core.events import CutKind
 from gradlint.syntax import tree
 
 
 class WholeLoss(LossReview):
     def dead_loss(self) -> Iterator[Blame]:
-        if self.mark.off and any(truth and asks_for_a_graph(claim) for claim, truth in self.mark.path):
+        if self.mark.off and is_after_a_test_for_a_graph(self.mark):
             return  # code that also evaluates has tested for that
         sources = [node for node in self.t.attached(self.root) if self.t.may_require_grad(node, self.mark)]
         revived = {mark.node for mark in self.t.history.every(Altered) if mark.how == "leaf"}

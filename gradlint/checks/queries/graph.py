@@ -31,15 +31,14 @@ def attached(*roots: Node | None) -> list[Node]:
 def followed(root: Node | None) -> list[Node]:
     """The same, but not past a function that is not known, which may detach what it is given."""
 
-    def passes(node: Node) -> bool:
+    def is_an_end(node: Node) -> bool:
         callee = node.source
-        is_kept = callee is not None and bool(callee.variable or callee.parent)
-        return not node.cut and (node.effect != "unknown" or is_kept)
+        return node.effect == "unknown" and not (callee and (callee.variable or callee.parent))
 
-    return [node for node in _walk([root], passes) if not node.cut]
+    return attached_up_to(root, is_an_end)
 
 
-def attached_up_to(root: Node, is_an_end: Callable[[Node], bool]) -> list[Node]:
+def attached_up_to(root: Node | None, is_an_end: Callable[[Node], bool]) -> list[Node]:
     """The same, but not past the nodes that are ends."""
     return [node for node in _walk([root], lambda node: not (node.cut or is_an_end(node))) if not node.cut]
 

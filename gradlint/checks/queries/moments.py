@@ -5,6 +5,7 @@ from copy import copy
 from gradlint.analysis.domain import paths, structure
 from gradlint.analysis.domain.history import Stretch
 from gradlint.analysis.domain.values import Const, Either, Mark, Node, Obj, Ref, options
+from gradlint.analysis.python import conditions
 
 Moment = Mark | Node
 
@@ -26,6 +27,11 @@ def is_on_a_guess(one: Moment) -> bool:
         for claim, truth in one.path
         if isinstance(claim, paths.Equals)
     )
+
+
+def is_after_a_test_for_a_graph(one: Moment) -> bool:
+    """Whether the way to it has found that some tensor requires grad."""
+    return any(truth and conditions.asks_for_a_graph(claim) for claim, truth in one.path)
 
 
 def holds_throughout(claim: object, loop: Stretch) -> bool:
