@@ -9,9 +9,10 @@ SECOND_ENVIRONMENT = FOLDER / "transformers4"
 
 
 def library_of(path):
-    """test_torch.py and test_torch_modules.py are both about torch."""
+    """test_torch.py and test_torch_modules.py are both about torch, but test_torch_geometric.py is not."""
     libraries = {fact.library for fact in facts.every()}
-    return next((name for name in libraries if f"{path.stem}_".startswith(f"test_{name}_")), None)
+    fitting = (name for name in libraries if f"{path.stem}_".startswith(f"test_{name}_"))
+    return max(fitting, key=len, default=None)
 
 
 def needs_second_environment(fact):
