@@ -28,9 +28,10 @@ def _lost_groups(t: Training) -> Iterator[Fault]:
     given = {group: setting for setting in settings for group in setting.groups}
     lists = {group.cells.get(optimizers.PARAMS) for group in given}
     marks = t.history.every(Grouped)
+    used = {each.site for each in marks if each.group in given}  # another phase may leave it out on purpose
     for mark in marks:
         listed = mark.group.cells.get(optimizers.PARAMS, NONE)
-        if mark.group in given or listed in lists:
+        if mark.site in used or listed in lists:
             continue
         beside = [
             given[each.group]

@@ -85,7 +85,7 @@ def _never_cleared(t: Training, backward: BackwardPass, step: Stepped) -> Iterat
             )
             if is_cleared_before and _is_picked_by_an_index(step):
                 return
-            is_sure = not (is_cleared_before and _may_be_the_last_round(step, each))
+            is_sure = not (is_cleared_before and _may_be_the_last_round(step, each, loop))
             yield fault("missing", step.site, SOMETIMES if is_sure else UNSETTLED, (each.site, each.says))
             return
 
@@ -132,8 +132,9 @@ def _is_picked_by_an_index(step: Stepped) -> bool:
     return isinstance(receiver, tree.Subscript) and not isinstance(receiver.index, tree.Literal)
 
 
-def _may_be_the_last_round(step: Stepped, backward: BackwardPass) -> bool:
-    """Whether the step depends on computed numbers, such as a count, and on no remainder or flag."""
+def _may_be_the_last_round(step: Stepped, backward: BackwardPass, loop: Stretch) -> bool:
+    """Whether the step depends on numbers that the loop computes, such as a count, and on no remainder."""
     subjects = [each for claim, _ in step.path - backward.path for each in paths.subjects(claim)]
-    unknowns = [each for each in subjects if isinstance(each, Obj)]
-    return bool(unknowns) and all(each.graph is Graph.NONE and not each.label for each in unknowns)
+    unknowns = [each for each in subjects if not holds_throughout(each, loop)]
+    objects = [each for each in unknowns if isinstance(each, Obj)]
+    return bool(unknowns) and all(each.graph is Graph.NONE and not each.label for each in objects)

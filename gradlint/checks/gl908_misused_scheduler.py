@@ -58,6 +58,8 @@ def misused_scheduler(t: Training) -> Iterator[Fault]:
 
 def _zero_rates(t: Training) -> Iterator[Fault]:
     """It is made with a rate of zero, and all that may change the rate only multiplies it."""
+    if t.passes and not any(each.is_of_a_scalar for each in t.passes):
+        return  # without a loss there is nothing to learn
     for optimizer in t.optimizers:
         settings, steps = t.settings(optimizer), t.steps(optimizer)
         if not (steps and len(settings) == 1 and settings[0].has_no_rate and t.is_whole_program):

@@ -38,6 +38,7 @@ class Stretch:
     rounds: list[Stretch] = field(default_factory=list)  # of a loop
     item: Value | None = None  # of a round
     repeats: bool = False  # another round like it may follow
+    exits: list[Mark] = field(default_factory=list)  # of a round: where the loop is left
 
     def __contains__(self, time: int) -> bool:
         return self.start < time < self.end
@@ -73,6 +74,7 @@ class History:
         self.raises: set[Path] = set()  # the paths on which something is raised
         self.rounds: list[Stretch] = []  # inner ones first
         self.repeated_calls: list[int] = []  # when a framework, or a caller out of sight, began each
+        self._rounds_with_exits: list[Stretch] = []
         self._marks: list[tuple[Mark, Obj | None]] = []
         self._kinds: set[type] = set()  # of all that were ever added
         self._by_kind: dict[type, tuple[list[Any], list[Any]]] = {}
@@ -121,6 +123,8 @@ class History:
         assert this.loop
         self.rounds.append(this)
         this.loop.rounds.append(this)
+        if this.exits:
+            self._rounds_with_exits.append(this)
 
     def begin_repeated_call(self) -> None:
         self.repeated_calls.append(next(clock))
@@ -157,6 +161,15 @@ class History:
         """The innermost round of a loop in which all these moments lie."""
         first, ended = min(times), bisect_right(self.rounds, max(times), key=attrgetter("end"))
         return next((each for each in islice(self.rounds, ended, None) if each.start < first), None)
+
+    def leaves_before(self, earlier: Mark | Node, later: Mark | Node) -> bool:
+        """Whether a run that has the earlier one leaves its loop, and the later one is further on in that."""
+        return any(
+            earlier.time < jump.time < later.time and jump.path <= earlier.path
+            for this in self._rounds_with_exits
+            if earlier.time in this and this.loop and later.time in this.loop
+            for jump in this.exits
+        )
 
     def call_of(self, time: int) -> Stretch | None:
         """The call of the unit's own function, as one round of a loop that is out of sight."""

@@ -159,6 +159,8 @@ def item(m: Machine, holder: Value, index: Value, site: tree.Subscript) -> Value
             if isinstance(site.index, tree.Opaque):  # a slice
                 return sequence(map(picked, values), exact=False)
             return picked(join_all(values))
+        case Map() if type(index) is Obj and holder in index.attrs:
+            return index.attrs[holder]
         case Map():
             return registries.look_up(m, holder, index) or _entry(holder, key) or unknown()
         case Ref("os.environ"):
@@ -189,6 +191,8 @@ def store(m: Machine, holder: Value, index: Value, value: Value, site: tree.Node
             for own in _entries_behind(holder, value) if key is REST else ():
                 m.state.set(holder.cells, own, value)
             m.state.set(holder.cells, key, join(earlier, value) if earlier else value)
+            if type(index) is Obj:  # an unknown key remembers what was last stored under it
+                m.state.set(index.attrs, holder, value)
         case Seq():
             values = list(holder.items.values)
             if holder.items.exact and isinstance(key, int) and -len(values) <= key < len(values):

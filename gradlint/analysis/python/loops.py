@@ -145,7 +145,7 @@ def _rounds(m: Machine, iterable: Value | None, body: Reader, site: tree.Node) -
         if number and not exact:
             containers.renew(m, item)
         loop, this, marks = OpenLoop(m.state.checkpoint()), Stretch(site, loop=whole), len(m.history)
-        before, this.item = m.state.changes(start), item
+        before, this.item, this.exits = m.state.changes(start), item, loop.exits
         m.frame.loops.append(loop)
         if body(containers.entering_loop(m, item)):
             loop.continues.append(m.state.changes(loop.start))

@@ -78,6 +78,7 @@ class OpenLoop:
     start: Checkpoint  # of the present round
     continues: list[Changes] = field(default_factory=list)
     breaks: list[Changes] = field(default_factory=list)
+    exits: list[Mark] = field(default_factory=list)  # by `break` or `return`
     remainders: Remainders = field(default_factory=list)
 
 

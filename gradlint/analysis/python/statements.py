@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from gradlint.analysis.domain import paths, structure
-from gradlint.analysis.domain.values import NEVER, NONE, Value, options
+from gradlint.analysis.domain.values import NEVER, NONE, Mark, Value, options
 from gradlint.analysis.python import (
     aliases,
     calls,
@@ -114,6 +114,8 @@ def _jump(m: Machine, node: tree.Jump) -> bool:
     elif m.frame.loops:
         loop = m.frame.loops[-1]
         (loop.breaks if node.kind == "break" else loop.continues).append(m.state.changes(loop.start))
+        if node.kind == "break":
+            loop.exits.append(Mark(node, m.path))
     return False
 
 
@@ -123,6 +125,8 @@ def _return(m: Machine, node: tree.Return) -> bool:
         value = m.libraries.returned(m, containers.settled(m, value), node, function.node)
     calls.note_return(m, value)
     m.last_return = node
+    for loop in m.frame.loops:
+        loop.exits.append(Mark(node, m.path))
     return False
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from functools import cache, cached_property
 from pathlib import Path as File
@@ -92,7 +92,11 @@ class Training:
         return next((each for each in self.history.before(BackwardPass, now.time) if may(each, now)), None)
 
     def next_backward(self, now: Moment) -> BackwardPass | None:
-        return next((each for each in self.history.after(BackwardPass, now.time) if may(each, now)), None)
+        return next(self._passes_after(now), None)
+
+    def _passes_after(self, now: Moment) -> Iterator[BackwardPass]:
+        later = self.history.after(BackwardPass, now.time)
+        return (each for each in later if may(each, now) and not self.history.leaves_before(now, each))
 
     # Modules
 
@@ -365,8 +369,7 @@ class Training:
         )
 
     def trained_after(self, mark: Mark, module: Obj) -> BackwardPass | None:
-        later = (each for each in self.passes if each.time > mark.time and may(each, mark))
-        return next((each for each in later if self.reaches(each, module)), None)
+        return next((each for each in self._passes_after(mark) if self.reaches(each, module)), None)
 
     def may_require_grad(self, node: Node, now: Moment) -> bool:
         """Whether the node has a graph of its own, whatever its inputs are."""
