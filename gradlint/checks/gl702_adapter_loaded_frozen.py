@@ -35,7 +35,8 @@ def adapter_loaded_frozen(t: Training) -> Iterator[Fault]:
     yield from (replace(each, unless=ANYTHING) for each in holdings.frozen_by(t, By.ADAPTER_LOAD))
     for load, model in t.history.targets(LoadedFrozen):
         yield from _trained_all_the_same(t, load, model)
-        if (t.passes or not t.history.is_script) and _stays_frozen(t, load, model):
+        may_train = t.passes or t.held(model, t.optimizers) or not t.history.is_script
+        if may_train and _stays_frozen(t, load, model):
             yield from _unlike_its_sibling(t, load, model)
             yield from _beside_a_configuration(t, load, model)
 

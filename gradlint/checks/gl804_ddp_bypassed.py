@@ -52,7 +52,9 @@ def _only_measures(t: Training) -> bool:
 def _may_average_by_hand(t: Training) -> bool:
     """Most calls of `all_reduce` are for a metric."""
     history = t.history
-    touches_weights = any(map(history.every, (GradRead, GradUse, Written))) or history.hides(Does.READ_GRAD)
+    first = t.passes[0].time if t.passes else 0  # what comes before only sets the model up
+    touches = (each for kind in (GradRead, GradUse, Written) for each in history.after(kind, first))
+    touches_weights = any(touches) or history.hides(Does.READ_GRAD, first)
     sums = (each for each in history.every(Collective) if each.name == "all_reduce")
     return any(touches_weights or each.is_on_weights for each in sums)
 

@@ -25,7 +25,9 @@ def training_in_eval_mode(t: Training) -> Iterator[Fault]:
         if not backward or backward.by == "framework":
             continue
         runs = [each for each in t.attached(backward.loss) if modes.is_layer_of(t, each, model)]
-        first = min(runs, key=lambda each: each.time, default=None)
+        # After an `if` with no `else`, the loss may seem to be that of the step before.
+        spent = earlier.time if (earlier := t.last_backward(switch)) else 0
+        first = min((each for each in runs if each.time > spent), key=lambda each: each.time, default=None)
         if not first or first.time < switch.time or modes.may_be_set_unseen(t, switch.time, backward.time):
             continue
         consumers = t.consumers(backward)

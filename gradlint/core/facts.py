@@ -49,7 +49,7 @@ class Fact:
     def covers(self, qualified: str) -> bool:
         """A `*` also covers inner modules, but a pattern that ends in a class never matches its methods."""
         owner, _, last = qualified.rpartition(".")
-        is_member = owner.rpartition(".")[2][:1].isupper()
+        is_member = owner.rpartition(".")[2].lstrip("_")[:1].isupper()
         return any(
             _matches(qualified, pattern) and (not is_member or pattern.endswith(f".{last}"))
             for pattern in self.calls

@@ -13,6 +13,10 @@ from gradlint.sources.project import Project
 from gradlint.sources.reading import Unreadable
 
 FILES = ("requirements*.txt", "pyproject.toml", "setup.py", "setup.cfg", "environment.y*ml")
+INSTALLERS = ("*.sh", "Dockerfile")  # only their lines that install count
+NO_INSTALL = re.compile(
+    r"^(?![ \t]*(?:[!%]|RUN |(?:uv |python3? -m )?pip3? |conda ).*\binstall\b).*", re.MULTILINE
+)
 PIN = re.compile(
     r"(?<![\w-])([A-Za-z][\w-]*)(?:\[[\w, -]*\])?\s*(?:>=?\s*[\d.]+\s*,\s*)?(==|~=|<=|<|=)\s*(\d+(?:\.\d+)*)"
 )
@@ -27,8 +31,7 @@ class Pins:
         self._by_folder: dict[Path, Pinned] = {}
 
     def read_cell(self, path: Path, cell: int | None, text: str) -> None:
-        installs = re.sub(r"^(?![ \t]*(?:[!%]|pip |conda ).*\binstall\b).*", "", text, flags=re.MULTILINE)
-        self.by_notebook.setdefault(path, {}).update(_pinned(path, cell, installs))
+        self.by_notebook.setdefault(path, {}).update(_pinned(path, cell, NO_INSTALL.sub("", text)))
 
     def within(self, library: str, versions: str, script: Path | None) -> tuple[Span, ...] | None:
         """If the project's release of the library is among these versions, the places that say so."""
@@ -61,10 +64,16 @@ class Pins:
     def _read_folder(self, folder: Path) -> Pinned:
         found: Pinned = {}
         disk = self.project.disk
-        for path in (folder / name for pattern in FILES for name in disk.names(folder, pattern)):
-            with suppress(Unreadable):
-                content = disk.read(path)  # `pip freeze >` in PowerShell writes UTF-16, and pip reads that
-                found = _pinned(path, None, content.decode(json.detect_encoding(content), "replace")) | found
+        for pattern in (*FILES, *INSTALLERS):
+            for path in (folder / name for name in disk.names(folder, pattern)):
+                with suppress(Unreadable):
+                    content = disk.read(
+                        path
+                    )  # `pip freeze >` in PowerShell writes UTF-16, and pip reads that
+                    text = content.decode(json.detect_encoding(content), "replace")
+                    found = (
+                        _pinned(path, None, text if pattern in FILES else NO_INSTALL.sub("", text)) | found
+                    )
         return found
 
 

@@ -62,6 +62,7 @@ NAMESPACES = {
     "sentence_transformers": "sentence_transformers sentence_transformers.util"
     " sentence_transformers.sentence_transformer.losses",
     "torch_geometric": "torch_geometric.nn",
+    "einops": "einops einops.layers.torch",
     "torchmetrics": "torchmetrics torchmetrics.classification torchmetrics.functional"
     " torchmetrics.functional.classification torchmetrics.functional.retrieval"
     " torchmetrics.functional.segmentation torchmetrics.retrieval torchmetrics.segmentation",

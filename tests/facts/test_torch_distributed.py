@@ -52,6 +52,18 @@ def test_data_parallel(fact):
         assert not is_same_on_both(model[1].weight.grad)
 
 
+@on_two_ranks
+def test_no_sync(fact):
+    """It only puts the averaging off."""
+    for name in fact.methods:
+        wrapper = nn.parallel.DistributedDataParallel(model := mlp())
+        with getattr(wrapper, name)():
+            wrapper(own_input()).backward()
+        assert not is_same_on_both(model[0].weight.grad)
+        wrapper(own_input()).backward()
+        assert is_same_on_both(model[0].weight.grad) and model[1].bias.grad == 2
+
+
 @on_one_rank
 @pytest.mark.parametrize("role", [None, "finds-unused", "static"])
 def test_data_parallel__with_an_unused_parameter(fact, role):

@@ -131,11 +131,18 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
         (fact and fact.meaning == "step" and all(map(_is_number, args.values)))
         or unknown_calls.is_harmless(receiver.type)
     )
-    if is_exposing and not name.startswith("["):  # calling one item of a result leaves the others alone
+    # Calling one item of a result, or one part of a module, leaves the rest alone.
+    if is_exposing and not (name.startswith("[") or _is_a_part(receiver, name, args)):
         exposure.expose(m, [receiver], args.site)
     return unknown_calls.opaque(
         m, args, receiver, None if receiver.node else receiver.part(name), is_exposing
     )
+
+
+def _is_a_part(module: Obj, name: str, args: Arguments) -> bool:
+    """Its class has no base out of sight that could define this, and the call is given a tensor."""
+    is_plain = module.cls is not None and module.type == "torch.nn.Module"
+    return is_plain and not facts.for_method(name) and bool(carried(args.values))
 
 
 def _note_assertion(m: Machine, name: str, args: Arguments) -> None:

@@ -16,6 +16,7 @@ from gradlint.analysis.domain.structure import carried
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import (
     NONE,
+    Class,
     Const,
     Func,
     Obj,
@@ -34,6 +35,7 @@ from gradlint.core import facts
 from gradlint.syntax import outline
 
 MOST_CANDIDATES = 30
+COMPUTES = Does.CUT | Does.LOSS | Does.REDUCE | Does.SUM | Does.OVERWRITE
 
 
 def opaque(
@@ -92,7 +94,15 @@ def summarised(m: Machine, function: Func, args: Arguments, does: Does) -> Value
         exposure.hand_over(m, [receiver], args.site, does)
         return tensors.through_module(m, receiver, args.values, args.site)
     exposure.hand_over(m, [*_within_reach(function), *args.values], args.site, does)
-    return tensors.through_unknown(m, args.values, args.site, unknown())
+    callee = None if _only_computes(function, args, does) else unknown()
+    return tensors.through_unknown(m, args.values, args.site, callee)
+
+
+def _only_computes(function: Func, args: Arguments, does: Does) -> bool:
+    """Whether its result can have no graph but that of its arguments."""
+    has_state = function.receiver is not None or function.scope.parent is not None
+    runs_code = any(isinstance(each, (Func, Partial, Class)) for each in structure.flattened(args.values))
+    return does != Does.NOTHING and does in COMPUTES and not (has_state or runs_code)
 
 
 def _within_reach(method: Func) -> list[Value]:

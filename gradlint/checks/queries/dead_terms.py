@@ -183,11 +183,8 @@ class Terms(LossReview):
         weights = (
             each for node in live if node.effect == "scale" for each in node.inputs if each not in live
         )
-        return {
-            node
-            for node in graph.behind(*ends, *(each for each in weights if not _is_term(each)))
-            if node.cut
-        }
+        used = graph.behind(*ends, *(each for each in weights if not _is_term(each)))
+        return {node for node in used if node.cut and node.name != "compare"}  # a mask is no part of a value
 
     def _comparison(self, term: Node, in_use: set[Node]) -> list[Node]:
         """Where a term compares such a constant with a model that no live term uses, its own last cuts."""

@@ -87,7 +87,13 @@ def predictions(*roots: Node | None) -> list[Node]:
 
 def values(root: Node | None) -> list[Node]:
     """What its value is a weighted sum of, whether or not their gradients pass."""
-    return _walk([root], lambda node: node.effect in (*facts.LINEAR, "join", "cut") or node.name == "neg")
+
+    def keeps_values(node: Node) -> bool:
+        return node.name == "neg" or (
+            node.effect in (*facts.LINEAR, "join", "cut") and node.name != "compare"
+        )
+
+    return _walk([root], keeps_values)
 
 
 def summands(*roots: Node | None) -> list[Node]:

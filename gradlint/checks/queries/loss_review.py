@@ -93,9 +93,11 @@ class LossReview:
         pending, seen = [(self.root, is_scalar)], {self.root}
         for node, is_scalar in pending:
             yield node, is_scalar
-            if node.cut or node.effect not in (*facts.LINEAR, "join", "leaf"):
-                continue
             inputs = [each for each in node.inputs if not paths.contradicts(path, each.path)]
+            if node is self.root and node.effect == "unknown" and not node.source:
+                inputs = _scaled_by(node)
+            elif node.cut or node.effect not in (*facts.LINEAR, "join", "leaf"):
+                continue
             if node.effect == "scale":
                 inputs = [each for each in inputs if each.effect != "given" and self.learns(each)]
                 if len(inputs) > 1 or (node.name.startswith("div") and inputs != list(node.inputs[:1])):
@@ -136,3 +138,9 @@ def _is_kept_out_of_sight(source: Obj) -> bool:
     """An item of a container that code out of sight has given to a project's object. It may be any result."""
     root, *inner = structure.lineage(source)
     return bool(root.cls and not root.is_module) and any(each.label.startswith("[?") for each in inner)
+
+
+def _scaled_by(call: Node) -> list[Node]:
+    """A function that makes the final loss of one scalar and of settings only scales or averages it."""
+    computed = [each for each in call.inputs if each.effect != "given"]
+    return computed if len(computed) == 1 and computed[0].is_term and not call.cut else []

@@ -42,7 +42,10 @@ def runs_in_eval_mode(t: Training, call: Node) -> bool:
 
 
 def is_layer_of(t: Training, node: Node, module: Obj) -> bool:
-    return node.effect in ("layer", "unknown") and node.source is not None and module in t.above(node.source)
+    """A function that was not followed is taken to run the model that it is given."""
+    source = node.source
+    is_run = node.effect in ("layer", "unknown") or (node.effect == "given" and source is module)
+    return is_run and source is not None and module in t.above(source)
 
 
 def drops_by_mode(node: Node) -> bool:
