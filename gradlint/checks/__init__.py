@@ -22,7 +22,6 @@ for module in iter_modules(__path__):
 
 # The codes that a history cannot settle when it is out of order.
 IN_DOUBT = {RanEarly.NOTHING: (), RanEarly.ACTIONS: ("GL3", "GL4", "GL5", "GL6"), RanEarly.ANYTHING: ("GL",)}
-ABOUT_THE_LOOP = ("GL4", "GL5", "GL908")  # a test that drives a library's calls is to blame for their order
 NEEDS = {need for check in CHECKS.values() for need in check.needs}
 NAMED = {need.only_in for need in NEEDS}
 
@@ -49,8 +48,8 @@ def _concerns(own: Does, does: Does, name: str | None) -> Does:
 def review(history: History, code: Code, file: Path, script: Path) -> list[Fault]:
     """Unknown code is first taken to be harmless. A fault that it could undo is then only `possible`.
 
-    So is one in a test or a benchmark, which often does on purpose what training must not.
-    One that was no more than `possible` anyway rests on two guesses, and is dropped.
+    So is one that a test or a benchmark brings about, which often does on purpose what training must
+    not. One that was no more than `possible` anyway rests on two guesses, and is dropped.
     """
     return [
         each
@@ -69,7 +68,7 @@ def _review(history: History, code: Code, file: Path, script: Path) -> list[Faul
             doubting = doubting or Training(history, code, file, script, has_doubts=True)
             sure = {each.site for each in check.find(doubting) if not _is_in_a_test(each, code)}
             is_a_benchmark = name in benchmarks.SPARED and benchmarks.is_one(trusting)
-            if is_a_benchmark or (name.startswith(ABOUT_THE_LOOP) and _is_looped_by_a_test(trusting)):
+            if is_a_benchmark or code.has_tests(file):
                 sure = set()
             if name.startswith(IN_DOUBT[history.ran_early]):
                 found = [each if each.mark else replace(each, certainty=UNSETTLED) for each in found]
@@ -88,9 +87,3 @@ def _review(history: History, code: Code, file: Path, script: Path) -> list[Faul
 
 def _is_in_a_test(fault: Fault, code: Code) -> bool:
     return code.has_tests(Path(fault.site.span().filename))
-
-
-def _is_looped_by_a_test(t: Training) -> bool:
-    """No backward pass has a loop around it but the test's own."""
-    rounds = filter(None, (t.history.round_of(each.time) for each in t.passes))
-    return t.code.has_tests(t.file) and all(Path(each.site.span().filename) == t.file for each in rounds)

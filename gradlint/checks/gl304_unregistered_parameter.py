@@ -43,7 +43,8 @@ def unregistered_parameter(t: Training) -> Iterator[Fault]:
     for stored, holder in t.history.targets(Stored):
         if isinstance(stored.value, Tensor):
             sources = t.sources(stored.value.node)
-            message, kept = "converted", [each for each in sources if each.type == structure.PARAMETER]
+            parameters = (each for each in sources if each.type == structure.PARAMETER)
+            message, kept = "converted", [each for each in parameters if not _is_empty(each)]
         else:
             message, kept = "container", list(structure.modules_in(stored.value))
         for module in kept:
@@ -61,6 +62,14 @@ def unregistered_parameter(t: Training) -> Iterator[Fault]:
                 unless = ANYTHING if message == "container" else Does.NOTHING
                 yield replace(found, is_clear_cut=_is_a_list_of_layers(stored.value), unless=unless)
                 break
+
+
+def _is_empty(parameter: Obj) -> bool:
+    """Such a one only keeps track of the device."""
+    match parameter.site:
+        case tree.Call(positional=[tree.Call(called="empty" | "zeros", positional=[tree.Literal(0)]), *_]):
+            return True
+    return False
 
 
 def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:

@@ -33,6 +33,8 @@ def _not_a_leaf(t: Training, read: GradRead, node: Node) -> Iterator[Fault]:
         yield from _still_a_result(t, read, node.inputs[0])
     if node.effect in ("leaf", "weight", "given", "unknown", "join") or t.history.every(InputsAttached):
         return
+    if graph.is_an_unknown_method(node):
+        return  # it may hand out leaves
     if node.effect == "compute" and isinstance(node.site, tree.Attribute) and node.name not in ("T", "mT"):
         return  # an attribute, so what has it was no tensor after all
     is_kept = any(each.how in ("retain", "leaf") and each.node is node for each in t.history.every(Altered))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gradlint.analysis.domain.history import Stretch
 from gradlint.analysis.domain.marks import (
@@ -55,7 +56,9 @@ def _cleared_too_soon(t: Training, backward: BackwardPass, step: Stepped) -> Ite
         )
         if not (is_set_by_hand or is_unseen):
             way = (backward.site, backward.says), (step.site, updates.STEPS)
-            yield fault("between", zero.site, ALWAYS, *way)
+            found = fault("between", zero.site, ALWAYS, *way)
+            # Whoever makes the optimizer knows whether it needs gradients at all.
+            yield found if t.settings(optimizer) else replace(found, unless=Does.OPTIMIZE)
 
 
 def _drops_a_bad_batch(t: Training, backward: BackwardPass, zero: Zeroed, step: Stepped) -> bool:

@@ -73,7 +73,7 @@ def missing_step(t: Training) -> Iterator[Fault]:
 def _forgotten(t: Training) -> Iterator[Fault]:
     """An optimizer is made and its model trained, and nothing steps or clears it."""
     for optimizer in t.optimizers:
-        if optimizer in t.stepping or t.on(Zeroed, optimizer) or not _is_surely_one(t, optimizer):
+        if optimizer in t.stepping or t.is_cleared(optimizer) or not _is_surely_one(t, optimizer):
             continue
         is_left = _is_set_by_its_class(t, optimizer) and updates.is_left_by_its_class(t, optimizer, Does.STEP)
         if not (is_left or t.is_whole_program):
@@ -157,7 +157,7 @@ def _is_wasted(t: Training, optimizer: Obj, zero: Zeroed, backward: BackwardPass
         return False  # the pass is for an input
     if (sources and not trained) or (is_read and not is_only_measured):
         return False
-    rivals = t.stepping if _may_be_applied(t, backward) else [o for o in t.stepping if not t.on(Zeroed, o)]
+    rivals = t.stepping if _may_be_applied(t, backward) else [o for o in t.stepping if not t.is_cleared(o)]
     if any(_may_stand_in(t, each, optimizer, trained) for each in rivals):
         return False
 
@@ -176,7 +176,7 @@ def _is_wasted(t: Training, optimizer: Obj, zero: Zeroed, backward: BackwardPass
 def _may_be_applied(t: Training, backward: BackwardPass) -> bool:
     """Not if each optimizer is cleared ahead of its step, and this pass never comes in between."""
     return any(t.steps(each) for each in t.consumers(backward)) or not all(
-        _clears_first(t, step) for each in t.stepping if t.on(Zeroed, each) for step in t.steps(each)
+        _clears_first(t, step) for each in t.stepping if t.is_cleared(each) for step in t.steps(each)
     )
 
 
@@ -192,7 +192,7 @@ def _may_stand_in(t: Training, stepped: Obj, idle: Obj, trained: list[Obj]) -> b
         return True
     if any(ONE_OF_MANY in structure.lineage(each)[0].attrs for each in (stepped, idle)):
         return True
-    is_cleared = bool(t.on(Zeroed, stepped))
+    is_cleared = t.is_cleared(stepped)
     if t.settings(stepped) and (kinds.is_optimizer(stepped) or is_cleared):
         is_exact = t.settings(idle) and not any(each.is_open for each in t.settings(stepped))
         return not is_exact or all(t.holds(stepped, each) for each in trained)

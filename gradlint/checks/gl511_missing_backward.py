@@ -83,7 +83,7 @@ def _left_uncalled(this: Stretch) -> Iterator[tuple[Site, str]]:
 
 def _is_for_gradients(t: Training, stepped: Obj) -> bool:
     """One of the project's own may work without them."""
-    return not stepped.cls and (kinds.is_optimizer(stepped) or bool(t.on(Zeroed, stepped)))
+    return not stepped.cls and (kinds.is_optimizer(stepped) or t.is_cleared(stepped))
 
 
 def _forward_passes(t: Training, this: Stretch, step: Stepped) -> Iterator[tuple[Site, str]]:

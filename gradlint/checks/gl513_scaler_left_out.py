@@ -144,7 +144,7 @@ def _is_a_scaler(t: Training, value: Obj) -> bool:
 
 
 def _is_an_optimizer(t: Training, step: Stepped) -> bool:
-    return bool(t.settings(step.optimizer) or t.on(Zeroed, step.optimizer))
+    return bool(t.settings(step.optimizer)) or t.is_cleared(step.optimizer)
 
 
 def _is_written_out(step: Stepped) -> bool:

@@ -22,7 +22,7 @@ from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import CONSTANT, Mark, Node, Seq
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import graph, loss_inputs, updates
-from gradlint.checks.queries.moments import may
+from gradlint.checks.queries.moments import holds_throughout, may
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
 
@@ -88,7 +88,11 @@ def _summed(t: Training) -> Iterator[Fault]:
             if not isinstance(each, Returned)
         ):
             continue
-        if _lasts_one_accumulation(t, mark, this) or _is_made_anew(mark, this):
+        if (
+            _lasts_one_accumulation(t, mark, this)
+            or _is_made_anew(mark, this)
+            or _ends_with_its_loop(t, mark, this)
+        ):
             continue
         for backward in t.history.between(BackwardPass, this.start, this.end):
             summands = graph.summands(mark.node)  # an unknown method may make a number of a loss
@@ -104,6 +108,16 @@ def _lasts_one_accumulation(t: Training, mark: Accumulated, this: Stretch) -> bo
     is_restarted = any(CONSTANT in each.inputs for each in joins)
     steps = t.history.between(Stepped, this.start, this.end)
     return is_restarted and any(updates.counts_batches(each.path - mark.path) for each in steps)
+
+
+def _ends_with_its_loop(t: Training, mark: Accumulated, this: Stretch) -> bool:
+    """That goes over the slices of one batch. The sum begins with it, or on a branch for the first slice."""
+    loop, backward = this.loop, t.last_backward(mark)
+    if not (loop and backward and _is_one_accumulation(t, loop) and any(t.history.after(Stepped, loop.end))):
+        return False
+    sums = (each for each in graph.summands(mark.node) if each.site is mark.site)
+    is_on_a_branch = not all(holds_throughout(claim, loop) for claim, _ in mark.path - backward.path)
+    return is_on_a_branch or all(each.time in loop for each in sums)
 
 
 def _is_made_anew(mark: Accumulated, this: Stretch) -> bool:

@@ -19,7 +19,7 @@ from gradlint.analysis.domain.marks import (
     Written,
 )
 from gradlint.analysis.domain.summary import ANYTHING, Does
-from gradlint.analysis.domain.values import Obj
+from gradlint.analysis.domain.values import Node, Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import wrappers
 from gradlint.checks.queries.moments import may
@@ -69,6 +69,7 @@ def _bypassed(t: Training, wrap: Wrapped, module: Obj) -> Iterator[Fault]:
                 is_inside
                 and node.time > wrap.time
                 and may(wrap, node, backward)
+                and not _follows_a_wrapped_call(t, module, node, backward)
                 and t.held(module, t.consumers(backward)) >= Holds.SOME
             ):
                 earlier = [each.site for each in t.on(Unwrapped, module) if each.time < node.time]
@@ -85,3 +86,11 @@ def _may_go_through_the_wrapper(t: Training, wrap: Wrapped, module: Obj, backwar
     this = t.history.round_of(backward.time, *(each.time for each in steps[:1]))
     start, end = (this.loop.start, this.loop.end) if this and this.loop else (wrap.time, float("inf"))
     return any(start < each.time < end for each in (*t.on(WrapperCalled, module), *t.on(Exposed, module)))
+
+
+def _follows_a_wrapped_call(t: Training, module: Obj, node: Node, backward: BackwardPass) -> bool:
+    """In the same round, where the pass has an inner loop to itself."""
+    this = t.history.round_of(node.time, backward.time)
+    return this is not None and any(
+        this.start < each.time < node.time for each in t.on(WrapperCalled, module)
+    )

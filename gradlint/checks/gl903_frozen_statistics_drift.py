@@ -47,4 +47,9 @@ def _changes_later(t: Training, norm: Obj, freeze: Trainable, call: Called) -> b
     thaws = [each for each in t.near(Trainable, norm) if each.value is not False]
     loop = t.history.loop_of(freeze.time, call.time)  # in which an earlier thaw comes again
     since = loop.start if loop else freeze.time
-    return any(each.time > freeze.time for each in changes) or any(each.time > since for each in thaws)
+    is_a_twin = any(not each.is_random for each in t.near(Written, norm))
+    return (
+        is_a_twin
+        or any(each.time > freeze.time for each in changes)
+        or any(each.time > since for each in thaws)
+    )

@@ -41,7 +41,7 @@ def misused_scheduler(t: Training) -> Iterator[Fault]:
         steps = [each for each in t.steps(made.optimizer) if each.time > made.time and may(each, made)]
         if not own:
             is_looped = steps and t.history.round_of(steps[0].time) and _is_by_hand(t, steps[0])
-            if is_looped and _is_forgotten(t, made, scheduler):
+            if is_looped and _is_forgotten(t, made, scheduler) and not _may_be_wrapped(t, made, steps[0]):
                 yield fault("never", made.site, SOMETIMES, (steps[0].site, updates.STEPS))
         elif heir := _heir(t, made, own[-1]):
             way = (
@@ -91,6 +91,12 @@ def _is_forgotten(t: Training, made: Scheduled, scheduler: Obj) -> bool:
         return False  # the program sets the rate itself
     others = [each for mark, each in history.targets(Scheduled) if mark.optimizer is made.optimizer]
     return not (_steps_an_unknown(t) or any(t.on(SchedulerStepped, e) or t.on(Exposed, e) for e in others))
+
+
+def _may_be_wrapped(t: Training, made: Scheduled, first: Stepped) -> bool:
+    """By the project's own subclass of a scheduler, such as a warm-up, which gives torch the optimizer."""
+    shown = (each.site for each in t.on(Exposed, made.optimizer) if made.time < each.time < first.time)
+    return any(getattr(each, "called", "") == "__init__" for each in shown)
 
 
 def _steps_an_unknown(t: Training) -> bool:

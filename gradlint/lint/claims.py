@@ -45,6 +45,8 @@ class Claims:
         # A loop is cleared and stepped from within. The rest may happen anywhere in the unit.
         around = signs.union(kind.does for kind in history.kinds(0)) & ~(Does.ZERO | Does.STEP)
         visited = [(node, each) for node, each in history.visits.items() if not each.is_cut_short]
+        if faults and self._index.has_tests(self._task.file):
+            visited = []  # what a test finds is only `possible`, so each function's own claims must stand
         if functions := [((str(each.file), key_of(node)), int(each.did | around)) for node, each in visited]:
             self._outcome.visits.append(Visit(name, functions))
         if self._is_program:

@@ -264,7 +264,7 @@ def test_views(fact):
 
 
 def test_computations(fact):
-    mask, index = torch.ones(4, 4, dtype=torch.bool), torch.zeros(4, 4, dtype=torch.long)
+    mask = torch.ones(4, 4, dtype=torch.bool)
     special = {
         **dict.fromkeys(("pow", "repeat_interleave"), (2,)),
         **dict.fromkeys(("cumsum", "logsumexp", "clamp", "clip"), (0,)),
@@ -272,8 +272,6 @@ def test_computations(fact):
         "flip": ((1, 0),),
         "repeat": ((2, 4, 4),),
         "bmm": (torch.ones(1, 4, 4),),
-        "gather": (0, index),
-        "index_select": (0, index[0]),
         "masked_fill": (~mask, 0),
         "masked_select": (mask,),
         "type": (torch.double,),
@@ -283,6 +281,15 @@ def test_computations(fact):
         for operand in (x, x.detach()):
             for result in uses(name, operand, *special.get(name, ())):
                 assert has_slope(result, x) == (operand is x), name
+
+
+def test_lookups(fact):
+    """The gradient passes to the values. An index that could carry one is refused."""
+    for name in fact.operations:
+        x, index = live(4), torch.zeros(4, dtype=torch.long)
+        assert all(has_slope(result, x) for result in uses(name, x, 0, index)), name
+        with pytest.raises((RuntimeError, IndexError)):
+            getattr(x, name)(0, live(4).abs())
 
 
 def test_distances(fact):

@@ -47,8 +47,10 @@ def _asks_grad_mode(m: Machine, call: LibraryCall) -> Value:
 
 
 @effect("backward")
-def _backward(m: Machine, call: LibraryCall) -> Value:
+def _backward(m: Machine, call: LibraryCall) -> Value | None:
     loss, receiver = call.given("loss"), call.receiver
+    if m.ambient.off and loss and "forward" in receiver.parts and not receiver.type:
+        return None  # a transform and its inverse
     by = "accelerate" if "steps" in call.fact.traits else "engine"
     if loss is None or loss == NONE or receiver.graph is Graph.LIVE:
         loss, by = receiver, "tensor"

@@ -128,6 +128,8 @@ def operate(m: Machine, name: str, operands: Sequence[Value], site: tree.Node) -
         cut = severed(m, operands, name, Cut(CUTTING[kind], site), site)
         return windows.passed_on(operands, cut) if kind == "detach" or name == "long" else cut
     inputs = [of(m, operand, site) for operand in operands]
+    if facts.has_trait(name, "indexes"):  # an index has no graph, whatever unknown call has made it
+        inputs[1:] = [each for each in inputs[1:] if each.graph is Graph.NONE]
     result = combine(m, kind, inputs, site, name, reduces=kind == "reduce" and len(operands) == 1)
     if kind in ("convert", "stack"):
         result = windows.passed_on(operands, result)

@@ -303,6 +303,8 @@ def _entry(mapping: Map, key: Hashable) -> Value | None:
         value for each, value in mapping.cells.items() if REST in (key, each) or isinstance(each, Param)
     ]
     if len(candidates) == 1 and isinstance(only := candidates[0], Obj) and REST in mapping.cells:
+        if only.is_module and only.source is Source.BUILT:
+            return only
         return data() if only.graph is Graph.NONE else Obj()  # each key may hold something else
     return picked(join_all(candidates)) if candidates else None
 

@@ -19,7 +19,7 @@ KINDS = {
     "contextlib.contextmanager": "contextmanager",
 }
 SUPPLIES = object()  # on a decorator: the argument that it passes to its function
-EMPTY_BASES = (Ref("builtins.object"), Ref("abc.ABC"), Ref("typing.Protocol"))
+EMPTY_BASES = (Ref("builtins.object"), Ref("abc.ABC"), Ref("typing.Protocol"), Ref("typing.Generic"))
 
 
 def define(m: Machine, node: tree.FunctionDef | tree.ClassDef) -> Value:
@@ -95,7 +95,8 @@ def _takes_only_settings(decorator: tree.Node) -> bool:
 
 
 def _class(m: Machine, node: tree.ClassDef) -> Class:
-    bases = [options(m.evaluate(base))[0] for base in node.bases]
+    written = (base.value if isinstance(base, tree.Subscript) else base for base in node.bases)  # `Base[T]`
+    bases = [options(m.evaluate(base))[0] for base in written]
     ancestors = [each for base in bases if isinstance(base, Class) for each in (base, *base.ancestors)]
     foreign = [b for b in bases if not isinstance(b, Class) and b not in EMPTY_BASES]
     names = [b.name for b in foreign if isinstance(b, Ref)] + [each.type for each in ancestors if each.type]

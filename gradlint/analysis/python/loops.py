@@ -147,6 +147,8 @@ def _rounds(m: Machine, iterable: Value | None, body: Reader, site: tree.Node) -
         loop, this, marks = OpenLoop(m.state.checkpoint()), Stretch(site, loop=whole), len(m.history)
         before, this.item, this.exits = m.state.changes(start), item, loop.exits
         m.frame.loops.append(loop)
+        if isinstance(iterable, Seq) and not iterable.items.values:  # only if it was filled out of sight
+            m.path |= {(iterable, True)}
         if body(containers.entering_loop(m, item)):
             loop.continues.append(m.state.changes(loop.start))
         m.frame.loops.pop()

@@ -53,7 +53,8 @@ def within(
     m: Machine, manager: Value, body: Callable[[Value], bool], site: tree.Node, before: Ambient
 ) -> bool:
     if isinstance(manager, Pending):
-        if generators.yields_once(manager.code) or generators.takes_part_in_training(m, manager):
+        code = manager.code
+        if generators.yields_once(code) or _patches(code) or generators.takes_part_in_training(m, manager):
             return generators.around(m, manager, body)
         manager = manager.run_whole()
 
@@ -64,6 +65,13 @@ def within(
         return True
 
     return unwinding.with_cleanup(m, partial(body, enter(m, manager, site)), cleanup)
+
+
+def _patches(code: tree.FunctionDef | None) -> bool:
+    """It sets an attribute twice, as to swap a class for the length of the block."""
+    assignments = (each for each in tree.descend(code.body if code else []) if isinstance(each, tree.Assign))
+    names = [each.name for node in assignments for each in node.targets if isinstance(each, tree.Attribute)]
+    return len(set(names)) < len(names)
 
 
 def enter(m: Machine, manager: Value, site: tree.Node) -> Value:

@@ -31,6 +31,8 @@ class WholeLoss(LossReview):
             return  # it was made to require grad under another name
         if any(node.source and self._is_left_out(node.source) for node in sources):
             return  # the optimizer is to blame
+        if self._stands_in_for_spent_losses(sources):
+            return
         culprits = self._culprits(self.root)
         if not culprits and all(node.effect == "leaf" for node in sources):
             models_cut = (c for c in self._cuts(self.root) if any(map(self._is_model, self._severed(c))))
@@ -54,6 +56,13 @@ class WholeLoss(LossReview):
             if is_sure or may(culprits[0], self.mark):
                 yield self._blame("whole", culprits, certainty, *forced[:1])
 
+    def _stands_in_for_spent_losses(self, sources: list[Node]) -> bool:
+        """Their own backward passes are done, and a leaf keeps a shared loop's from raising."""
+        spent = {each.loss for each in self.t.passes if each.time < self.mark.time}
+        cuts = graph.boundary(self.root)
+        is_a_leaf = bool(sources) and all(each.effect == "leaf" for each in sources)
+        return is_a_leaf and any(not spent.isdisjoint(cut.inputs) for cut in cuts)
+
     def _may_be_misread(self, culprits: list[Node], has_a_graph: bool) -> bool:
         """Such a loss stops most programs at once, so a guess on the way to it is likely wrong."""
         trained = (node for cut in culprits for node in self._severed(cut) if self._is_trained(node))
@@ -63,15 +72,11 @@ class WholeLoss(LossReview):
             or (self.mark.off is not None and is_on_a_guess(self.mark))
             or self._may_be_no_loss()
             or self._may_have_lost_a_graph()
-            or self.t.code.has_tests(self.t.file)
         )
 
     def _may_be_no_loss(self) -> bool:
-        """Only a method's name makes an unknown an engine, and it is not seen to be given a scalar."""
-        engine = getattr(self.mark, "engine", None)
-        is_unknown = engine is not None and not (engine.type or engine.is_module or self.t.steps(engine))
         given = (each for each in graph.behind(self.root) if each.site is not self.mark.site)
-        return is_unknown and not any(each.is_term for each in given)
+        return self._has_a_doubtful_engine() and not any(each.is_term for each in given)
 
     def _may_have_lost_a_graph(self) -> bool:
         """A leaf or a trained layer's result is made, and no loss is seen to use it.

@@ -71,6 +71,8 @@ class Terms(LossReview):
         if not isinstance(self.mark, Returned) or self.mark.is_hook:
             return False
         calls = [each for each in graph.behind(total) if each.effect == "layer"]
+        others = (each for each in graph.behind(total) if each.effect == "unknown")
+        calls = calls or [each for each in others if modes.runs_in_eval_mode(self.t, each)]
         return bool(calls) and all(modes.runs_in_eval_mode(self.t, each) for each in calls)
 
     def _is_a_report(self, total: Node) -> bool:

@@ -14,6 +14,7 @@ from gradlint.analysis.domain import paths, structure
 from gradlint.analysis.domain.marks import (
     By,
     Called,
+    Constructed,
     Copied,
     Exposed,
     Forwarded,
@@ -152,6 +153,8 @@ class Forward:
             return []  # its prediction has been lost track of
         own = filter(self._is_own, graph.boundary(loss))
         cuts = [cut for cut in own if _may_learn(self.t, self.mark, graph.behind(cut))]
+        if any(cut.cut and cut.cut.is_inference for cut in cuts):
+            return []  # it only scores, as a reference model does
         if not any(node.source for node in graph.attached(loss)):
             predicted = graph.predictions(loss)
             return sorted(cuts, key=lambda cut: cut not in predicted)
@@ -211,6 +214,8 @@ class Forward:
             return last if last.whole and last in t.on(Trainable, call.source) else None
         if any(each.evaluates and each.path <= made.path for each in t.on(Mode, part)):
             return None  # it is meant to stay as it is, with the option or without
+        if any(each.time < last.time for each in t.on(Constructed, self.module) if each.time > made.time):
+            return None  # a later freeze is for another end, such as a distributed run
         option = last.path - made.path - call.path
         is_flag = len(option) == 1 and all(isinstance(claim, Obj) for claim, _ in option)
         filled = [*t.near(Loaded, part), *t.near(Exposed, part), *t.near(Written, part)]

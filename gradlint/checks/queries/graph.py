@@ -116,6 +116,11 @@ def viewed(root: Node) -> list[Node]:
     return _walk([root], lambda node: not node.cut and (node.effect == "join" or node.name in views))
 
 
+def is_an_unknown_method(call: Node) -> bool:
+    """It is only taken for a submodule. Some of its results may have no graph, or one of their own."""
+    return call.source is not None and call.source.label.startswith("()")
+
+
 def saves_output(node: Node) -> bool:
     return node.effect != "layer" and facts.has_trait(node.name, "saves-output")
 

@@ -30,7 +30,9 @@ def faults(t: Training) -> Iterator[Fault]:
 
 
 def _setting_for(t: Training, optimizer: Obj, old: Obj, mark: Superseded) -> Optimizes | None:
-    earlier = (each for each in t.settings(optimizer) if each.time < mark.heir.born and may(each, mark))
+    earlier = (
+        each for each in t.settings(optimizer) if old.born < each.time < mark.heir.born and may(each, mark)
+    )
     return next((e for e in earlier if any(old in t.above(each.owner) for each in e.parameters)), None)
 
 

@@ -11,6 +11,7 @@ from gradlint.analysis.domain.marks import (
     Called,
     Copied,
     GradRead,
+    Optimizes,
     Stepped,
     Stored,
     Trainable,
@@ -31,10 +32,16 @@ MAY_TRAIN_OR_FREEZE = TRAINS | Does.TRAINER | Does.FREEZE | Does.OVERWRITE | Doe
 
 
 def faults(t: Training) -> Iterator[Fault]:
-    if t.is_whole_program or _has_its_own_optimizers(t):
+    if t.is_whole_program or (_has_its_own_optimizers(t) and not _is_a_forward(t)):
         for backward in t.passes:
             if not backward.is_partial:
                 yield from _left_out(t, backward)
+
+
+def _is_a_forward(t: Training) -> bool:
+    """Then its steps are inner ones, and the module's caller trains the rest."""
+    function, holder = t.history.function, t.history.instance
+    return bool(function and function.name == "forward" and holder and holder.is_module)
 
 
 def _has_its_own_optimizers(t: Training) -> bool:
@@ -123,7 +130,7 @@ def _left_out_by(
         module for mark in t.history.every(Stored) for module in structure.modules_in(mark.value)
     }
     # Where only an input is optimized, as in style transfer, the network is meant to stay as it is.
-    trains_layers = any(each.parameters or not each.tensors for one in consumers for each in t.settings(one))
+    trains_layers = not all(_holds_only_inputs(each) for one in consumers for each in t.settings(one))
     for module in dict.fromkeys(used):
         if (
             module not in attached
@@ -175,6 +182,13 @@ def _left_out_by(
                 (backward.site, backward.says),
                 what=name,
             )
+
+
+def _holds_only_inputs(setting: Optimizes) -> bool:
+    """Tensors, or parameters of no module."""
+    owners = (each.owner for each in setting.parameters)
+    is_loose = all(each.type == structure.PARAMETER and not each.owners for each in owners)
+    return is_loose and bool(setting.parameters or setting.tensors)
 
 
 def _is_thawed(t: Training, module: Obj, backward: BackwardPass) -> bool:

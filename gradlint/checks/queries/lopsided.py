@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.history import Stretch
-from gradlint.analysis.domain.marks import Clipped, SchedulerStepped, Stepped, Zeroed
+from gradlint.analysis.domain.marks import Clipped, SchedulerStepped, Stepped
 from gradlint.analysis.domain.values import Mark, Obj, options
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.moments import holds_throughout
@@ -49,4 +49,4 @@ def _used_under(t: Training, test: tuple[Hashable, bool], loop: Stretch) -> Iter
 
 def _is_cleared(t: Training, step: Stepped) -> bool:
     """Then it is an optimizer, and a test of whether there is one is no slip."""
-    return bool(t.settings(step.optimizer) or t.on(Zeroed, step.optimizer))
+    return bool(t.settings(step.optimizer)) or t.is_cleared(step.optimizer)

@@ -88,7 +88,7 @@ class LossReview:
         is_scalar = (
             self.mark.is_loss
             if isinstance(self.mark, Returned)
-            else getattr(self.mark, "is_of_a_scalar", True)
+            else getattr(self.mark, "is_of_a_scalar", True) and not self._has_a_doubtful_engine()
         )
         pending, seen = [(self.root, is_scalar)], {self.root}
         for node, is_scalar in pending:
@@ -106,6 +106,11 @@ class LossReview:
                     continue
             pending += [(each, is_scalar and node.effect != "reduce") for each in inputs if each not in seen]
             seen.update(inputs)
+
+    def _has_a_doubtful_engine(self) -> bool:
+        """Only a method's name makes an unknown one. It may be a tensor, and the argument its gradient."""
+        engine = getattr(self.mark, "engine", None)
+        return engine is not None and not (engine.type or engine.is_module or self.t.steps(engine))
 
     def _has_an_unknown_multiplier(self, product: Node, others: list[Node]) -> bool:
         """Whether the unknown factor may be what learns, since the others have only unknowns to learn by."""

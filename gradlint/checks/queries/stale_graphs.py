@@ -47,7 +47,7 @@ def _freed(t: Training, first: BackwardPass, second: BackwardPass) -> Iterator[F
             if _may_be_reset(t, node, second) or _may_cut(t, node) or _may_have_separate_parts(t, node):
                 return
             this = t.history.round_of(node.time, first.time)
-            certainty = UNSETTLED if _is_an_unknown_method(node) else ALWAYS
+            certainty = UNSETTLED if graph.is_an_unknown_method(node) else ALWAYS
             if (
                 first.site is second.site
                 and this
@@ -97,11 +97,6 @@ def _may_have_separate_parts(t: Training, call: Node) -> bool:
     if not model or model.type or model.cls:
         return False
     return sum(t.holds(each, model) is Holds.SOME for each in t.optimizers) > 1
-
-
-def _is_an_unknown_method(call: Node) -> bool:
-    """It is only taken for a submodule. Some of its results may have no graph, or one of their own."""
-    return call.source is not None and call.source.label.startswith("()")
 
 
 def _may_cut(t: Training, call: Node) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 from functools import cache, cached_property
 from pathlib import Path as File
@@ -92,11 +92,7 @@ class Training:
         return next((each for each in self.history.before(BackwardPass, now.time) if may(each, now)), None)
 
     def next_backward(self, now: Moment) -> BackwardPass | None:
-        return next(self._passes_after(now), None)
-
-    def _passes_after(self, now: Moment) -> Iterator[BackwardPass]:
-        later = self.history.after(BackwardPass, now.time)
-        return (each for each in later if may(each, now) and not self.history.leaves_before(now, each))
+        return next((each for each in self.history.after(BackwardPass, now.time) if may(each, now)), None)
 
     # Modules
 
@@ -139,6 +135,9 @@ class Training:
         for mine, theirs in ((one, other), (other, one)):
             root, *inner = structure.lineage(mine)
             is_older = root.source is Source.COMPUTED and root.born < theirs.born
+            rival = structure.lineage(theirs)[0]
+            if _is_known_only_by_class(root) and rival is not root and rival.cls is root.cls:
+                return True
             if _is_lost(root) and not (is_older and theirs.source is Source.BUILT and not theirs.parent):
                 return True
             # An attribute that the source does not set, or an unknown index, may lead to any other part.
@@ -327,6 +326,11 @@ class Training:
     def held(self, module: Obj, optimizers: Iterable[Obj]) -> Holds:
         return max((self.holds(each, module) for each in optimizers), default=Holds.NO)
 
+    def is_cleared(self, stepped: Obj) -> bool:
+        """By its own `zero_grad` or a wrapper's. That of a module which keeps it tells nothing about it."""
+        subjects = (each.subject for each in self.on(Zeroed, stepped))
+        return any(each is stepped or not (each and each.is_module) for each in subjects)
+
     def clears(self, zeroed: Zeroed, optimizer: Obj) -> bool:
         """Whether it surely clears all that the optimizer would apply."""
         owners = [each.owner for setting in self.settings(optimizer) for each in setting.parameters]
@@ -369,7 +373,9 @@ class Training:
         )
 
     def trained_after(self, mark: Mark, module: Obj) -> BackwardPass | None:
-        return next((each for each in self._passes_after(mark) if self.reaches(each, module)), None)
+        later = (each for each in self.history.after(BackwardPass, mark.time) if may(each, mark))
+        reached = (each for each in later if not self.history.leaves_before(mark, each))
+        return next((each for each in reached if self.reaches(each, module)), None)
 
     def may_require_grad(self, node: Node, now: Moment) -> bool:
         """Whether the node has a graph of its own, whatever its inputs are."""
@@ -439,6 +445,11 @@ def _is_lost(root: Obj) -> bool:
     if root.source is Source.GIVEN:
         return not root.cls
     return root.source is Source.COMPUTED and (not root.type or structure.HOLDS in root.attrs)
+
+
+def _is_known_only_by_class(root: Obj) -> bool:
+    """As an annotated argument is."""
+    return root.source is Source.COMPUTED and root.cls is not None
 
 
 def _made_by(optimizer: Obj) -> float:

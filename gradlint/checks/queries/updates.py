@@ -78,9 +78,9 @@ def _in_losses(t: Training) -> Iterable[Obj]:
 def _is_an_optimizer(t: Training, backward: BackwardPass, step: Stepped) -> bool:
     """What is stepped after the optimizer, and is never cleared, is a scheduler, a profiler or an average."""
     stepped = step.optimizer
-    if stepped.is_module:
+    if stepped.is_module or _needs_no_gradient(t, stepped):
         return False
-    if kinds.is_optimizer(stepped) or step.by_scaler or t.on(Zeroed, stepped):
+    if kinds.is_optimizer(stepped) or step.by_scaler or t.is_cleared(stepped):
         return True
     if any(not parameter.picked for each in t.settings(stepped) for parameter in each.parameters):
         return True  # it was made of a list of parameters
@@ -91,7 +91,14 @@ def _is_an_optimizer(t: Training, backward: BackwardPass, step: Stepped) -> bool
         return False
     following = t.next_backward(step)
     later = t.history.between(Stepped, step.time, following.time if following else float("inf"))
-    return not any(kinds.is_optimizer(each.optimizer) or t.on(Zeroed, each.optimizer) for each in later)
+    return not any(kinds.is_optimizer(each.optimizer) or t.is_cleared(each.optimizer) for each in later)
+
+
+def _needs_no_gradient(t: Training, optimizer: Obj) -> bool:
+    """The project's own `step` reads none and passes nothing on, as a proximal one does."""
+    own = next((each for each in structure.functions_of(optimizer) if each.node.name == "step"), None)
+    is_direct = optimizer.type.endswith(".Optimizer")
+    return is_direct and own is not None and not _summary(t, own) & (Does.READ_GRAD | Does.STEP)
 
 
 def may_be_done_unseen(
@@ -121,7 +128,7 @@ def may_be_done_unseen(
     names = {each.name for each in history.between(Unresolved, start, end)}
     stepped = (each.optimizer for each in history.between(Stepped, start, end))
     # What the program clears itself is not cleared by its `step`.
-    if any(not (each.type or each.cls or (does is Does.ZERO and t.on(Zeroed, each))) for each in stepped):
+    if any(not (each.type or each.cls or (does is Does.ZERO and t.is_cleared(each))) for each in stepped):
         names.add("step")
     return any(t.code.summary_of_methods(t.file, t.script, name) & does for name in sorted(names))
 
