@@ -22,6 +22,7 @@ for module in iter_modules(__path__):
 
 # The codes that a history cannot settle when it is out of order.
 IN_DOUBT = {RanEarly.NOTHING: (), RanEarly.ACTIONS: ("GL3", "GL4", "GL5", "GL6"), RanEarly.ANYTHING: ("GL",)}
+ABOUT_A_FORMULA = ("GL904", "GL905", "GL906", "GL910")  # these hold whoever the caller is
 NEEDS = {need for check in CHECKS.values() for need in check.needs}
 NAMED = {need.only_in for need in NEEDS}
 
@@ -68,7 +69,7 @@ def _review(history: History, code: Code, file: Path, script: Path) -> list[Faul
             doubting = doubting or Training(history, code, file, script, has_doubts=True)
             sure = {each.site for each in check.find(doubting) if not _is_in_a_test(each, code)}
             is_a_benchmark = name in benchmarks.SPARED and benchmarks.is_one(trusting)
-            if is_a_benchmark or code.has_tests(file):
+            if is_a_benchmark or (code.has_tests(file) and name not in ABOUT_A_FORMULA):
                 sure = set()
             if name.startswith(IN_DOUBT[history.ran_early]):
                 found = [each if each.mark else replace(each, certainty=UNSETTLED) for each in found]

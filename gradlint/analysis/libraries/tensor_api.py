@@ -83,7 +83,7 @@ def method(m: Machine, receiver: Tensor | Param | Grad | Obj, name: str, args: A
         return receiver
     if name in ("retain_grad", "detach_") and not isinstance(receiver, (Param, Grad)):
         for node in tensors.nodes_in(m, [receiver], site):
-            if not (node.cut and name == "retain_grad" and m.frame.tries):  # the program expects it to raise
+            if not (node.cut and name == "retain_grad" and m.is_in_a_try):  # the program expects it to raise
                 m.record(Altered(site, m.path, node, name.partition("_")[0], m.ambient.off))
     if name == "detach_" and not isinstance(receiver, (Param, Grad)):
         return tensors.operate(m, "detach", [receiver], site)

@@ -29,7 +29,7 @@ from gradlint.analysis.domain.marks import (
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Mark, Node, Obj, Source
 from gradlint.checks.faults import SOMETIMES, Fault, fault
-from gradlint.checks.queries import graph, severed_parts, twins
+from gradlint.checks.queries import graph, severed_parts, twins, written
 from gradlint.checks.queries.moments import must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need
@@ -153,8 +153,10 @@ class Forward:
             return []  # its prediction has been lost track of
         own = filter(self._is_own, graph.boundary(loss))
         cuts = [cut for cut in own if _may_learn(self.t, self.mark, graph.behind(cut))]
-        if any(cut.cut and cut.cut.is_inference for cut in cuts):
-            return []  # it only scores, as a reference model does
+        is_unreduced = getattr(written.keyword(loss.site, "reduction"), "value", None) == "none"
+        is_unreduced &= all(each.effect != "reduce" for each in graph.attached(*self.mark.outputs))
+        if is_unreduced and any(cut.cut and cut.cut.is_inference for cut in cuts):
+            return []  # it only scores each token, as a reference model does
         if not any(node.source for node in graph.attached(loss)):
             predicted = graph.predictions(loss)
             return sorted(cuts, key=lambda cut: cut not in predicted)
