@@ -23,7 +23,8 @@ from gradlint.analysis.domain.values import Obj, Seq, Source, Tensor, Value, opt
 from gradlint.analysis.libraries import building, signs
 from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import bare_tensors, readers
-from gradlint.checks.queries.training import Holds, Training
+from gradlint.checks.queries.optimizers import Holds
+from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
 from gradlint.core import facts
 from gradlint.syntax import outline, tree

@@ -9,7 +9,8 @@ from gradlint.analysis.domain.marks import Called, Differentiation, Listed, Retu
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import ALWAYS, SOMETIMES, Fault, fault
-from gradlint.checks.queries.training import Holds, Training
+from gradlint.checks.queries.optimizers import Holds
+from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
 from gradlint.syntax import tree
 

@@ -25,7 +25,8 @@ from gradlint.analysis.libraries import kinds, tensors
 from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import lopsided, updates
 from gradlint.checks.queries.moments import may, must
-from gradlint.checks.queries.training import Holds, Training
+from gradlint.checks.queries.optimizers import Holds
+from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
 from gradlint.core import facts
 

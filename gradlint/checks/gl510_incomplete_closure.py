@@ -17,7 +17,8 @@ from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import NONE
 from gradlint.checks.faults import ALWAYS, SOMETIMES, Fault, fault
 from gradlint.checks.queries import updates
-from gradlint.checks.queries.training import Holds, Training
+from gradlint.checks.queries.optimizers import Holds
+from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
 
 ONCE = "this runs only once"

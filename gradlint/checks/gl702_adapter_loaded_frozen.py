@@ -21,7 +21,8 @@ from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import holdings, updates
 from gradlint.checks.queries.moments import may, must, on_the_way_of
-from gradlint.checks.queries.training import Holds, Training
+from gradlint.checks.queries.optimizers import Holds
+from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check, in_a_framework
 
 

@@ -11,7 +11,8 @@ from gradlint.analysis.domain.values import Node, Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import bootstraps, graph, loss_inputs, modes, updates
 from gradlint.checks.queries.moments import may, must
-from gradlint.checks.queries.training import Holds, Training
+from gradlint.checks.queries.optimizers import Holds
+from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
 
 TARGET = "the target is made here"

@@ -16,7 +16,8 @@ from gradlint.analysis.domain.marks import (
 from gradlint.analysis.domain.values import Mark, Obj
 from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import wrappers
-from gradlint.checks.queries.training import Holds, Training
+from gradlint.checks.queries.optimizers import Holds
+from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
 
 

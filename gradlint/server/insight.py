@@ -15,7 +15,8 @@ from gradlint.analysis.domain.values import NONE, Cut, Mark, Node, Obj, Param, S
 from gradlint.analysis.driver.index import Unit
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.moments import may, must
-from gradlint.checks.queries.training import Holds, Training, is_filtered
+from gradlint.checks.queries.optimizers import Holds, is_filtered
+from gradlint.checks.queries.training import Training
 from gradlint.core.events import Certainty, CutKind
 from gradlint.core.finding import Span
 from gradlint.lint.session import Session

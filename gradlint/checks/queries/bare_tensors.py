@@ -10,7 +10,8 @@ from gradlint.analysis.domain.values import Obj, Tensor
 from gradlint.analysis.libraries import tensors
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import readers
-from gradlint.checks.queries.training import Holds, Training
+from gradlint.checks.queries.optimizers import Holds
+from gradlint.checks.queries.training import Training
 from gradlint.syntax import tree
 
 

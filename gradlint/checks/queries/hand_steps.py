@@ -10,7 +10,8 @@ from gradlint.analysis.domain.marks import Altered, BackwardPass, GradRead, Step
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Mark, Node, Obj
 from gradlint.checks.queries import updates
-from gradlint.checks.queries.training import Holds, Training
+from gradlint.checks.queries.optimizers import Holds
+from gradlint.checks.queries.training import Training
 from gradlint.syntax import tree
 
 

@@ -9,8 +9,9 @@ from gradlint.analysis.domain.marks import Adopted, By, Optimizes, Replaced, Res
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Mark, Obj, Param, Source, options
 from gradlint.checks.faults import ALWAYS, SOMETIMES, UNSETTLED, Fault, fault
-from gradlint.checks.queries import training, updates
+from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import may
+from gradlint.checks.queries.optimizers import is_filtered
 from gradlint.checks.queries.training import Training
 from gradlint.syntax import outline
 
@@ -29,7 +30,7 @@ def _frozen(t: Training, optimizer: Obj) -> Iterator[tuple[By, Fault]]:
     """Frozen parameters in an optimizer are harmless, unless they are all it has or a library froze them."""
     settings = t.settings(optimizer)
     held = [each for setting in settings for each in setting.parameters]
-    moments: list[Mark] = [*t.steps(optimizer)] or [*settings[:1]] * all(map(training.is_filtered, held))
+    moments: list[Mark] = [*t.steps(optimizer)] or [*settings[:1]] * all(map(is_filtered, held))
     if not (held and moments):
         return
     freezes = [[_lasting_freeze(t, each.owner, now) for now in moments] for each in held]
@@ -37,11 +38,7 @@ def _frozen(t: Training, optimizer: Obj) -> Iterator[tuple[By, Fault]]:
     is_closed = is_closed and not any(t.near(Reshaped, each.owner) for each in held)
     is_all = is_closed and all(map(all, freezes)) and (optimizer.type or optimizer.source is Source.BUILT)
     for parameter, (freeze, *others) in zip(held, freezes, strict=True):
-        if (
-            freeze
-            and all(others)
-            and (is_all or (freeze.by is not By.USER and not training.is_filtered(parameter)))
-        ):
+        if freeze and all(others) and (is_all or (freeze.by is not By.USER and not is_filtered(parameter))):
             way = (settings[0].site, "nothing is left to train here" if is_all else MADE)
             certainty = ALWAYS if is_all and not freeze.cause else SOMETIMES
             yield (
@@ -68,7 +65,7 @@ def _outdated(t: Training, setting: Optimizes) -> Iterator[Fault]:
     """What happens to a model between the making of its optimizer and a step."""
     if setting.is_open or not t.steps(setting.optimizer):
         return
-    for parameter in {(each.owner, training.is_filtered(each)): each for each in setting.parameters}.values():
+    for parameter in {(each.owner, is_filtered(each)): each for each in setting.parameters}.values():
         for mark, module, message in _changes(t, setting, parameter):
             steps = [each for each in t.steps(setting.optimizer) if each.time > mark.time and may(each, mark)]
             since = module.born if message == "added" else mark.time  # it may get a group before its place
@@ -128,8 +125,8 @@ def _changes(t: Training, setting: Optimizes, held: Param) -> Iterator[tuple[Mar
                 each.site is adopted.site for each in t.history.between(Adopted, 0, setting.time)
             )
         layers = filter(t.is_fresh, structure.below(adopted.child) if is_new else ())
-        if any(training.is_filtered(held) or not t.on(Trainable, each) for each in layers):
+        if any(is_filtered(held) or not t.on(Trainable, each) for each in layers):
             yield adopted, adopted.child, "added"
     for thaw, module in t.history.targets_after(Trainable, setting.time):
-        if training.is_filtered(held) and thaw.value and since(thaw, module) and t.freeze(module, setting):
+        if is_filtered(held) and thaw.value and since(thaw, module) and t.freeze(module, setting):
             yield thaw, module, "unfrozen"

@@ -9,7 +9,8 @@ from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import may
-from gradlint.checks.queries.training import Holds, Training
+from gradlint.checks.queries.optimizers import Holds
+from gradlint.checks.queries.training import Training
 
 
 def cut_by_a_copy(t: Training) -> Iterator[Fault]:

@@ -16,7 +16,8 @@ from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Node, Obj
 from gradlint.checks.faults import Fault, fault
 from gradlint.checks.queries import graph
-from gradlint.checks.queries.training import Holds, Training
+from gradlint.checks.queries.optimizers import Holds
+from gradlint.checks.queries.training import Training
 from gradlint.core import facts
 from gradlint.core.events import Certainty, CutKind, Site
 

@@ -9,7 +9,8 @@ from gradlint.analysis.domain.values import Node
 from gradlint.checks.faults import ALWAYS, UNSETTLED, Fault, fault
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.moments import may, must
-from gradlint.checks.queries.training import Holds, Training
+from gradlint.checks.queries.optimizers import Holds
+from gradlint.checks.queries.training import Training
 from gradlint.core import facts
 
 MOST_EARLIER = 6  # backward passes that one is compared with

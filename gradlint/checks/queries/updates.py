@@ -21,7 +21,8 @@ from gradlint.analysis.domain.values import Func, Mark, Obj, options
 from gradlint.analysis.libraries import kinds, signs
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.moments import may
-from gradlint.checks.queries.training import Holds, Training
+from gradlint.checks.queries.optimizers import Holds
+from gradlint.checks.queries.training import Training
 from gradlint.syntax import tree
 
 STEPS = "the optimizer steps here"
