@@ -28,6 +28,7 @@ from gradlint.checks.queries import graph
 from gradlint.checks.queries.moments import Moment, may
 
 M = TypeVar("M", bound=Mark)
+R = TypeVar("R", bound="Run")
 T = TypeVar("T")
 U = TypeVar("U", Optimizes, Stepped)
 
@@ -44,7 +45,7 @@ class Run:
         self.sources: Callable[[Node | None], list[Obj]] = cache(self._sources)
         self._indexes: dict[type, tuple[dict[Obj, list[Mark]], dict[Obj, list[Mark]]]] = {}
 
-    def once(self, query: Callable[[Training], Iterable[T]]) -> list[T]:
+    def once(self: R, query: Callable[[R], Iterable[T]]) -> list[T]:
         """The answer to a query that several checks share."""
         if query not in self._answers:
             self._answers[query] = list(query(self))
