@@ -87,6 +87,7 @@ def _model(
         is_starved = (
             last.value is False
             and last.whole
+            and last.by is not By.ADAPTER_LOAD
             and last in t.on(Trainable, model)
             and not t.history.round_of(last.time, backward.time if backward else 0)
             and any(_precedes_optimizers(t, each) and may(each, mark, last) for each in t.on(Exposed, model))
