@@ -65,6 +65,13 @@ def _still_scaled(t: Training, backward: BackwardPass, step: Stepped) -> Iterato
         return
     if any(each.by_scaler for each in t.steps(step.optimizer)):
         return
+    this = history.round_of(backward.time)
+    if (
+        this
+        and step.time not in this
+        and any(e.scaler for e in history.between(Stepped, backward.time, this.end))
+    ):
+        return  # the loop has stepped, so what comes after it is a scheduler
     since = min(scalings[-1].time, backward.time)
     if any(history.between(kind, since, step.time) for kind in (Unscaled, GradRead)):
         return  # it may be unscaled by hand

@@ -86,6 +86,8 @@ def listed_in(m: Machine, part: Obj) -> list[Value]:
 
 def presume(m: Machine, made: Obj, args: Arguments) -> None:
     """What an unknown call makes of parameters may be an optimizer; of a model, if it is used as one."""
+    if hasattr(list, getattr(args.site, "method", "")):
+        return  # they are only being gathered
     found = [each for value in args.values for each in _contents(m, value, None)]
     if parameters := tuple(each for each in found if isinstance(each, Param)):
         groups = tuple(each for each in found if isinstance(each, Map))

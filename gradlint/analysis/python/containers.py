@@ -223,6 +223,8 @@ def _entries_behind(mapping: Map, value: Value) -> list[Hashable]:
 
 def entries(m: Machine, source: Value) -> Cells:
     """What `dict(source)` would hold."""
+    if isinstance(source, Obj):
+        source = structure.contents(source) or source
     if isinstance(source, Map):
         return Cells(source.cells.items())
     return mapping_of(m, source).cells if isinstance(source, Seq) else Cells([(REST, source)])

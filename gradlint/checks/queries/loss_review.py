@@ -34,7 +34,11 @@ class LossReview:
 
     @cached_property
     def optimizers(self) -> list[Obj]:
-        return self.t.consumers(self.mark)
+        """None if, in a function, all have already stepped: this pass is then for one out of sight."""
+        t, now = self.t, self.mark.time
+        consumers = t.consumers(self.mark)
+        are_done = all(t.steps(each) and t.steps(each)[-1].time < now for each in consumers)
+        return [] if are_done and not (t.history.is_closed or t.history.round_of(now)) else consumers
 
     @cached_property
     def training(self) -> Path:
