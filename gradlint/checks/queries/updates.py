@@ -23,6 +23,7 @@ from gradlint.checks.queries import graph
 from gradlint.checks.queries.moments import may
 from gradlint.checks.queries.optimizers import Holds
 from gradlint.checks.queries.training import Training
+from gradlint.core import facts
 from gradlint.syntax import tree
 
 STEPS = "the optimizer steps here"
@@ -98,8 +99,9 @@ def _is_an_optimizer(t: Training, backward: BackwardPass, step: Stepped) -> bool
 def _needs_no_gradient(t: Training, optimizer: Obj) -> bool:
     """The project's own `step` reads none and passes nothing on, as a proximal one does."""
     own = next((each for each in structure.functions_of(optimizer) if each.node.name == "step"), None)
-    is_direct = optimizer.type.endswith(".Optimizer")
-    return is_direct and own is not None and not _summary(t, own) & (Does.READ_GRAD | Does.STEP)
+    if own is None or not optimizer.type.endswith(".Optimizer") or own.node.has(facts.words("step")):
+        return False
+    return Does.READ_GRAD not in _summary(t, own)
 
 
 def may_be_done_unseen(
