@@ -35,7 +35,7 @@ def scaler_left_out(t: Training) -> Iterator[Fault]:
         if step.scaler:
             yield from _never_scaled(t, step, step.scaler)
             yield from _never_updated(t, backward, step, step.scaler)
-        elif not step.by_scaler and _is_an_optimizer(t, step) and _is_written_out(step):
+        elif not step.by_scaler and t.is_made_or_cleared(step.optimizer) and _is_written_out(step):
             yield from _stepped_twice(t, step)
             yield from _still_scaled(t, backward, step)
 
@@ -100,7 +100,7 @@ def _serves_only(t: Training, backward: BackwardPass, step: Stepped) -> bool:
     is_used = any(t.history.between(kind, backward.time, step.time) for kind in (GradRead, Zeroed))
     following = t.next_backward(step)
     steps = t.history.between(Stepped, backward.time, following.time if following else float("inf"))
-    others = (each for each in steps if not each.by_scaler and _is_an_optimizer(t, each))
+    others = (each for each in steps if not each.by_scaler and t.is_made_or_cleared(each.optimizer))
     return not (backward.is_partial or is_used or any(others))
 
 
@@ -148,10 +148,6 @@ def _is_a_scaler(t: Training, value: Obj) -> bool:
     """By its class or its `step`. Beside autocast, its scaling of a loss is enough."""
     is_stepping = any(each.scaler is value for each in t.history.every(Stepped))
     return kinds.is_scaler(value) or is_stepping or (t.uses("autocasts") and not (value.cls or value.type))
-
-
-def _is_an_optimizer(t: Training, step: Stepped) -> bool:
-    return bool(t.settings(step.optimizer)) or t.is_cleared(step.optimizer)
 
 
 def _is_written_out(step: Stepped) -> bool:

@@ -67,13 +67,11 @@ class Pins:
         for pattern in (*FILES, *INSTALLERS):
             for path in (folder / name for name in disk.names(folder, pattern)):
                 with suppress(Unreadable):
-                    content = disk.read(
-                        path
-                    )  # `pip freeze >` in PowerShell writes UTF-16, and pip reads that
+                    content = disk.read(path)
+                    # `pip freeze >` in PowerShell writes UTF-16, and pip reads that.
                     text = content.decode(json.detect_encoding(content), "replace")
-                    found = (
-                        _pinned(path, None, text if pattern in FILES else NO_INSTALL.sub("", text)) | found
-                    )
+                    stated = text if pattern in FILES else NO_INSTALL.sub("", text)
+                    found = _pinned(path, None, stated) | found
         return found
 
 

@@ -75,6 +75,7 @@ class WholeLoss(LossReview):
         )
 
     def _may_be_no_loss(self) -> bool:
+        """A doubtful engine is not seen to be given a scalar."""
         given = (each for each in graph.behind(self.root) if each.site is not self.mark.site)
         return self._has_a_doubtful_engine() and not any(each.is_term for each in given)
 

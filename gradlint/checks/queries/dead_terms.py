@@ -70,10 +70,10 @@ class Terms(LossReview):
         """Whether a function puts each model of the sum in eval mode, and returns the sum to no framework."""
         if not isinstance(self.mark, Returned) or self.mark.is_hook:
             return False
-        calls = [each for each in graph.behind(total) if each.effect == "layer"]
-        others = (each for each in graph.behind(total) if each.effect == "unknown")
-        calls = calls or [each for each in others if modes.runs_in_eval_mode(self.t, each)]
-        return bool(calls) and all(modes.runs_in_eval_mode(self.t, each) for each in calls)
+        behind = graph.behind(total)
+        if layers := [each for each in behind if each.effect == "layer"]:
+            return all(modes.runs_in_eval_mode(self.t, each) for each in layers)
+        return any(modes.runs_in_eval_mode(self.t, each) for each in behind if each.effect == "unknown")
 
     def _is_a_report(self, total: Node) -> bool:
         """Whether a function returns a sum of losses that it has back-propagated itself."""

@@ -153,15 +153,17 @@ class Forward:
             return []  # its prediction has been lost track of
         own = filter(self._is_own, graph.boundary(loss))
         cuts = [cut for cut in own if _may_learn(self.t, self.mark, graph.behind(cut))]
-        is_unreduced = getattr(written.keyword(loss.site, "reduction"), "value", None) == "none"
-        is_unreduced &= all(each.effect != "reduce" for each in graph.attached(*self.mark.outputs))
-        if is_unreduced and any(cut.cut and cut.cut.is_inference for cut in cuts):
+        if any(cut.cut and cut.cut.is_inference for cut in cuts) and self._is_unreduced(loss):
             return []  # it only scores each token, as a reference model does
         if not any(node.source for node in graph.attached(loss)):
             predicted = graph.predictions(loss)
             return sorted(cuts, key=lambda cut: cut not in predicted)
         gathers = [cut for cut in cuts if cut.cut and cut.cut.kind is CutKind.GATHER]
         return gathers if gathers and not _has_local_features(loss, gathers) else []
+
+    def _is_unreduced(self, loss: Node) -> bool:
+        is_asked_for = getattr(written.keyword(loss.site, "reduction"), "value", None) == "none"
+        return is_asked_for and all(each.effect != "reduce" for each in graph.attached(*self.mark.outputs))
 
     # Its parts
 

@@ -101,9 +101,7 @@ def _only_saves(method: tree.FunctionDef) -> bool:
 
 def _left_out(t: Training, backward: BackwardPass) -> Iterator[Fault]:
     # The same line may serve another branch's optimizer too.
-    consumers = [
-        each for each in t.consumers(backward) if all(may(s, backward) for s in t.settings(each)[:1])
-    ]
+    consumers = [each for each in t.consumers(backward) if t.may_exist(each, backward)]
     for chosen in _alternatives(t, consumers) if consumers else ():
         yield from _left_out_by(
             t, backward, chosen, [*chosen, *(o for o in t.optimizers if o not in consumers)]

@@ -40,13 +40,10 @@ def _used_under(t: Training, test: tuple[Hashable, bool], loop: Stretch) -> Iter
     history = t.history
     yield from (target for mark, target in history.targets(SchedulerStepped) if test in mark.path)
     steps = history.between(Stepped, loop.start, loop.end)
-    yield from (each.optimizer for each in steps if test in each.path and not _is_cleared(t, each))
+    stepped = (each.optimizer for each in steps if test in each.path)
+    # A test of whether there is an optimizer is no slip.
+    yield from (each for each in stepped if not t.is_made_or_cleared(each))
     yield from (each.limit for each in history.between(Clipped, loop.start, loop.end) if test in each.path)
     products = (each for each in graph.summands(*(b.loss for b in t.passes)) if each.effect == "scale")
     factors = (factor for each in products if test in each.path for factor in each.inputs[1:])
     yield from (each.source for each in graph.summands(*factors))
-
-
-def _is_cleared(t: Training, step: Stepped) -> bool:
-    """Then it is an optimizer, and a test of whether there is one is no slip."""
-    return bool(t.settings(step.optimizer)) or t.is_cleared(step.optimizer)

@@ -15,7 +15,7 @@ from gradlint.analysis.domain.marks import (
     Stepped,
     Zeroed,
 )
-from gradlint.analysis.domain.values import Obj, Param, Source
+from gradlint.analysis.domain.values import Mark, Obj, Param, Source
 from gradlint.analysis.libraries import kinds, tensors
 from gradlint.checks.queries import adversaries
 from gradlint.checks.queries.moments import may, must
@@ -108,6 +108,14 @@ class Optimizers(Run):
         subjects = (each.subject for each in self.on(Zeroed, stepped))
         return any(each is stepped or not (each and each.is_module) for each in subjects)
 
+    def is_made_or_cleared(self, stepped: Obj) -> bool:
+        """Then it is an optimizer, and not whatever else has a `step`."""
+        return bool(self.settings(stepped)) or self.is_cleared(stepped)
+
+    def may_exist(self, optimizer: Obj, now: Mark) -> bool:
+        """Not if it is made on another branch."""
+        return all(may(each, now) for each in self.settings(optimizer)[:1])
+
     def clears(self, zeroed: Zeroed, optimizer: Obj) -> bool:
         """Whether it surely clears all that the optimizer would apply."""
         owners = [each.owner for setting in self.settings(optimizer) for each in setting.parameters]
@@ -128,7 +136,7 @@ class Optimizers(Run):
     def _consumers(self, backward: Differentiation) -> list[Obj]:
         """The optimizers that may apply what this line computes."""
         same = [each for each in self.passes if each.site is backward.site]
-        made = (each for each in self.optimizers if all(may(s, backward) for s in self.settings(each)[:1]))
+        made = (each for each in self.optimizers if self.may_exist(each, backward))
         found = [each for each in made if same and self._may_step_unseen(each)]
         for step in self.history.every(Stepped):
             earlier = [each for each in same if each.time < step.time and may(each, step)]

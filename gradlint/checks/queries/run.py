@@ -148,8 +148,7 @@ class Run:
         for mine, theirs in ((one, other), (other, one)):
             root, *inner = structure.lineage(mine)
             is_older = root.source is Source.COMPUTED and root.born < theirs.born
-            rival = structure.lineage(theirs)[0]
-            if _is_known_only_by_class(root) and rival is not root and rival.cls is root.cls:
+            if _may_be_its_holder(root, theirs):
                 return True
             if is_lost(root) and not (is_older and theirs.source is Source.BUILT and not theirs.parent):
                 return True
@@ -170,9 +169,12 @@ def is_lost(root: Obj) -> bool:
     return root.source is Source.COMPUTED and (not root.type or structure.HOLDS in root.attrs)
 
 
-def _is_known_only_by_class(root: Obj) -> bool:
-    """As an annotated argument is."""
-    return root.source is Source.COMPUTED and root.cls is not None
+def _may_be_its_holder(root: Obj, part: Obj) -> bool:
+    """An object that is known only by its class, as an annotated argument is, may be any other of it."""
+    if root.source is not Source.COMPUTED or root.cls is None:
+        return False
+    holder = structure.lineage(part)[0]
+    return holder is not root and holder.cls is root.cls
 
 
 def _by_optimizer(marks: list[U]) -> dict[Obj, list[U]]:
