@@ -112,7 +112,9 @@ def _never_updated(t: Training, backward: BackwardPass, step: Stepped, scaler: O
     if any(each.has(facts.words("update-scale")) or updates.passes_itself_on(each) for each in others):
         return  # the loop may go over optimizers, within one step of the caller's
     is_first = not any(each.scaler is scaler for each in t.history.between(Stepped, this.start, step.time))
-    if is_first and not t.history.every(ScaleUpdated) and not t.on(t.exposure, scaler):
+    is_seldom = all(updates.counts_batches(each.path - step.path) for each in t.history.every(ScaleUpdated))
+    is_every_batch = not (updates.counts_batches(step.path - backward.path) and t.history.every(ScaleUpdated))
+    if is_first and is_seldom and is_every_batch and not t.on(t.exposure, scaler):
         yield fault("update", step.site, SOMETIMES)
 
 

@@ -74,6 +74,8 @@ def _unlike_its_sibling(t: Training, load: LoadedFrozen, model: Obj) -> Iterator
     """Only whether a saved adapter is given decides between loading it and making one that trains."""
     for made in t.on(Injected, model):
         deciding = [claim for claim, truth in load.path if (claim, not truth) in made.path]
+        if made.time < load.time and must(made, load):  # the saved one takes its place
+            deciding = [claim for claim, _ in load.path - made.path]
         is_trainable = any(each.site is made.site and not each.whole for each in t.on(Trainable, model))
         if is_trainable and deciding and all(_asks_for(claim, load) for claim in deciding):
             yield fault("sibling", load.site, SOMETIMES, (made.site, "a new adapter is trainable here"))

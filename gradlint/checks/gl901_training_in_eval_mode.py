@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import BackwardPass, Called, Exposed, HandedOver, Mode
+from gradlint.analysis.domain.marks import BackwardPass, Called, Exposed, GradRead, HandedOver, Mode, Stepped
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Mark, Obj, Source
 from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
@@ -33,6 +33,8 @@ def training_in_eval_mode(t: Training) -> Iterator[Fault]:
         consumers = t.consumers(backward)
         if consumers and first.source and not t.held(first.source, consumers):
             continue  # it only feeds another model that trains
+        if _is_for_an_input(t, backward):
+            continue
         # The layer may be shared with another model, which is the one that trains now.
         parts = [model, *filter(None, [first.source])]
         since = [each for part in parts for each in modes.settings(t, part, switch.time, backward.time)]
@@ -58,6 +60,13 @@ def training_in_eval_mode(t: Training) -> Iterator[Fault]:
             yield replace(
                 found, is_clear_cut=bool(layers) and _ends_with_its_round(t, switch, model, backward)
             )
+
+
+def _is_for_an_input(t: Training, backward: BackwardPass) -> bool:
+    """As in an attack or a saliency map, which are rightly made in eval mode."""
+    end = following.time if (following := t.next_backward(backward)) else float("inf")
+    is_read = any(each.result for each in t.history.between(GradRead, backward.time, end))
+    return is_read and not t.history.between(Stepped, backward.time, end)
 
 
 def _call_in_the_loop(t: Training, switch: Mode, backward: BackwardPass) -> Site | None:

@@ -18,7 +18,7 @@ from gradlint.analysis.domain.marks import (
     Unresolved,
 )
 from gradlint.analysis.domain.summary import Does
-from gradlint.analysis.domain.values import Obj
+from gradlint.analysis.domain.values import Const, Obj
 from gradlint.analysis.libraries import kinds
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import updates
@@ -65,6 +65,8 @@ def _zero_rates(t: Training) -> Iterator[Fault]:
         settings, steps = t.settings(optimizer), t.steps(optimizer)
         if not (steps and len(settings) == 1 and settings[0].has_no_rate and t.is_whole_program):
             continue
+        if any(type(claim) is tuple and claim[1] == Const(0) for claim, _ in steps[0].path):
+            continue  # as under `if rate > 0`, where zero switches it off
         schedules = [pair for pair in t.history.targets(Scheduled) if pair[0].optimizer is optimizer]
         if not all(facts.property_of(each.type, "scales-rate") for _, each in schedules):
             continue

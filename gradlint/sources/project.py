@@ -68,8 +68,27 @@ class Project:
                 self._module_in(start, name, seen_from if self.written.chunks else None) for start in starts
             ]
             files, folders = (file for file, _ in found), (folder for _, folder in found)
-            self._modules[key] = next(filter(None, (*files, *folders)), None)
+            nearby = next(filter(None, (*files, *folders)), None)
+            self._modules[key] = nearby if nearby or level else self._module_elsewhere(name)
         return self._modules[key]
+
+    def _module_elsewhere(self, name: str) -> Path | None:
+        """The only one of this name in a package that is installed, or is put on `sys.path`."""
+        starts = self._package_homes.get(name.partition(".")[0], ())
+        found = [file for start in starts if (file := self._module_in(start, name, None)[0])]
+        return found[0] if len(found) == 1 else None
+
+    @cached_property
+    def _package_homes(self) -> dict[str, list[Path]]:
+        """By name, where each folder of code lies that is not inside a package."""
+        code = [file for file in self.files if file.suffix == ".py"]
+        packages = {file.parent for file in code if file.name == "__init__.py"} - {self.root}
+        folders = {above for each in {file.parent for file in code} for above in (each, *each.parents)}
+        found: dict[str, list[Path]] = {}
+        for folder in folders - {self.root, *self.root.parents}:
+            if packages.isdisjoint(folder.parents):
+                found.setdefault(folder.name, []).append(folder.parent)
+        return found
 
     def _starts(self, level: int, importer: Path, script: Path | None) -> list[Path]:
         key = level, importer, script

@@ -16,8 +16,8 @@ def factors(value: Value) -> tuple[Value, ...]:
     return (value.factors or (data(),)) if isinstance(value, Tensor) else (value,)
 
 
-def derived(operation: str, operands: list[Value], result: Value) -> Value:
-    """A constant that only shifts or shrinks a number is no factor of it."""
+def derived(operation: str, operands: list[Value], result: Value, ends_in_a_literal: bool) -> Value:
+    """A constant that only shifts a number, or a literal that shrinks it, is no factor of it."""
     if type(result) is not Tensor or operation not in (*SUMS, *PRODUCTS, *QUOTIENTS):
         return result
     left, right = operands
@@ -28,7 +28,8 @@ def derived(operation: str, operands: list[Value], result: Value) -> Value:
     if operation in PRODUCTS:
         kept = [each for each in operands if not _is_a_share(each)]
     else:
-        kept = [left] if isinstance(right, Const) else operands
+        is_dropped = isinstance(right, Const) and (operation in SUMS or ends_in_a_literal)
+        kept = [left] if is_dropped else operands
     return replace(result, factors=tuple(each for operand in kept for each in factors(operand))[:8])
 
 

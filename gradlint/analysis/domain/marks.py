@@ -43,6 +43,7 @@ class Adopted(Mark):
     """A submodule is added."""
 
     child: Obj
+    is_lazy: bool  # by a `forward`
 
 
 @record

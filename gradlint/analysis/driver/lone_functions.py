@@ -59,8 +59,12 @@ def set_up(m: Machine, holder: Obj) -> None:
             due.append((Does.OPTIMIZE in does, method))
     if any(makes_an_optimizer for makes_an_optimizer, _ in due):
         for _, method in sorted(due, key=itemgetter(0)):
+            start, length, passes = m.state.checkpoint(), len(m.history), m.history.passes
             m.method(holder, method.node.name, Arguments(method.node, spread=Obj()))
-            if (visits := m.history.visits.pop(method.node, None)) and not visits.is_cut_short:
+            if m.history.passes > passes:  # it also trains, by way of what a subclass overrides
+                m.state.undo(start)
+                m.history.rewind(length)
+            elif (visits := m.history.visits.pop(method.node, None)) and not visits.is_cut_short:
                 m.history.set_up.add(method.node)
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.joins import sequence
+from gradlint.analysis.domain.joins import join_all, sequence
 from gradlint.analysis.domain.marks import Adopted, Copied
-from gradlint.analysis.domain.values import Cells, Const, Obj, Seq, Source, Value
+from gradlint.analysis.domain.values import Cells, Const, Obj, Seq, Source, Value, options
 from gradlint.analysis.libraries import kinds, partitions
 from gradlint.analysis.python.machine import MARKS, Machine
 from gradlint.core import facts
@@ -43,7 +43,10 @@ def copy(m: Machine, module: Obj, site: tree.Node, depth: int = 8) -> Obj:
         if isinstance(value, Obj) and value.is_module and depth:
             attach(m, made, str(key), copy(m, value, site, depth - 1), site)
         elif key is structure.CONTENTS and isinstance(value, Seq) and depth:
-            inside = [copy(m, o, site, depth - 1) if isinstance(o, Obj) else o for o in value.items.values]
+            inside = [
+                join_all(copy(m, o, site, depth - 1) if isinstance(o, Obj) else o for o in options(item))
+                for item in value.items.values
+            ]
             made.attrs[key] = sequence(inside, value.items.exact)
             adopt(m, made, made.attrs[key], site)
         elif isinstance(value, Obj) and kinds.effect_of(value.type) == "stateless-module":
@@ -57,7 +60,7 @@ def copy(m: Machine, module: Obj, site: tree.Node, depth: int = 8) -> Obj:
 def adopt(m: Machine, owner: Obj, value: Value, site: tree.Node) -> None:
     for child in structure.modules_in(value):
         if owner not in child.owners:
-            child.owners[owner] = Adopted(site, m.path, child)
+            child.owners[owner] = Adopted(site, m.path, child, is_lazy=bool(m.forward_began))
             if child.is_module:
                 m.record(child.owners[owner], owner)
 

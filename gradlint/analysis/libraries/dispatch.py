@@ -101,6 +101,8 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
     if isinstance(held, (Seq, Map)) and name in ("append", "extend", "insert", "update", "values", "items"):
         building.adopt(m, receiver, sequence(args.positional), args.site)
         return containers.method(m, held, name, args)
+    if name == "get" and (found := _looked_up(receiver, args)):
+        return found
     if isinstance(part := receiver.parts.get(name), Obj) and m.marks(part, Mode):
         return m.call(part, args)
     if name in ("forward", "__call__") and receiver.is_module:
@@ -137,6 +139,15 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
     return unknown_calls.opaque(
         m, args, receiver, None if receiver.node else receiver.part(name), is_exposing
     )
+
+
+def _looked_up(mapping: Obj, args: Arguments) -> Value | None:
+    """`get` on what is given is the same each time, so that tests of it can be compared."""
+    match args.values:
+        case [Const(str() as key)] | [Const(str() as key), Const()]:
+            if mapping.source is Source.GIVEN and not (mapping.cls or mapping.node or mapping.is_module):
+                return mapping.attrs.get(f"[{key}]") or mapping.part(f"[{key}]")
+    return None
 
 
 def _is_a_part(module: Obj, name: str, args: Arguments) -> bool:

@@ -14,7 +14,7 @@ from gradlint.analysis.domain import configured
 from gradlint.analysis.domain.configured import SECTION, SETTING, Section, Setting
 from gradlint.analysis.domain.joins import sequence
 from gradlint.analysis.domain.values import NONE, REST, Const, Func, Map, Obj, Seq, Value, data
-from gradlint.analysis.python import containers, stdlib
+from gradlint.analysis.python import containers, texts
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
 from gradlint.sources import plain
@@ -165,7 +165,7 @@ def _derived(receiver: Obj, setting: Setting, name: str, args: Arguments) -> Val
     """As in `args.targets.split(",")`."""
     found = configured.known(receiver)
     text = getattr(found.value, "value", None) if found else None
-    if not (isinstance(text, str) and (value := stdlib.text_method(text, name, args))):
+    if not (isinstance(text, str) and (value := texts.method(text, name, args))):
         return None
     result = data() if args.values else receiver.parts.setdefault(f"(){name}", data())
     result.attrs[SETTING] = replace(setting, value=value)

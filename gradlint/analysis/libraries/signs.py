@@ -79,7 +79,10 @@ BY_WORD = {
     outline.TAKES_OBJECTS: Does.GIVEN_OBJECTS,
 }
 UNRECORDED = frozenset({"data", "init"})  # autograd does not see a write through `.data` or `nn.init`
-BY_BUILTIN = {"float": Does.CUT, "int": Does.CUT}
+BY_STANDARD_NAME = {
+    **dict.fromkeys(("builtins.float", "builtins.int"), Does.CUT),
+    **dict.fromkeys(("builtins.eval", "builtins.globals", "importlib.import_module"), Does.EQUIP),
+}
 
 
 def of_words(words: Collection[str]) -> Does:
@@ -139,8 +142,8 @@ def _by_bare_name() -> dict[str, Does]:
 @facts.cached
 def of_name(qualified: str, is_discarded: bool) -> Does:
     """Something of a library's, by its qualified name."""
-    if qualified.startswith("builtins."):
-        return BY_BUILTIN.get(qualified.removeprefix("builtins."), Does.NOTHING)
+    if qualified.startswith(("builtins.", "importlib.")):
+        return BY_STANDARD_NAME.get(qualified, Does.NOTHING)
     if builtins_on_tensors.helper(qualified) == "numeric":
         return Does.CUT
     if (

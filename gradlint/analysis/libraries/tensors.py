@@ -200,8 +200,7 @@ def made_leaf(m: Machine, value: Value, site: tree.Node) -> Tensor:
 def through_module(m: Machine, module: Obj, inputs: Sequence[Value], site: tree.Node) -> Value:
     """The output of a module that has parameters of its own."""
     node = Node("layer", nodes_in(m, inputs, site), site, module.type, m.path, module, m.ambient.off)
-    forwards = (f.start.time for f in reversed(m.frames) if f.function and f.function.node.name == "forward")
-    m.record(Called(site, m.path, node, next(forwards, None)), module)
+    m.record(Called(site, m.path, node, m.forward_began), module)
     if m.ambient.off:
         return Tensor(Graph.NONE, node=node)
     fed = generation.fed(carried(inputs))

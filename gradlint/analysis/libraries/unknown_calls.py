@@ -90,6 +90,8 @@ def summarised(m: Machine, function: Func, args: Arguments, does: Does) -> Value
         m.record(Skipped(args.site, m.path, does))
     if isinstance(receiver, Obj) and m.is_training:
         _forget_tensors(m, receiver, function, args)
+    if function.node.name == "forward" or m.forward_began:
+        does &= ~Does.UNKNOWN  # what a forward pass calls only computes
     if isinstance(receiver, Obj) and receiver.is_module and function.node.name == "forward":
         exposure.hand_over(m, [receiver], args.site, does)
         return tensors.through_module(m, receiver, args.values, args.site)

@@ -45,6 +45,7 @@ from gradlint.analysis.python import (
     managers,
     members,
     stdlib,
+    texts,
     unwinding,
 )
 from gradlint.analysis.python.machine import RESULT, Arguments, Frame, Machine
@@ -94,7 +95,7 @@ def method(m: Machine, receiver: Value, name: str, args: Arguments) -> Value:
             affix = getattr(args.values[0], "value", None)
             return Const(getattr(text, name)(affix)) if isinstance(affix, str) else data()
         case Const(str() as text):
-            return stdlib.text_method(text, name, args) or data()
+            return texts.method(text, name, args) or data()
         case Const():
             return data()
         case Manager() if name == "__enter__":

@@ -26,6 +26,7 @@ from gradlint.analysis.domain.values import (
     Map,
     Mark,
     Marks,
+    Namespace,
     Obj,
     Param,
     Ref,
@@ -163,6 +164,8 @@ def item(m: Machine, holder: Value, index: Value, site: tree.Subscript) -> Value
             return index.attrs[holder]
         case Map():
             return registries.look_up(m, holder, index) or _entry(holder, key) or unknown()
+        case Namespace():
+            return registries.in_module(m, holder, index, site) or unknown()
         case Ref("os.environ"):
             return data().part(key) if isinstance(key, str) else data()
         case Obj() if isinstance(site.index, tree.Opaque) and structure.contents(holder):
@@ -307,6 +310,8 @@ def _entry(mapping: Map, key: Hashable) -> Value | None:
     if len(candidates) == 1 and isinstance(only := candidates[0], Obj) and REST in mapping.cells:
         if only.is_module and only.source is Source.BUILT:
             return only
+        if isinstance(key, str) and only.source is Source.GIVEN and not only.node:
+            return only.part(f"[{key}]")
         return data() if only.graph is Graph.NONE else Obj()  # each key may hold something else
     return picked(join_all(candidates)) if candidates else None
 

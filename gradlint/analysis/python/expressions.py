@@ -50,6 +50,7 @@ from gradlint.analysis.python import (
     name_tests,
     registries,
     remainders,
+    texts,
 )
 from gradlint.analysis.python.machine import Arguments, Frame, Machine
 from gradlint.syntax import tree
@@ -152,8 +153,13 @@ def _operation(m: Machine, node: tree.Operation) -> Value:
     match node.name.rstrip("_"), operands:
         case "neg", [Const(int() | float() as number)]:
             return Const(-number)
-        case "add", [Const(str() as left) as first, Const(str() as right)] if len(left) < 1000:
-            return Const(left + right, first.site)
+        case "add", [first, _] if any(map(texts.is_one, operands)):
+            if text := texts.joined(operands, getattr(first, "site", None)):
+                return text
+        case "remainder", [Const(str() as template), given]:
+            values = given.items.values if isinstance(given, Seq) else [given]
+            if text := texts.filled(template, "%s", values, node):
+                return text
         case "div", [Const(str() as folder), Const(str() as name) as last]:
             return Const(f"{folder}/{name}"[-1000:], last.site)
         case "div", [Obj(), Const(str()) as last]:
@@ -182,7 +188,8 @@ def _operation(m: Machine, node: tree.Operation) -> Value:
             return remainders.of(m, node, operands[-1])
     result = m.libraries.operate(m, node.name, operands, node)
     if m.is_training:
-        result = amounts.derived(node.name.rstrip("_"), operands, result)
+        ends_in_a_literal = isinstance(node.operands[-1], tree.Literal)
+        result = amounts.derived(node.name.rstrip("_"), operands, result, ends_in_a_literal)
     return operands[0] if node.name.endswith("_") and isinstance(operands[0], (Param, Grad)) else result
 
 
@@ -298,10 +305,7 @@ def _text(m: Machine, node: tree.Text) -> Value:
     parts = [evaluate(m, part) for part in node.parts]
     for part, source in zip(parts, node.parts, strict=True):
         m.libraries.shown(m, part, source)
-    texts = [part.value for part in parts if isinstance(part, Const) and isinstance(part.value, str)]
-    if len(texts) == len(parts) and sum(map(len, texts)) < 1000:
-        return Const("".join(texts), node)
-    return data()
+    return texts.joined(parts, node) or data()
 
 
 def _opaque(m: Machine, node: tree.Opaque) -> Value:

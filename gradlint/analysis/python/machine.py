@@ -331,6 +331,12 @@ class Machine(ABC):
         return Does.BACKWARD in self.cares_about
 
     @property
+    def forward_began(self) -> int | None:
+        """When the innermost `forward` that is running did."""
+        running = (f for f in reversed(self.frames) if f.function and f.function.node.name == "forward")
+        return next((each.start.time for each in running), None)
+
+    @property
     def is_in_a_try(self) -> bool:
         return any(frame.tries for frame in self.frames)
 

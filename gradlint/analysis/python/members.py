@@ -37,6 +37,8 @@ def read(m: Machine, holder: Value, name: str, site: tree.Node) -> Value:
             return holder.part(name)
         case Ref():
             return Ref(f"{holder.name}.{name}")
+        case Namespace() if name == "__dict__":
+            return holder  # its members are items too
         case Namespace():
             return generators.forced(m, imports.member(m, holder, name, site))
         case Class() | Func() if name == "__name__":

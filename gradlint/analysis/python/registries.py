@@ -1,11 +1,15 @@
-"""Dicts that decorators fill as their files are imported. An entry is made when it is first asked for."""
+"""Tables in which a setting picks a class: a module, or a dict that decorators fill as files are imported.
+
+An entry is made when it is first asked for.
+"""
 
 from __future__ import annotations
 
 from gradlint.analysis.domain import configured
-from gradlint.analysis.domain.values import Class, Const, Func, Map, Value
+from gradlint.analysis.domain.values import Class, Const, Func, Map, Namespace, Value
 from gradlint.analysis.python import imports
 from gradlint.analysis.python.machine import Arguments, Machine
+from gradlint.syntax import tree
 
 
 def empty_dict(m: Machine) -> Map:
@@ -25,6 +29,15 @@ def look_up(m: Machine, registry: Map, key: Value) -> Value | None:
                 registry.sought.add(name)
                 _register(m, name)
             found = registry.cells.get(name)
+            return found if isinstance(found, (Class, Func)) else None
+    return None
+
+
+def in_module(m: Machine, module: Namespace, key: Value, site: tree.Node) -> Value | None:
+    """The class or function of this name, as in `models.__dict__[args.arch]`."""
+    match configured.known(key):
+        case Const(str() as name), _ if name.isidentifier():
+            found = imports.member(m, module, name, site)
             return found if isinstance(found, (Class, Func)) else None
     return None
 

@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 from typing import cast
 
-from gradlint.analysis.domain import amounts, configured, paths, structure
+from gradlint.analysis.domain import amounts, configured, paths
 from gradlint.analysis.domain.joins import join_all, sequence
 from gradlint.analysis.domain.structure import flattened
 from gradlint.analysis.domain.values import (
@@ -14,7 +14,6 @@ from gradlint.analysis.domain.values import (
     NONE,
     REST,
     Cells,
-    Class,
     Cond,
     Const,
     Grad,
@@ -34,16 +33,14 @@ from gradlint.analysis.python import (
     conditions,
     containers,
     generators,
-    instances,
     managers,
-    members,
     name_tests,
+    reflection,
     registries,
 )
 from gradlint.analysis.python.machine import Arguments, Machine
 
 SCALAR_TYPES = frozenset({"builtins.int", "builtins.float", "builtins.str", "builtins.bool"})
-TEXT_METHODS = {"lower": (0,), "upper": (0,), "strip": (0, 1), "split": (0, 1)}  # with counts of arguments
 
 
 def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
@@ -129,43 +126,7 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             return data()
         case "types.SimpleNamespace" | "argparse.Namespace", []:
             return Map(Cells(args.keywords.items()), is_record=True)
-    return _reflection(m, name, args) or _iteration(m, name, args)
-
-
-def text_method(text: str, name: str, args: Arguments) -> Value | None:
-    """Those by which the text of a setting is commonly tidied or taken apart."""
-    given = [
-        each.value for each in args.positional if isinstance(each, Const) and isinstance(each.value, str)
-    ]
-    if len(given) != len(args.values) or len(given) not in TEXT_METHODS.get(name, ()) or given[:1] == [""]:
-        return None
-    result = getattr(text, name)(*given)
-    return sequence(map(Const, result)) if isinstance(result, list) else Const(result)
-
-
-def _reflection(m: Machine, name: str, args: Arguments) -> Value | None:
-    match name, args.positional:
-        case "isinstance", [value, kind]:
-            return instances.test(m, value, kind)
-        case "issubclass", [value, kind]:
-            return conditions.about((name, value, kind))
-        case "hasattr", [Obj(cls=Class() as cls), Const(str() as attribute)] if cls.defines(attribute):
-            return Const(True)
-        case "getattr", [holder, Const(str() as attribute), *default]:
-            found = m.read(holder, attribute, args.site)
-            if default in ([NONE], [Const(False)]) and isinstance(found, Obj) and found.parent:
-                found.attrs[structure.MAY_BE_ABSENT] = NONE
-            return found
-        case "vars", [holder] if configured.section_of(holder):
-            return holder  # its settings are items too
-        case "setattr", [holder, attribute, _] if not isinstance(attribute, Const):
-            configured.note_change(holder)
-        case "getattr", [Obj() as holder, *_]:
-            return structure.some_part(holder)
-        case "setattr", [holder, Const(str() as attribute), value]:
-            members.write(m, holder, attribute, value, args.site)
-            return NONE
-    return None
+    return reflection.call(m, name, args) or _iteration(m, name, args)
 
 
 def _iteration(m: Machine, name: str, args: Arguments) -> Value | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import Adopted, By, Optimizes, Replaced, Reshaped, Trainable
+from gradlint.analysis.domain.marks import Adopted, By, Called, Optimizes, Replaced, Reshaped, Trainable
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Mark, Obj, Param, Source, options
 from gradlint.checks.faults import ALWAYS, SOMETIMES, UNSETTLED, Fault, fault
@@ -100,6 +100,14 @@ def _asks_for_a_class(test: tuple[object, bool]) -> bool:
     return truth and type(claim) is tuple and claim[0] == "isinstance"
 
 
+def _may_be_built_once(t: Training, adopted: Adopted, module: Obj, setting: Optimizes) -> bool:
+    """And before the optimizer: by the same line, or by a call of the model that was not followed."""
+    if adopted.is_lazy and any(each.time < setting.time for each in t.on(Called, module)):
+        return True
+    is_repeated = any(each.site is adopted.site for each in t.history.before(Adopted, setting.time))
+    return is_repeated and not adopted.path <= setting.path
+
+
 def _changes(t: Training, setting: Optimizes, held: Param) -> Iterator[tuple[Mark, Obj, str]]:
     def since(mark: Mark, module: Obj) -> bool:
         return mark.time > setting.time and (held.owner in t.above(module) or module in t.above(held.owner))
@@ -120,10 +128,7 @@ def _changes(t: Training, setting: Optimizes, held: Param) -> Iterator[tuple[Mar
             yield replaced, module, replaced.by
     for adopted, module in t.history.targets_after(Adopted, setting.time):
         is_new = adopted.child.born > setting.time and held.owner in t.above(module)
-        if is_new and not adopted.path <= setting.path:  # it may be built only once, and that was earlier
-            is_new = not any(
-                each.site is adopted.site for each in t.history.between(Adopted, 0, setting.time)
-            )
+        is_new = is_new and not _may_be_built_once(t, adopted, module, setting)
         layers = filter(t.is_fresh, structure.below(adopted.child) if is_new else ())
         if any(is_filtered(held) or not t.on(Trainable, each) for each in layers):
             yield adopted, adopted.child, "added"

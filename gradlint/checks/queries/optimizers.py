@@ -98,7 +98,26 @@ class Optimizers(Run):
         may_be_a_method = (
             holder and not (holder.cls or module.is_module) and holder in self.above(parameter.owner)
         )
-        return Holds.MAYBE if may_be_a_method or self._may_be_alias(parameter.owner, module) else Holds.NO
+        may_be_it = self._may_be_alias(parameter.owner, module) and not self._is_apart(
+            module, parameter.owner
+        )
+        return Holds.MAYBE if may_be_a_method or may_be_it else Holds.NO
+
+    def _is_apart(self, module: Obj, optimized: Obj) -> bool:
+        """Two unknown models are not the same if each has an optimizer of its own in one run."""
+        roots = [structure.lineage(each)[0] for each in (module, optimized)]
+        if roots[0] is roots[1] or any(structure.HOLDS in each.attrs for each in roots):
+            return False
+        mine, theirs = (self._made_of.get(each, []) for each in roots)
+        return any(a.optimizer is not b.optimizer and must(a, b) and must(b, a) for a in mine for b in theirs)
+
+    @cached_property
+    def _made_of(self) -> dict[Obj, list[Optimizes]]:
+        found: dict[Obj, list[Optimizes]] = {}
+        for setting in self.history.every(Optimizes):
+            for owner in {each.owner for each in setting.parameters}:
+                found.setdefault(owner, []).append(setting)
+        return found
 
     def held(self, module: Obj, optimizers: Iterable[Obj]) -> Holds:
         return max((self.holds(each, module) for each in optimizers), default=Holds.NO)

@@ -22,9 +22,14 @@ def classes(t: Training, label: str) -> Iterator[tree.ClassDef]:
             getters = (each for each in methods_of(cls) if each.name == name)
             read = {name} if name == label else {word for each in getters for word in each.words}
             stores[cls] = [(file, *each) for each in _stored(cls, read)]
-    if name != label or len(stores) == 1:
-        for file, method, value in (each for found in stores.values() for each in found):
-            yield from _made_by(t, file, method, value, MOST_HOPS)
+    made = {
+        cls: [part for each in found for part in _made_by(t, *each, MOST_HOPS)]
+        for cls, found in stores.items()
+    }
+    # A part may keep what it wraps under the same name.
+    holders = [cls for cls in made if not any(cls in parts for parts in made.values())]
+    if name != label or len(holders) == 1:
+        yield from (part for cls in holders for part in made[cls])
 
 
 def _stored(cls: tree.ClassDef, attributes: set[str]) -> Iterator[tuple[tree.FunctionDef, tree.Node]]:
