@@ -233,3 +233,16 @@ def test_sync_batchnorm(fact):
         assert convert(model) is model and isinstance(model[1], nn.SyncBatchNorm)
         assert ids(model) == set(map(id, old))
         assert [each.requires_grad for each in model.parameters()] == [True, True, False, False]
+
+
+@on_one_rank
+def test_sharded_optimizer(fact):
+    """It steps only what it is given, and leaves the gradients."""
+    for make in called(fact).values():
+        model = mlp()
+        before = [layer.bias.clone() for layer in model]
+        optimizer = make(model[1].parameters(), optimizer_class=torch.optim.SGD, lr=0.1)
+        model(X).backward()
+        optimizer.step()
+        assert [layer.bias.equal(old) for layer, old in zip(model, before, strict=True)] == [True, False]
+        assert model[1].bias.grad == 1

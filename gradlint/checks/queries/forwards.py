@@ -86,7 +86,9 @@ def _rewrapped(t: Training, mark: Mark, outputs: tuple[Node, ...], began: int) -
     summands = [n for n in graph.summands(*outputs) if n.time > began and EVALUATING not in n.path]
     leaves = [each for each in summands if each.effect == "leaf" and each.inputs]
     is_forward = isinstance(mark, Forwarded)
-    if not (leaves or is_forward) or _may_learn(t, mark, graph.attached(*outputs)):
+    # Beside predictions, the loss of a `forward` is an auxiliary one. Beside a live loss, it is for the log.
+    others = [each for each in summands if each.is_term] if is_forward and not leaves else outputs
+    if not (leaves or is_forward) or _may_learn(t, mark, graph.attached(*others)):
         return
     calls = t.history.every(GradCall)
     if calls or t.passes or t.history.hides(Does.BACKWARD):
