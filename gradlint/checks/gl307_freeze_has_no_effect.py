@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import Futile, Mode, Trainable
@@ -20,7 +21,7 @@ from gradlint.syntax import tree
 
 @check("GL307", Need(Does.FREEZE), Need(Does.OPTIMIZE), Need(Does.FREEZE | Does.PARAMETERS, Does.BUILD))
 def freeze_has_no_effect(t: Training) -> Iterator[Fault]:
-    yield from name_filters.futile(t)
+    yield from (replace(each, unless=Does.ADAPT) for each in name_filters.futile(t))
     yield from undone_freezes.at_once(t)
     for mark in t.history.every(Futile):
         if mark.how in ("empty", "compared"):

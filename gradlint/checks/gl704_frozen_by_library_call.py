@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import AdapterChosen, BackwardPass, By, Injected, Trainable
+from gradlint.analysis.domain.marks import AdapterChosen, BackwardPass, By, Injected, Loaded, Trainable
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj, Source
 from gradlint.checks.faults import SOMETIMES, Fault, fault
@@ -53,7 +53,7 @@ def _frozen_by_injection(t: Training, injected: Injected, model: Obj) -> Iterato
 
 
 def _frozen_again(t: Training, injected: Injected, model: Obj) -> Iterator[Fault]:
-    """All of the model is frozen after it got its adapters, and only plain layers are unfrozen."""
+    """All of the model is frozen after it got its adapters, and at most plain layers are unfrozen."""
     freezes = [
         each for each in t.on(Trainable, model) if each.by is By.USER and each.value is False and each.whole
     ]
@@ -70,8 +70,10 @@ def _frozen_again(t: Training, injected: Injected, model: Obj) -> Iterator[Fault
         if each.time > freeze.time and t.overlap(part, model)
     ]
     backward = t.trained_after(freeze, model)
+    # With no thaw at all, the adapters may be loaded, and kept as they are below other layers that train.
+    is_sure = must(freeze, injected) and not t.near(Loaded, model) and not any(holdings.frozen_by(t, By.USER))
     if (
-        thaws
+        (thaws or is_sure)
         and backward
         and t.is_whole_program
         and t.is_in_sight(model)

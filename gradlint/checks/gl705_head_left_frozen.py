@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import Filtered, Loaded, Trainable
+from gradlint.analysis.domain.marks import Filtered, Loaded, Optimizes, Trainable
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj, Source
 from gradlint.checks.faults import SOMETIMES, Fault, fault
@@ -25,6 +25,7 @@ def head_left_frozen(t: Training) -> Iterator[Fault]:
     if t.is_whole_program:
         for mark, model in t.history.targets(Filtered):
             yield from _passed_over(t, mark, model)
+            yield from _caught(t, mark, model)
 
 
 def _passed_over(t: Training, mark: Filtered, model: Obj) -> Iterator[Fault]:
@@ -44,6 +45,21 @@ def _passed_over(t: Training, mark: Filtered, model: Obj) -> Iterator[Fault]:
         if freeze and freeze in t.on(Trainable, model) and not _is_named(freeze, head):
             way = (head.site or model.site, "it is made here"), (freeze.site, "and frozen here")
             yield fault("filter", picked.matches[0].site, SOMETIMES, *way, what=t.name(head))
+
+
+def _caught(t: Training, mark: Filtered, model: Obj) -> Iterator[Fault]:
+    """A test that freezes other parts also freezes a random one, which is given to an optimizer by itself."""
+    picked = mark.selection
+    if mark.value is not False or picked.is_all:
+        return
+    for setting in t.history.every(Optimizes):
+        for part in (each.owner for each in setting.parameters if model in t.above(each.owner)[1:]):
+            freezes = [t.freeze(part, step) for step in t.steps(setting.optimizer)]
+            is_caught = freezes and all(each and each.site is mark.site for each in freezes)
+            has_others = picked.passing & ~picked.roster.mask_of(part) or not picked.roster.is_complete
+            if is_caught and has_others and any(map(t.is_fresh, structure.below(part))):
+                way = (mark.site, "it is frozen here"), (setting.site, "and meant to train here")
+                yield fault("filter", picked.matches[0].site, SOMETIMES, *way, what=t.name(part))
 
 
 def _is_named(freeze: Trainable, head: Obj) -> bool:

@@ -13,6 +13,7 @@ from gradlint.analysis.domain.values import REST, Cells, Const, Obj, Seq, Value,
 
 SETTING = object()  # the key of a `Setting` among the attributes of the object that stands for it
 SECTION = object()  # and of a `Section`
+COMMAND_LINE = "the command line"  # an origin
 
 
 @dataclass(eq=False)
@@ -63,6 +64,18 @@ def known(value: Value | None) -> Known | None:
     if isinstance(value, Seq) and value.items.exact:
         return Known(value, is_sure) if all(isinstance(each, Const) for each in value.items.values) else None
     return Known(value, is_sure) if isinstance(value, Const) else None
+
+
+def is_a_flags_default(value: Value | None) -> bool:
+    """That is often only an example, while a configuration file is written for a run."""
+    setting = value.attrs.get(SETTING) if isinstance(value, Obj) else None
+    return isinstance(setting, Setting) and not setting.is_sure and setting.origin == COMMAND_LINE
+
+
+def chosen(value: Value) -> Value:
+    """A setting's constant if a launch or a configuration file gives it, and else the value itself."""
+    found = None if is_a_flags_default(value) else known(value)
+    return found.value if found else value
 
 
 def is_setting(value: Value) -> bool:

@@ -456,6 +456,7 @@ class Accumulates(Mark):
 
 @record
 class Injected(Mark):
+    does = Does.ADAPT
     heads: tuple[tuple[str, Site], ...]  # new layers that the injection freezes
     config: Site | None
     saves_more: bool  # its configuration may keep other modules trainable
@@ -628,6 +629,7 @@ class Target:
     pattern: str
     path: str
     bypassed_by: Site | None  # where the parent that never calls it is built
+    layer: Obj | None  # unless it is inside a library's model
 
 
 @dataclass(frozen=True)
@@ -640,7 +642,7 @@ class StrayTarget:
     taken: tuple[Entry, ...]  # the modules that the list's other names select
     others: tuple[Entry, ...]
     is_fatal: bool  # no other target selects anything
-    is_default: bool  # of a setting, as the model or the list may be
+    is_default: bool  # of a flag, as the model or the list may be
 
 
 @record

@@ -34,9 +34,7 @@ def attribute(fact: Fact, role: str) -> str:
 def patterns(m: Machine, value: Value) -> list[Pattern | None]:
     """None for one that is not known."""
     found: list[Pattern | None] = []
-    for option in options(value):
-        if (given := configured.known(option)) and given.is_sure:
-            option = given.value
+    for option in map(configured.chosen, options(value)):
         if isinstance(option, Const):
             found += [(option, True)] if option.value else []
         else:
@@ -61,7 +59,8 @@ def selected(m: Machine, model: Obj, config: Obj, site: tree.Node) -> Iterator[T
             passed = (f"{entry.name}.",)
         elif pattern and not is_excluded:
             passed = (f"{entry.name}.",)
-            yield Target(pattern.site or site, str(pattern.value), entry.name, entry.bypassed_by)
+            layer = None if entry.path else entry.owner
+            yield Target(pattern.site or site, str(pattern.value), entry.name, entry.bypassed_by, layer)
 
 
 def unmatched(m: Machine, model: Obj, config: Obj, site: tree.Node) -> Iterator[StrayTarget]:
@@ -88,7 +87,7 @@ def unmatched(m: Machine, model: Obj, config: Obj, site: tree.Node) -> Iterator[
                 taken=tuple(each for each in layers if each in taken),
                 others=tuple(each for each in layers if not f"{each.name}.".startswith(inside)),
                 is_fatal=role == "targets" and len(absent) == len(listed) and not has_other_targets,
-                is_default=roster.is_default or not given.is_sure,
+                is_default=roster.is_default or configured.is_a_flags_default(setting(config, role)),
             )
 
 

@@ -34,7 +34,9 @@ def add(m: Machine, module: Obj, hook: Value, site: tree.Node, takes_keywords: b
 
 
 def run_forward(m: Machine, module: Obj, args: Arguments, output: Value) -> None:
-    for hooked in m.marks(module, Hooked):
+    for hooked in m.marks(structure.lineage(module)[0], Hooked):
+        if module not in structure.lineage(hooked.part):
+            continue
         keywords = [Map(Cells(args.keywords.items()))] if hooked.takes_keywords else []
         given = [hooked.part, sequence(args.positional), *keywords, output]
         m.call(hooked.hook, Arguments(args.site, given))

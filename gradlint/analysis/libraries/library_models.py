@@ -48,10 +48,9 @@ def trees(m: Machine, module: Obj) -> list[Tree]:
 
 
 def is_default(module: Obj) -> bool:
-    """Whether the user may ask for another model than the one that `trees` gives."""
+    """Whether only a flag's default names the model that `trees` gives."""
     root = structure.lineage(module)[0]
-    name = None if models.architectures(root.type) else configured.known(root.attrs.get(CHECKPOINT))
-    return name is not None and not name.is_sure
+    return not models.architectures(root.type) and configured.is_a_flags_default(root.attrs.get(CHECKPOINT))
 
 
 def key_of(label: str, part: Part) -> str:

@@ -11,6 +11,7 @@ from functools import partial
 from gradlint.analysis.domain import ambients, structure
 from gradlint.analysis.domain.history import Stretch
 from gradlint.analysis.domain.joins import join_all, sequence
+from gradlint.analysis.domain.marks import Action, Exposed, Listed, Unresolved
 from gradlint.analysis.domain.state import Changes, Checkpoint
 from gradlint.analysis.domain.structure import flattened
 from gradlint.analysis.domain.values import (
@@ -153,7 +154,7 @@ def _rounds(m: Machine, iterable: Value | None, body: Reader, site: tree.Node) -
             loop.continues.append(m.state.changes(loop.start))
         m.frame.loops.pop()
         this.end, this.repeats = next(clock), bool(loop.continues) and not (exact and len(rounds) == 1)
-        if len(m.history) > marks and not is_schedule:
+        if len(m.history) > marks and not (is_schedule or (exact and _is_part_of_a_step(m, marks))):
             m.history.add_round(this)
         leaving += [before | changes for changes in loop.breaks]
         m.state.merge(loop.start, loop.continues)
@@ -174,6 +175,12 @@ def _rounds(m: Machine, iterable: Value | None, body: Reader, site: tree.Node) -
 def _leaves_early(node: tree.Loop) -> bool:
     inside = tree.descend(node.body)
     return any(isinstance(n, tree.Return) or getattr(n, "kind", "") == "break" for n in inside)
+
+
+def _is_part_of_a_step(m: Machine, since: int) -> bool:
+    """Whether a round has only cleared, clipped or stepped, as in a loop over several optimizers."""
+    kinds = m.history.kinds(since) - {Listed, Exposed, Unresolved}
+    return bool(kinds) and all(issubclass(each, Action) for each in kinds)
 
 
 def _carries_over(m: Machine, start: Checkpoint) -> bool:

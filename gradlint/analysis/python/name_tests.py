@@ -11,6 +11,7 @@ from typing import Any
 from gradlint.analysis.domain import configured, names, paths
 from gradlint.analysis.domain.names import NAME, NUMBER, Entry, Match, Name, Roster
 from gradlint.analysis.domain.values import Cond, Const, Seq, Value, data
+from gradlint.analysis.python import texts
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.syntax import tree
 
@@ -53,7 +54,7 @@ def search(function: str, args: Arguments) -> Cond | None:
     """`re.search` and its kin."""
     match args.values:
         case [Const(str() as pattern), subject] if name := names.name_in(subject):
-            return _test(name, "matches", pattern, args.site, False, ANCHORS[function].format(pattern))
+            return _test(name, "matches", pattern, args.site, ANCHORS[function].format(pattern))
     return None
 
 
@@ -67,29 +68,28 @@ def each_word(m: Machine, loop: tree.Loop, words: Value) -> list[Value] | None:
             if any(names.name_in(m.frame.scope.look_up(each) or words) for each in variables):
                 found = configured.known(words)
                 if found and isinstance(found.value, Seq):
-                    return [_with(m, target, word, found.is_sure, test) for word in found.value.items.values]
+                    return [_with(m, target, word, words, test) for word in found.value.items.values]
     return None
 
 
-def _with(m: Machine, target: tree.Name, word: Value, is_sure: bool, test: tree.Node) -> Value:
+def _with(m: Machine, target: tree.Name, word: Value, words: Value, test: tree.Node) -> Value:
     m.assign(target, word)
     result = m.evaluate(test)
-    for match in names.matches_in(result.if_true if isinstance(result, Cond) else ()):
-        match.is_default |= not is_sure
+    _note_origin(result, word, words)
     return result
 
 
 def always(m: Machine, node: tree.Logical) -> Cond | None:
     """For `"a" or "b" in name`, which every name passes."""
     operands = _alternatives(node)
-    texts = [
+    literals = [
         each.value for each in operands if isinstance(each, tree.Literal) and isinstance(each.value, str)
     ]
-    for each in operands if texts else ():
+    for each in operands if literals else ():
         variable = each.right if isinstance(each, tree.Compare) else None
         if isinstance(variable, tree.Name) and (name := names.name_in(m.evaluate(variable))):
-            match = Match(name.members, name.members.roster.everything, 0, "always", texts[0], node)
-            return _about(paths.Contains(name, texts[0], match))
+            match = Match(name.members, name.members.roster.everything, 0, "always", literals[0], node)
+            return _about(paths.Contains(name, literals[0], match))
     return None
 
 
@@ -126,13 +126,24 @@ def _any_text(
 ) -> Cond | None:
     if not (found := configured.known(given)) or is_list not in (None, isinstance(found.value, Seq)):
         return None
-    texts = found.value.items.values if isinstance(found.value, Seq) else [found.value]
-    words = [each.value for each in texts if isinstance(each, Const) and isinstance(each.value, str)]
-    tests = [test for word in words if (test := _test(name, how, word, site, not found.is_sure, word))]
-    return joined(tests, is_and=False) if tests and len(tests) == len(texts) else None
+    words = found.value.items.values if isinstance(found.value, Seq) else [found.value]
+    tests = []
+    for word in words:
+        if (text := texts.of(word)) is None or not (test := _test(name, how, text, site, text)):
+            return None
+        _note_origin(test, word, given)
+        tests.append(test)
+    return joined(tests, is_and=False) if tests else None
 
 
-def _test(name: Name, how: str, text: str, site: tree.Node, is_default: bool, operand: str) -> Cond | None:
+def _note_origin(test: Value, word: Value, given: Value) -> None:
+    """A word that is written in the code has a site."""
+    for match in names.matches_in(test.if_true if isinstance(test, Cond) else ()):
+        match.is_default |= configured.is_a_flags_default(given)
+        match.is_chosen |= configured.is_setting(given) and isinstance(word, Const) and not word.site
+
+
+def _test(name: Name, how: str, text: str, site: tree.Node, operand: str) -> Cond | None:
     roster = name.members.roster
     if all(entry.rest == frozenset() and not entry.name for entry in roster.entries):
         return None
@@ -145,7 +156,7 @@ def _test(name: Name, how: str, text: str, site: tree.Node, is_default: bool, op
         passing, failing = (
             sum(1 << n for n, each in enumerate(answers) if each is so) for so in (True, False)
         )
-        name.matches[how, operand] = Match(name.members, passing, failing, how, text, site, is_default)
+        name.matches[how, operand] = Match(name.members, passing, failing, how, text, site)
     return _about(paths.Contains(name, text, name.matches[how, operand]))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gradlint.analysis.domain import names, paths, structure
 from gradlint.analysis.domain.marks import Filtered, Optimizes, Trainable
 from gradlint.analysis.domain.names import Entry, Match, Roster, Selection
-from gradlint.analysis.domain.values import Obj, Param
+from gradlint.analysis.domain.values import Obj, Param, Source
 from gradlint.checks.faults import SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import holdings, spelling
 from gradlint.checks.queries.training import Training
@@ -59,11 +59,11 @@ def _certainty(selections: list[Selection]) -> Certainty:
 
 
 def _is_misspelt(match: Match, matches: list[Match]) -> bool:
-    """A list may name the parts of several models, or spell one part in several ways."""
+    """A list in the code may name the parts of several models, or spell one part in several ways."""
     if not all(each.is_empty for each in matches if each.text == match.text) or match.how == "matches":
         return False
     if not (near := spelling.meant_by(match)):
-        return False
+        return match.is_chosen
     return not any(
         spelling.nearness(each.text, near[0]) >= spelling.NEAR and each.passing for each in matches
     )
@@ -137,21 +137,31 @@ def _in_none(selections: list[Selection]) -> list[Entry]:
 def _is_meant_to_train(t: Training, entry: Entry, model: Obj, groups: list[tuple[Param, Selection]]) -> bool:
     """It has been unfrozen by name, or is a new head, or the groups are meant to take in everything."""
     marks = sorted(t.near(Trainable, model), key=lambda each: each.time)
+    roster = groups[0][1].roster
     for mark in reversed(marks):
         if not (picked := mark.selection):
+            if _is_beside(t, mark, entry, roster):
+                continue
             return False
         if entry in picked.roster.at(picked.passing):
             return bool(mark.value) and not picked.is_all and _was_frozen(marks)
         if entry not in picked.roster.at(picked.failing):
             return False
-    roster = groups[0][1].roster
     if any(entry in roster.at(roster.mask_of(head)) for head in roster.new_heads):
+        return True
+    if model.source is Source.LOADED and t.is_fresh(entry.owner):
         return True
     if len(groups) < 2 or structure.lineage(entry.owner)[0].source is not model.source:
         return False
     # A word that keeps it out of every group is there to do so.
     barred = [{each.text for each in _barring(parameter, entry)} for parameter, _ in groups]
     return any(barred) and not set.intersection(*barred)
+
+
+def _is_beside(t: Training, mark: Trainable, entry: Entry, roster: Roster) -> bool:
+    """Whether it is set on another part of the model."""
+    masks = [roster.mask_of(part) for each, part in t.history.targets(Trainable) if each is mark]
+    return all(mask and entry not in roster.at(mask) for mask in masks)
 
 
 def _was_frozen(marks: list[Trainable]) -> bool:

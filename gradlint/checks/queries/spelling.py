@@ -40,7 +40,8 @@ def explain(match: Match) -> str:
     if match.how != "matches" and (near := meant_by(match)):
         run, mask = near
         whole = roster.prefixes[0] + next(roster.at(mask)).name
-        start, end = whole[: whole.index(run) + len(run)], whole[whole.index(run) :]
+        at = f".{whole}.".index(f".{run}.")
+        start, end = whole[: at + len(run)], whole[at:]
         shown = [{"starts with": start, "ends with": end, "is": whole}.get(match.how, run)]
     else:
         shown = _outermost(names)
