@@ -7,14 +7,15 @@ from gradlint.analysis.domain.marks import Mode
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Mark, Node, Obj
 from gradlint.analysis.libraries import kinds
-from gradlint.checks.queries import graph, written
+from gradlint.checks.queries import graph, readers, written
 from gradlint.checks.queries.training import Training
 from gradlint.core import facts
 from gradlint.syntax import tree
 
 
 def layers_that_care(module: Obj) -> list[Obj]:
-    return [each for each in structure.below(module) if keeps_statistics(each) or kinds.DROPS in each.attrs]
+    layers = (each for each in structure.below(module) if keeps_statistics(each) or kinds.DROPS in each.attrs)
+    return [each for each in layers if not readers.is_a_leftover(each)]
 
 
 def keeps_statistics(layer: Obj) -> bool:

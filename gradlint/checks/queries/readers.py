@@ -62,6 +62,23 @@ def _receiver(read: tree.Node) -> str | None:
     return getattr(getattr(read, "value", None), "id", None)
 
 
+def is_a_leftover(layer: Obj) -> bool:
+    """Whether it is an attribute of one of the project's modules, which only sets it."""
+    for holder in layer.owners:
+        names = [name for name, each in structure.children(holder) if each is layer]
+        methods = structure.methods(holder)
+        if holder.type != "torch.nn.Module" or not methods or any(map(picks_by_name, methods)):
+            return False
+        if any(reads_its_own(method, name) for method in methods for name in names):
+            return False
+    return bool(layer.owners)
+
+
+def picks_by_name(method: tree.FunctionDef) -> bool:
+    listings = ("children", "named_children", "_modules")
+    return "getattr" in method.words or any(reads_its_own(method, each) for each in listings)
+
+
 def reads_its_own(method: tree.FunctionDef, name: str) -> bool:
     return name in method.words and any(_on_self(method, name))
 

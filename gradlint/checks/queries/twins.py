@@ -20,7 +20,7 @@ def passed_over(t: Training) -> Iterator[Fault]:
         return
     layers = {name: each for name, each in structure.children(module) if _has_weights(each)}
     methods = structure.methods(module)
-    if any(map(_picks_by_name, methods)):
+    if any(map(readers.picks_by_name, methods)):
         return
     for name, layer in layers.items():
         if any(readers.reads_its_own(each, name) for each in methods) or t.may_be_frozen(layer):
@@ -60,8 +60,3 @@ def _calls_in_a_row(functions: Iterable[tree.FunctionDef], name: str) -> list[tr
         plain = [each for each in function.body if not isinstance(each, (tree.If, tree.Try))]
         found.append([*reversed([each for each in tree.calls(plain) if each.method == name])])
     return max(found, key=len)
-
-
-def _picks_by_name(method: tree.FunctionDef) -> bool:
-    listings = ("children", "named_children", "_modules")
-    return "getattr" in method.words or any(readers.reads_its_own(method, each) for each in listings)
