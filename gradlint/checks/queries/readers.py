@@ -85,9 +85,10 @@ def reads_its_own(method: tree.FunctionDef, name: str) -> bool:
 
 def _reads(top: tree.Node, name: str) -> Iterator[tree.Node]:
     nodes = list(tree.descend(top))
-    targets = {
-        target for node in nodes if isinstance(node, (tree.Assign, tree.Declare)) for target in node.targets
-    }
+    assigned = (
+        each for node in nodes if isinstance(node, (tree.Assign, tree.Declare)) for each in node.targets
+    )
+    targets = {target for each in assigned for target in getattr(each, "items", [each])}
     for node in nodes:
         is_attribute = isinstance(node, tree.Attribute) and node.name == name and node not in targets
         if is_attribute or (isinstance(node, tree.Literal) and node.value == name):
