@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gradlint.analysis.domain import names, paths
 from gradlint.analysis.domain.values import REST, Cells, Const, Obj, Seq, Value, record
 
 SETTING = object()  # the key of a `Setting` among the attributes of the object that stands for it
@@ -66,15 +67,37 @@ def known(value: Value | None) -> Known | None:
     return Known(value, is_sure) if isinstance(value, Const) else None
 
 
-def is_a_flags_default(value: Value | None) -> bool:
-    """That is often only an example, while a configuration file is written for a run."""
+def is_a_guess(value: Value | None, path: paths.Path) -> bool:
+    """Whether it is a setting that may well have another value on this path.
+
+    A flag's default is often only an example. A configuration file is written for a run, but only for one
+    that takes the branches which the file chooses.
+    """
     setting = value.attrs.get(SETTING) if isinstance(value, Obj) else None
-    return isinstance(setting, Setting) and not setting.is_sure and setting.origin == COMMAND_LINE
+    if not isinstance(setting, Setting) or setting.is_sure:
+        return False
+    return setting.origin == COMMAND_LINE or not all(_holds_as_written(*each) for each in path)
 
 
-def chosen(value: Value) -> Value:
-    """A setting's constant if a launch or a configuration file gives it, and else the value itself."""
-    found = None if is_a_flags_default(value) else known(value)
+def _holds_as_written(claim: object, truth: bool) -> bool:
+    """A test of one parameter is no branch of the program's."""
+    match claim:
+        case paths.Guard() | paths.Contains(_, _, names.Match()):
+            return True
+        case paths.Both():
+            return bool(names.matches_in([(claim, truth)])) or truth  # if true, its sides are on the path too
+        case paths.Equals(Obj() as subject, constant) if found := known(subject):
+            return (found.value == constant) is truth
+        case Obj() if found := known(claim):
+            return (
+                bool(found.value.items.values if isinstance(found.value, Seq) else found.value.value) is truth
+            )
+    return False
+
+
+def chosen(value: Value, path: paths.Path) -> Value:
+    """A setting's constant unless that is a guess, and else the value itself."""
+    found = None if is_a_guess(value, path) else known(value)
     return found.value if found else value
 
 

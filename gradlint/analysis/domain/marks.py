@@ -642,7 +642,7 @@ class StrayTarget:
     taken: tuple[Entry, ...]  # the modules that the list's other names select
     others: tuple[Entry, ...]
     is_fatal: bool  # no other target selects anything
-    is_default: bool  # of a flag, as the model or the list may be
+    is_default: bool  # a setting gives the model or the list, which may well be another
 
 
 @record

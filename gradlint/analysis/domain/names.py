@@ -41,7 +41,7 @@ class Roster:
     entries: list[Entry]
     optional: frozenset[str] = frozenset()  # the words of parts that another configuration would add
     prefixes: tuple[str, ...] = ("",)  # that a wrapper may put before each name
-    is_default: bool = False  # the model is the one that a flag names by default
+    is_default: bool = False  # a setting names the model, which may well be another
     has_all_weights: bool = False  # each of the model's parameters has its entry
     new_heads: list[Obj] = field(default_factory=list)  # that a library has made for new labels
     _masks: dict[Obj, int] = field(default_factory=dict)
@@ -104,7 +104,7 @@ class Match:
     how: str  # "contains", "starts with", "ends with", "is", "matches" or "always"
     text: str
     site: Site
-    is_default: bool = False  # the text is a flag's default
+    is_default: bool = False  # the text is a setting's, which may well be another
     is_chosen: bool = False  # a launch or a configuration file gives the text
 
     @property

@@ -47,10 +47,10 @@ def trees(m: Machine, module: Obj) -> list[Tree]:
     return found
 
 
-def is_default(module: Obj) -> bool:
-    """Whether only a flag's default names the model that `trees` gives."""
+def is_default(m: Machine, module: Obj) -> bool:
+    """Whether the run may well have another model than the one that `trees` gives."""
     root = structure.lineage(module)[0]
-    return not models.architectures(root.type) and configured.is_a_flags_default(root.attrs.get(CHECKPOINT))
+    return not models.architectures(root.type) and configured.is_a_guess(root.attrs.get(CHECKPOINT), m.path)
 
 
 def key_of(label: str, part: Part) -> str:

@@ -48,7 +48,7 @@ def choose(m: Machine, trainer: Obj, strategy: Value, site: tree.Node) -> None:
     """A trainer is given its strategy by name, or as an object."""
     is_sure = len(options(strategy)) == 1 and not configured.is_setting(strategy)
     sure = Certainty.ALWAYS if is_sure else Certainty.SOMETIMES
-    for option in map(configured.chosen, options(strategy)):
+    for option in (configured.chosen(each, m.path) for each in options(strategy)):
         name = str(option.value) if isinstance(option, Const) else ""
         setups = m.marks(option, Setup) if isinstance(option, Obj) else []
         wraps = m.marks(option, Wrapped) if isinstance(option, Obj) else []

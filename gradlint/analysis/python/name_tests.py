@@ -27,19 +27,19 @@ AFFIXES = {"startswith": "starts with", "endswith": "ends with"}
 STEPS = ("lower", "split", "rsplit", "partition", "rpartition", "replace", "removeprefix", "removesuffix")
 
 
-def compare(operator: str, left: Value, right: Value, site: tree.Node) -> Cond | None:
+def compare(m: Machine, operator: str, left: Value, right: Value, site: tree.Node) -> Cond | None:
     if operator == "in" and (name := names.name_in(right)):
-        return _any_text(name, "contains", left, site)
+        return _any_text(m, name, "contains", left, site)
     if operator == "in" and (name := names.name_in(left)):
-        return _any_text(name, "is", right, site, is_list=True)
+        return _any_text(m, name, "is", right, site, is_list=True)
     if operator == "==" and (name := names.name_in(left) or names.name_in(right)):
-        return _any_text(name, "is", right if names.name_in(left) else left, site)
+        return _any_text(m, name, "is", right if names.name_in(left) else left, site)
     return None
 
 
-def method(name: Name, called: str, args: Arguments) -> Value | None:
+def method(m: Machine, name: Name, called: str, args: Arguments) -> Value | None:
     if called in AFFIXES and len(args.values) == 1:
-        return _any_text(name, AFFIXES[called], args.values[0], args.site, is_list=None)
+        return _any_text(m, name, AFFIXES[called], args.values[0], args.site, is_list=None)
     given = [each.value for each in args.positional if isinstance(each, Const)]
     if called in STEPS and len(given) == len(args.values):
         return _derived(name, methodcaller(called, *given))
@@ -75,7 +75,7 @@ def each_word(m: Machine, loop: tree.Loop, words: Value) -> list[Value] | None:
 def _with(m: Machine, target: tree.Name, word: Value, words: Value, test: tree.Node) -> Value:
     m.assign(target, word)
     result = m.evaluate(test)
-    _note_origin(result, word, words)
+    _note_origin(m, result, word, words)
     return result
 
 
@@ -122,7 +122,7 @@ def _derived(name: Name, step: Callable[[Any], object]) -> Value:
 
 
 def _any_text(
-    name: Name, how: str, given: Value, site: tree.Node, is_list: bool | None = False
+    m: Machine, name: Name, how: str, given: Value, site: tree.Node, is_list: bool | None = False
 ) -> Cond | None:
     if not (found := configured.known(given)) or is_list not in (None, isinstance(found.value, Seq)):
         return None
@@ -131,15 +131,15 @@ def _any_text(
     for word in words:
         if (text := texts.of(word)) is None or not (test := _test(name, how, text, site, text)):
             return None
-        _note_origin(test, word, given)
+        _note_origin(m, test, word, given)
         tests.append(test)
     return joined(tests, is_and=False) if tests else None
 
 
-def _note_origin(test: Value, word: Value, given: Value) -> None:
+def _note_origin(m: Machine, test: Value, word: Value, given: Value) -> None:
     """A word that is written in the code has a site."""
     for match in names.matches_in(test.if_true if isinstance(test, Cond) else ()):
-        match.is_default |= configured.is_a_flags_default(given)
+        match.is_default |= configured.is_a_guess(given, m.path)
         match.is_chosen |= configured.is_setting(given) and isinstance(word, Const) and not word.site
 
 

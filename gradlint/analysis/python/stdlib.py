@@ -135,7 +135,7 @@ def _iteration(m: Machine, name: str, args: Arguments) -> Value | None:
         return containers.iterate(m, iterable).values
 
     match name, args.positional:
-        case "list" | "tuple" | "set", [Obj() as listed] if isinstance(configured.chosen(listed), Seq):
+        case "list" | "tuple" | "set", [Obj() as listed] if configured.is_setting(listed):
             return listed
         case "list" | "tuple" | "set", parts if not args.spread:
             containers.consume(m, parts[0] if parts else NONE, args.site)

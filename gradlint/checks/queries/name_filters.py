@@ -63,7 +63,8 @@ def _is_misspelt(match: Match, matches: list[Match]) -> bool:
     if not all(each.is_empty for each in matches if each.text == match.text) or match.how == "matches":
         return False
     if not (near := spelling.meant_by(match)):
-        return match.is_chosen
+        # One of the project's models may have the part under other settings.
+        return match.is_chosen and match.members.roster.module.source is Source.LOADED
     return not any(
         spelling.nearness(each.text, near[0]) >= spelling.NEAR and each.passing for each in matches
     )
