@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from gradlint.checks.faults import Fault
-from gradlint.checks.queries import futile_thaws, lost_gradients
+from gradlint.analysis.domain.summary import Does
+from gradlint.checks.faults import SOMETIMES, Fault
+from gradlint.checks.queries import contracts, futile_thaws, lost_gradients
 from gradlint.checks.queries.training import Training
-from gradlint.checks.registry import check
+from gradlint.checks.registry import Need, check
 from gradlint.core.events import CutKind
 
 
-@check("GL202", *lost_gradients.NEEDS)
+@check("GL202", *lost_gradients.NEEDS, Need(Does.GRAD_MODE, only_in="step"))
 def no_grad_loss(t: Training) -> Iterator[Fault]:
     yield from lost_gradients.blamed_on(t, CutKind.NO_GRAD)
     yield from futile_thaws.under_no_grad(t)
+    # It does no harm to a caller that passes no closure.
+    yield from (replace(each, certainty=SOMETIMES) for each in contracts.broken(t, "closure"))

@@ -25,6 +25,8 @@ from gradlint.checks.queries.optimizers import Holds
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check, in_a_framework
 
+SAVED_CONFIG = "adapter_config.json"  # by which a folder is seen to hold an adapter
+
 
 @check(
     "GL702",
@@ -72,11 +74,11 @@ def _stays_frozen(t: Training, load: LoadedFrozen, model: Obj) -> bool:
 
 def _unlike_its_sibling(t: Training, load: LoadedFrozen, model: Obj) -> Iterator[Fault]:
     """Only whether a saved adapter is given decides between loading it and making one that trains."""
-    for made in t.on(Injected, model):
+    for made, adapted in t.history.targets(Injected):
         deciding = [claim for claim, truth in load.path if (claim, not truth) in made.path]
-        if made.time < load.time and must(made, load):  # the saved one takes its place
+        if adapted is model and made.time < load.time and must(made, load):  # the saved one takes its place
             deciding = [claim for claim, _ in load.path - made.path]
-        is_trainable = any(each.site is made.site and not each.whole for each in t.on(Trainable, model))
+        is_trainable = any(each.site is made.site and not each.whole for each in t.on(Trainable, adapted))
         if is_trainable and deciding and all(_asks_for(claim, load) for claim in deciding):
             yield fault("sibling", load.site, SOMETIMES, (made.site, "a new adapter is trainable here"))
 
@@ -95,5 +97,7 @@ def _beside_a_configuration(t: Training, load: LoadedFrozen, model: Obj) -> Iter
 def _asks_for(claim: object, load: LoadedFrozen) -> bool:
     if isinstance(claim, paths.Both):
         return all(_asks_for(each, load) for side in claim for each, _ in getattr(side, "if_true", ()))
+    if isinstance(claim, paths.Exists):
+        return claim.path.rpartition("/")[2] == SAVED_CONFIG
     subject = claim.subject if isinstance(claim, paths.Equals) else claim
     return any(subject is each for each in load.folder)

@@ -31,7 +31,8 @@ def head_left_frozen(t: Training) -> Iterator[Fault]:
 def _passed_over(t: Training, mark: Filtered, model: Obj) -> Iterator[Fault]:
     """A test of names lets a pretrained part train, and not the random layer that makes the prediction."""
     backward, picked = t.trained_after(mark, model), mark.selection
-    if not (backward and mark.value and picked.passing and picked.matches) or t.freeze(model, backward):
+    lets_some_train = picked.passing if mark.value else mark.value is False and not picked.is_all
+    if not (backward and lets_some_train and picked.matches) or t.freeze(model, backward):
         return
     if not any(each.source is Source.LOADED for each in structure.below(model)):
         return

@@ -2,7 +2,8 @@
 
 It has run with every setting open. What that run found only on a way that no launch takes fails nothing.
 
-Launches that agree on every setting that the script asks about share one run.
+Launches that agree on every setting that the script asks about share one run. A script that has no launch,
+and reads its settings from a file of the project, is also run with no arguments. That only adds findings.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from gradlint.analysis.driver.index import Index
 from gradlint.analysis.driver.units import Judge
 from gradlint.analysis.libraries.semantics import LibrarySemantics
 from gradlint.analysis.python.interpreter import Interpreter
-from gradlint.core.finding import MOST_RELATED, Related, Severity
+from gradlint.core.finding import MOST_RELATED, Related, Severity, Span
 from gradlint.lint.claims import Claims
 from gradlint.lint.tasks import Claim, Outcome, Task
 from gradlint.sources.documents import Chunk
@@ -37,7 +38,7 @@ class Launched:
     def weigh(self, opened: Outcome, may_train: bool) -> Outcome:
         """Launches that all evaluate say nothing of how a script is started when it trains."""
         groups = list(self._groups())
-        runs = [(group[0], claims) for group in groups if (claims := self._run(group))]
+        runs = [(group[0], claims) for group in groups or self._implied() if (claims := self._run(group))]
         is_covered = len(runs) == len(groups) > 0 and any(claims.trains >= may_train for _, claims in runs)
         ranks = _ranks([each for each in opened.claims if each.alone_in is None])
         launched, visits = list[Claim](), list(opened.visits)
@@ -63,6 +64,11 @@ class Launched:
             each for each in launched if each.finding.severity.rank < ranks.get(_place(each), len(Severity))
         )
         return replace(opened, claims=[*map(weighed, opened.claims), *news], visits=visits)
+
+    def _implied(self) -> list[list[Launch]]:
+        script = self.task.script
+        launch = Launch((), Span(str(script)), script, "", self.task.launches[0])
+        return [[launch]] if self.lessons.reads_a_file else []
 
     def _groups(self) -> Iterator[list[Launch]]:
         """Launches that agree in all that the script asks about. Past the limit, the rest count as one."""

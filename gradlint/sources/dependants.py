@@ -19,8 +19,10 @@ from gradlint.sources.reading import Unreadable
 NAMES = r"import(\s*\((?:[^)#]|#.*)*\)|[ \t]*\*|[ \t](?:[\w., \t]|\\\r?\n)+)"
 IMPORT = re.compile(NAMES)
 IMPORT_FROM = re.compile(r"from[ \t]*(\.*)[ \t]*([\w.]*)[\s\\]+" + NAMES)
+IMPORT_BY_NAME = re.compile(r"""import_module\(\s*f?["']([\w.]+)\.[\w{%]*[{%"']""")  # the package alone
 BINDING = re.compile(r"(?:def|class)[ \t]+(\w+)|^[ \t]*([\w, ]+)(?::.*)?=(?!=)", re.MULTILINE)
-BUILDS_BY_NAME = ("hydra", "LightningCLI")  # such code reaches classes and files that it never names
+BUILDS_BY_NAME = ("hydra", "LightningCLI", "import_module")  # these reach files that they never name
+ANY_MODULE = "*"
 YAML = (".yaml", ".yml")
 DEFINITIONS = ("def ", "async def ", "class ")
 Module = tuple[str, ...]  # the parts of its path, or the last ones
@@ -53,6 +55,8 @@ class FileText:
         for name in re.findall(r"[\w.]+", " ".join(IMPORT.findall(IMPORT_FROM.sub("", self.text)))):
             parts = () if facts.is_library(name) else tuple(name.split("."))
             yield from (ImportEdge(self, parts[: n + 1]) for n in range(len(parts)))
+        for package in IMPORT_BY_NAME.findall(self.text):
+            yield ImportEdge(self, (*package.split("."), ANY_MODULE))
 
     @cached_property
     def bindings(self) -> set[str]:
@@ -146,8 +150,9 @@ class Dependants:
     def _edges_to(self, source: FileText) -> Iterator[ImportEdge]:
         module = source.module if source.path.suffix == ".py" else ()
         for start in range(len(module)):
-            for edges in self._imports.get(module[start:], {}).values():
-                yield from edges
+            for name in (module[start:], (*module[start:-1], ANY_MODULE)):
+                for edges in self._imports.get(name, {}).values():
+                    yield from edges
 
     @cached_property
     def _named_in_settings(self) -> set[str]:

@@ -393,7 +393,9 @@ class _Scan:
         self.into.classes[name] = [*filter(None, map(_dotted, bases))]
         inner = _Scan(self.into, self.imports, name)
         inner.words, inner.names = self.words, self.names
-        inner.walk([*node.bases, *node.body])
+        decorators = (each for decorator in node.decorator_list for each in ast.walk(decorator))
+        keys = [each for each in decorators if type(each) is ast.Constant]  # under which it may be registered
+        inner.walk([*keys, *node.bases, *node.body])
         return True
 
     def FunctionDef(self, node: ast.FunctionDef, pending: list[Any]) -> bool:

@@ -17,6 +17,8 @@ from facts.support import (
 )
 from torch import nn
 
+from gradlint.checks.gl702_adapter_loaded_frozen import SAVED_CONFIG
+
 ATTENTION, OUT = "layers.0.self_attn", "layers.0.self_attn.out_proj"
 FIRST, SECOND = "layers.0.linear1", "layers.0.linear2"
 
@@ -211,6 +213,11 @@ def test_add_adapter(fact):
         wrapper = peft.get_peft_model(llama(), lora())
         getattr(wrapper, name)("other", lora())
         assert adapters_that_learn(wrapper) == {"default"}
+
+
+def test_a_saved_adapter_is_known_by_its_configuration(tmp_path):
+    peft.get_peft_model(llama(), peft.LoraConfig()).save_pretrained(tmp_path)
+    assert (tmp_path / SAVED_CONFIG).is_file()
 
 
 def test_spares_tokens(fact):

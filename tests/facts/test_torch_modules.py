@@ -279,6 +279,14 @@ def test_embeddings(fact):
     assert not trainable(nn.Embedding(4, 4, **{keyword(fact, "frozen"): True}))
 
 
+def test_pretrained_embeddings(fact):
+    for name, load in called(fact).items():
+        assert not trainable(load(torch.ones(4, 4))), name
+        layer = load(**{keyword(fact, "weights"): torch.ones(4, 4), keyword(fact, "frozen"): False})
+        assert list(trainable(layer)) == ["weight"], name
+        assert (layer.weight == 1).all(), name
+
+
 def check_affine(fact):
     sizes = dict.fromkeys(("num_features", "num_groups", "num_channels", "normalized_shape"), 4)
     for name, cls in called(fact).items():
@@ -428,6 +436,7 @@ def test_layers__with_plain_weights_have_no_others():
     sizes = {"kernel_size": 1, "num_channels": 4, "embedding_dim": 4, "out_features": 4, "out_channels": 4}
     for fact in (each for each in facts.every() if "plain-weights" in each.traits):
         for name, cls in called(fact).items():
-            own = {key for key, _ in cls(4, **needed(cls, sizes)).named_parameters()}
+            first = torch.ones(4, 4) if name.endswith("from_pretrained") else 4
+            own = {key for key, _ in cls(first, **needed(cls, sizes)).named_parameters()}
             assert own <= {"weight", "bias"}, name
             assert "weight" in own or "no-affine" in fact.traits, name

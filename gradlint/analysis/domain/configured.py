@@ -9,12 +9,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gradlint.analysis.domain import names, paths
 from gradlint.analysis.domain.values import REST, Cells, Const, Obj, Seq, Value, record
 
 SETTING = object()  # the key of a `Setting` among the attributes of the object that stands for it
 SECTION = object()  # and of a `Section`
-COMMAND_LINE = "the command line"  # an origin
 
 
 @dataclass(eq=False)
@@ -24,6 +22,7 @@ class Lessons:
     distinctions: set[tuple[Hashable, ...]] = field(default_factory=set)  # the columns that were asked about
     changed: set[str] = field(default_factory=set)  # the origins of settings that are rewritten out of sight
     has_settings: bool = False
+    reads_a_file: bool = False  # of settings
 
 
 @record
@@ -65,40 +64,6 @@ def known(value: Value | None) -> Known | None:
     if isinstance(value, Seq) and value.items.exact:
         return Known(value, is_sure) if all(isinstance(each, Const) for each in value.items.values) else None
     return Known(value, is_sure) if isinstance(value, Const) else None
-
-
-def is_a_guess(value: Value | None, path: paths.Path) -> bool:
-    """Whether it is a setting that may well have another value on this path.
-
-    A flag's default is often only an example. A configuration file is written for a run, but only for one
-    that takes the branches which the file chooses.
-    """
-    setting = value.attrs.get(SETTING) if isinstance(value, Obj) else None
-    if not isinstance(setting, Setting) or setting.is_sure:
-        return False
-    return setting.origin == COMMAND_LINE or not all(_holds_as_written(*each) for each in path)
-
-
-def _holds_as_written(claim: object, truth: bool) -> bool:
-    """A test of one parameter is no branch of the program's."""
-    match claim:
-        case paths.Guard() | paths.Contains(_, _, names.Match()):
-            return True
-        case paths.Both():
-            return bool(names.matches_in([(claim, truth)])) or truth  # if true, its sides are on the path too
-        case paths.Equals(Obj() as subject, constant) if found := known(subject):
-            return (found.value == constant) is truth
-        case Obj() if found := known(claim):
-            return (
-                bool(found.value.items.values if isinstance(found.value, Seq) else found.value.value) is truth
-            )
-    return False
-
-
-def chosen(value: Value, path: paths.Path) -> Value:
-    """A setting's constant unless that is a guess, and else the value itself."""
-    found = None if is_a_guess(value, path) else known(value)
-    return found.value if found else value
 
 
 def is_setting(value: Value) -> bool:

@@ -44,6 +44,7 @@ class Adopted(Mark):
 
     child: Obj
     is_lazy: bool  # by a `forward`
+    replaces: Value | None = None  # what its attribute held before
 
 
 @record
@@ -642,7 +643,7 @@ class StrayTarget:
     taken: tuple[Entry, ...]  # the modules that the list's other names select
     others: tuple[Entry, ...]
     is_fatal: bool  # no other target selects anything
-    is_default: bool  # a setting gives the model or the list, which may well be another
+    is_default: bool  # of a setting, as the model or the list may be
 
 
 @record

@@ -41,7 +41,7 @@ class Roster:
     entries: list[Entry]
     optional: frozenset[str] = frozenset()  # the words of parts that another configuration would add
     prefixes: tuple[str, ...] = ("",)  # that a wrapper may put before each name
-    is_default: bool = False  # a setting names the model, which may well be another
+    is_default: bool = False  # the model is the one that a setting names by default
     has_all_weights: bool = False  # each of the model's parameters has its entry
     new_heads: list[Obj] = field(default_factory=list)  # that a library has made for new labels
     _masks: dict[Obj, int] = field(default_factory=dict)
@@ -104,8 +104,8 @@ class Match:
     how: str  # "contains", "starts with", "ends with", "is", "matches" or "always"
     text: str
     site: Site
-    is_default: bool = False  # the text is a setting's, which may well be another
-    is_chosen: bool = False  # a launch or a configuration file gives the text
+    is_default: bool = False  # the text is a setting's
+    is_chosen: bool = False  # it is not written in the code, but given for this run
 
     @property
     def is_empty(self) -> bool:

@@ -53,6 +53,13 @@ class TermFilter(NamedTuple):
     test: Hashable
 
 
+class Exists(NamedTuple):
+    """A test for a file. Each may have another outcome."""
+
+    path: str
+    test: object
+
+
 class DeepSpeedTest:
     """Marks a branch that the author wrote with DeepSpeed in mind."""
 

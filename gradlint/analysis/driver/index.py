@@ -332,7 +332,7 @@ class Index:
     def inherited_loops(self, file: File) -> dict[str, list[str]]:
         """For each class that has a hand in training: the methods of its ancestors that train.
 
-        Or their `forward`, if that calls a method which the class overrides to build layers.
+        Or their `forward`, if that or `__init__` calls a method which the class overrides to build layers.
         """
         source, found = self.source(file), {}
         for cls in source.classes:
@@ -358,7 +358,10 @@ class Index:
         if name == "__init__" or Does.BUILD not in self._summaries.own((source, method)):
             return False
         ancestors = self._names.lineage((source, cls))[1:]
-        forwards = (
-            each for holder, base in ancestors for each in holder.functions.get(f"{base}.forward", ())
+        callers = (
+            each
+            for holder, base in ancestors
+            for caller in ("__init__", "forward")
+            for each in holder.functions.get(f"{base}.{caller}", ())
         )
-        return any(name in each.mentions.members for each in forwards)
+        return any(name in each.mentions.members for each in callers)

@@ -16,7 +16,16 @@ from gradlint.analysis.domain.marks import Returned
 from gradlint.analysis.domain.structure import carried, flattened
 from gradlint.analysis.domain.summary import Does, may_train
 from gradlint.analysis.domain.values import NONE, Class, Const, Func, Obj, RanEarly, Source, Tensor, Value
-from gradlint.analysis.libraries import frameworks, generation, hooks, kept_leaves, outputs, tensors
+from gradlint.analysis.libraries import (
+    closures,
+    frameworks,
+    generation,
+    hooks,
+    kept_leaves,
+    kinds,
+    outputs,
+    tensors,
+)
 from gradlint.analysis.python import calls, following, generators
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
@@ -87,6 +96,8 @@ def run(m: Machine, function: Func, holder: Obj | None) -> None:
     else:
         if holder and node.name == "backward":
             hooks.try_backward(m, function, holder)
+        if holder and kinds.is_optimizer(holder) and node.name in facts.words("step") and node.parameters[1:]:
+            closures.try_step(m, function, holder)
         receiver = {"staticmethod": None, "classmethod": function.owner}.get(function.kind, holder)
         bound, args = replace(function, receiver=receiver), Arguments(node, spread=Obj())
         if holder and holder.is_module and node.name == "forward":

@@ -34,7 +34,9 @@ def attribute(fact: Fact, role: str) -> str:
 def patterns(m: Machine, value: Value) -> list[Pattern | None]:
     """None for one that is not known."""
     found: list[Pattern | None] = []
-    for option in (configured.chosen(each, m.path) for each in options(value)):
+    for option in options(value):
+        if (given := configured.known(option)) and given.is_sure:
+            option = given.value
         if isinstance(option, Const):
             found += [(option, True)] if option.value else []
         else:
@@ -87,7 +89,7 @@ def unmatched(m: Machine, model: Obj, config: Obj, site: tree.Node) -> Iterator[
                 taken=tuple(each for each in layers if each in taken),
                 others=tuple(each for each in layers if not f"{each.name}.".startswith(inside)),
                 is_fatal=role == "targets" and len(absent) == len(listed) and not has_other_targets,
-                is_default=roster.is_default or configured.is_a_guess(setting(config, role), m.path),
+                is_default=roster.is_default or not given.is_sure,
             )
 
 

@@ -97,8 +97,8 @@ def write(m: Machine, holder: Value, name: str, value: Value, site: tree.Node) -
                 m.state.set(each.attrs, name, join(each.attrs.get(name, value), value))
             if isinstance(value, Tensor) and value.node and _carries_on(m, holder, name, value.node):
                 m.record(Carried(value.node.site or site, m.path, value.node))
-            m.state.set(holder.attrs, name, value)
             _register(m, holder, name, value, site)
+            m.state.set(holder.attrs, name, value)
 
 
 def _carries_on(m: Machine, holder: Obj, name: str, total: Node) -> bool:
@@ -123,7 +123,7 @@ def _register(m: Machine, holder: Obj, name: str, value: Value, site: tree.Node)
         elif holder.is_module or not holder.cls:
             if isinstance(option, Obj) and _may_be_a_new_layer(holder, option):
                 m.record(Reshaped(site, m.path), holder)
-            building.adopt(m, holder, option, site)
+            building.adopt(m, holder, option, site, holder.attrs.get(name))
 
 
 def _may_be_a_new_layer(holder: Obj, value: Obj) -> bool:

@@ -57,10 +57,10 @@ def copy(m: Machine, module: Obj, site: tree.Node, depth: int = 8) -> Obj:
     return made
 
 
-def adopt(m: Machine, owner: Obj, value: Value, site: tree.Node) -> None:
+def adopt(m: Machine, owner: Obj, value: Value, site: tree.Node, replaces: Value | None = None) -> None:
     for child in structure.modules_in(value):
         if owner not in child.owners:
-            child.owners[owner] = Adopted(site, m.path, child, is_lazy=bool(m.forward_began))
+            child.owners[owner] = Adopted(site, m.path, child, bool(m.forward_began), replaces)
             if child.is_module:
                 m.record(child.owners[owner], owner)
 

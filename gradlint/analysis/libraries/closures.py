@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gradlint.analysis.domain.marks import Evaluated
-from gradlint.analysis.domain.values import NONE, Const, Func, Obj, Partial, Value, clock, options
+from gradlint.analysis.domain.marks import BadHook, Evaluated
+from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.values import NONE, Const, Func, Obj, Partial, Probe, Value, clock, options
 from gradlint.analysis.libraries import kinds
 from gradlint.analysis.libraries.effects import LibraryCall
 from gradlint.analysis.python.machine import Arguments, Machine
@@ -41,6 +42,16 @@ def run(m: Machine, call: LibraryCall, closure: Value | None) -> None:
         is_given = any(each != NONE for each in call.args.values)
         if not (_is_a_stub(closure) if closure else is_given):
             m.record(Evaluated(call.site, m.path, call.receiver, began, result, repeats == Const(True)))
+
+
+def try_step(m: Machine, step: Func, optimizer: Obj) -> None:
+    """Run the `step` of one of the project's optimizers on trial, to see how it calls a closure."""
+    closure = Probe()
+    with m.rehearsing(Does.GRAD_MODE):
+        m.call(replace(step, receiver=optimizer), Arguments(step.node, [closure]))
+    cuts = [ambient.off for given, ambient in closure.calls if not given]
+    if cuts and all(cuts) and cuts[0]:
+        m.record(BadHook(cuts[0].site, m.path, "closure"))
 
 
 def _is_a_stub(closure: Value) -> bool:

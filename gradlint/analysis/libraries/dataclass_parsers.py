@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from gradlint.analysis.domain.configured import COMMAND_LINE
 from gradlint.analysis.domain.values import NONE, Class, Const, Func, Obj, Ref, Seq, Value, data
 from gradlint.analysis.libraries import parsers, sections, zero_stage
 from gradlint.analysis.libraries.effects import LibraryCall, constructor, effect
@@ -145,7 +144,7 @@ class _Fields:
                 return {key: content[key] for key in keys} | {OPEN: OPEN}
 
             holder = result.part(f"[{number}]")
-            sections.made(self.m, COMMAND_LINE, share(default), [*map(share, given)], holder)
+            sections.made(self.m, sections.COMMAND_LINE, share(default), [*map(share, given)], holder)
             _note_checkpointing(self.m, holder, cls)
 
 

@@ -130,7 +130,7 @@ class Inventory:
     def _add_library_model(self, module: Obj, trees: list[Tree], at: Entry, around: tuple[Obj, ...]) -> None:
         """What only some releases have is not sure."""
         found, start = self.found, len(self.found.entries)
-        found.is_default |= library_models.is_default(self.m, module)
+        found.is_default |= library_models.is_default(module)
         for architecture, part, path in trees:
             here = at._replace(owner=structure.lineage(module)[0], path=path)
             self._add_part(part, module, here, around, architecture.is_exact)

@@ -56,8 +56,9 @@ def _module(m: Machine, call: LibraryCall) -> None:
         module.attrs[building.WEIGHTLESS] = NONE
     if call.is_set("weights"):
         m.record(Loaded(call.site, m.path), module)
-    if call.flag("frozen", default=False):
-        freezing.set_trainable(m, module, Const(False), call.site)
+    is_frozen = call.flag("frozen", default="frozen-by-default" in call.fact.traits)
+    if is_frozen or (is_frozen is None and call.given("frozen")):
+        freezing.set_trainable(m, module, Const(False) if is_frozen else data(), call.site)
     _note_modes(call)
     embeddings.configure(module, call)
     library_models.note_making(module, call)

@@ -47,10 +47,11 @@ def trees(m: Machine, module: Obj) -> list[Tree]:
     return found
 
 
-def is_default(m: Machine, module: Obj) -> bool:
-    """Whether the run may well have another model than the one that `trees` gives."""
+def is_default(module: Obj) -> bool:
+    """Whether the user may ask for another model than the one that `trees` gives."""
     root = structure.lineage(module)[0]
-    return not models.architectures(root.type) and configured.is_a_guess(root.attrs.get(CHECKPOINT), m.path)
+    name = None if models.architectures(root.type) else configured.known(root.attrs.get(CHECKPOINT))
+    return name is not None and not name.is_sure
 
 
 def key_of(label: str, part: Part) -> str:

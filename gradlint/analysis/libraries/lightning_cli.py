@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from gradlint.analysis.domain import configured
-from gradlint.analysis.domain.configured import COMMAND_LINE
 from gradlint.analysis.domain.joins import sequence
 from gradlint.analysis.domain.values import NONE, Cells, Class, Obj, Ref, Seq, Value, unknown
 from gradlint.analysis.libraries import hydra, sections
@@ -30,7 +29,7 @@ def _cli(m: Machine, call: LibraryCall) -> None:
         return jsonargparse.parsed(words, lambda name: sections.read(m, name, launch), LOOPS)
 
     given = [content(each.arguments, each) if is_launched else OPEN for each in sections.launches(m)]
-    config = sections.made(m, COMMAND_LINE, {OPEN: OPEN}, given)
+    config = sections.made(m, sections.COMMAND_LINE, {OPEN: OPEN}, given)
     model = _instance(m, m.read(config, "model", site), call.given("model"), site)
     trainer_class = call.given("trainer") or Ref(f"{call.name.partition('.')[0]}.Trainer")
     trainer = _instance(m, m.read(config, "trainer", site), trainer_class, site)

@@ -10,7 +10,6 @@ from typing import Any
 
 from gradlint.analysis.domain import configured
 from gradlint.analysis.domain.code import nodes_with
-from gradlint.analysis.domain.configured import COMMAND_LINE
 from gradlint.analysis.domain.joins import sequence
 from gradlint.analysis.domain.summary import ANYTHING
 from gradlint.analysis.domain.values import NONE, Const, Func, Graph, Obj, Ref, Seq, Value, data, record
@@ -215,5 +214,5 @@ def _parse(m: Machine, call: LibraryCall) -> Value:
     if IS_PARSER in parser.attrs and (call.given("namespace") or NONE) == NONE:
         declared, defaults, own = declared_in(parser), defaults_of(parser), own_arguments(m, call)
         given = [parsed(declared, defaults, own or each.arguments)[0] for each in sections.launches(m)]
-        sections.made(m, COMMAND_LINE, parsed(declared, defaults, own or ())[0], given, result)
+        sections.made(m, sections.COMMAND_LINE, parsed(declared, defaults, own or ())[0], given, result)
     return sequence([result, data()]) if "known" in call.name else result

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gradlint.analysis.domain import configured
-from gradlint.analysis.domain.configured import COMMAND_LINE, SECTION, SETTING, Section, Setting
+from gradlint.analysis.domain.configured import SECTION, SETTING, Section, Setting
 from gradlint.analysis.domain.joins import sequence
 from gradlint.analysis.domain.values import NONE, REST, Const, Func, Map, Obj, Seq, Value, data
 from gradlint.analysis.python import containers, texts
@@ -25,8 +25,8 @@ from gradlint.syntax import outline
 SET_BY_THE_LAUNCHER = ("rank", "asks-deepspeed")
 READS = ("get", "items", "keys", "values")
 EDITS = frozenset({"update", "pop", "setdefault", "merge_with", "merge_with_dotlist", "__setattr__"})
-LIST_EDITS = ("append", "extend", "insert", "remove", "pop")
 AS_A_DICT = frozenset({"vars", "__dict__"})
+COMMAND_LINE = "the command line"  # an origin
 
 
 def launches(m: Machine) -> Sequence[Launch]:
@@ -36,6 +36,7 @@ def launches(m: Machine) -> Sequence[Launch]:
 def made(m: Machine, origin: str, default: Any, given: list[Any], holder: Obj | None = None) -> Value:
     """From the plain content that holds by default, and that under each of the `launches`."""
     m.lessons.has_settings = True
+    m.lessons.reads_a_file |= origin != COMMAND_LINE and isinstance(plain.bare(default), dict)
     if origin in m.lessons.changed:
         default, given = OPEN, [OPEN] * len(given)
     return _Maker(m, origin).value(holder or data(), default, given)
@@ -149,8 +150,6 @@ def from_file(m: Machine, path: Value) -> Value:
 
 def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value | None:
     if isinstance(setting := receiver.attrs.get(SETTING), Setting):
-        if name in LIST_EDITS:
-            m.state.set(receiver.attrs, SETTING, replace(setting, value=None))
         return _derived(receiver, setting, name, args)
     if name in EDITS:
         configured.note_change(receiver)

@@ -149,7 +149,7 @@ class LibrarySemantics:
                         each.members.prefix = "module."
                 return receiver if result is module else result
             case Obj() if text := names.name_in(receiver):
-                return name_tests.method(m, text, name, args)
+                return name_tests.method(text, name, args)
             case Obj() if configured.SECTION in receiver.attrs or configured.SETTING in receiver.attrs:
                 return sections.method(m, receiver, name, args)
             case Obj(cls=Class() as cls) if (
@@ -214,7 +214,7 @@ class LibrarySemantics:
     def compare(self, m: Machine, operator: str, left: Value, right: Value, site: tree.Node) -> Value | None:
         if kinds.asks_deepspeed(left) or kinds.asks_deepspeed(right):
             return kinds.about_deepspeed()
-        if test := name_tests.compare(m, operator, left, right, site):
+        if test := name_tests.compare(operator, left, right, site):
             return test
         gradients.compared(left, right)
         sides = [left, right]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from gradlint.analysis.domain import configured
 from gradlint.analysis.domain.marks import Setup, Wrapped
 from gradlint.analysis.domain.values import NONE, Cells, Const, Func, Map, Marks, Obj, Ref, Value, options
 from gradlint.analysis.libraries import partitions, zero_stage
@@ -46,9 +45,8 @@ def _fsdp(m: Machine, call: LibraryCall) -> None:
 
 def choose(m: Machine, trainer: Obj, strategy: Value, site: tree.Node) -> None:
     """A trainer is given its strategy by name, or as an object."""
-    is_sure = len(options(strategy)) == 1 and not configured.is_setting(strategy)
-    sure = Certainty.ALWAYS if is_sure else Certainty.SOMETIMES
-    for option in (configured.chosen(each, m.path) for each in options(strategy)):
+    sure = Certainty.ALWAYS if len(options(strategy)) == 1 else Certainty.SOMETIMES
+    for option in options(strategy):
         name = str(option.value) if isinstance(option, Const) else ""
         setups = m.marks(option, Setup) if isinstance(option, Obj) else []
         wraps = m.marks(option, Wrapped) if isinstance(option, Obj) else []

@@ -10,8 +10,7 @@ from typing import Any
 
 from gradlint.analysis.domain import configured, names, paths
 from gradlint.analysis.domain.names import NAME, NUMBER, Entry, Match, Name, Roster
-from gradlint.analysis.domain.values import Cond, Const, Seq, Value, data
-from gradlint.analysis.python import texts
+from gradlint.analysis.domain.values import Cond, Const, Obj, Partial, Ref, Seq, Value, data
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.syntax import tree
 
@@ -27,19 +26,19 @@ AFFIXES = {"startswith": "starts with", "endswith": "ends with"}
 STEPS = ("lower", "split", "rsplit", "partition", "rpartition", "replace", "removeprefix", "removesuffix")
 
 
-def compare(m: Machine, operator: str, left: Value, right: Value, site: tree.Node) -> Cond | None:
+def compare(operator: str, left: Value, right: Value, site: tree.Node) -> Cond | None:
     if operator == "in" and (name := names.name_in(right)):
-        return _any_text(m, name, "contains", left, site)
+        return _any_text(name, "contains", left, site)
     if operator == "in" and (name := names.name_in(left)):
-        return _any_text(m, name, "is", right, site, is_list=True)
+        return _any_text(name, "is", right, site, is_list=True)
     if operator == "==" and (name := names.name_in(left) or names.name_in(right)):
-        return _any_text(m, name, "is", right if names.name_in(left) else left, site)
+        return _any_text(name, "is", right if names.name_in(left) else left, site)
     return None
 
 
-def method(m: Machine, name: Name, called: str, args: Arguments) -> Value | None:
+def method(name: Name, called: str, args: Arguments) -> Value | None:
     if called in AFFIXES and len(args.values) == 1:
-        return _any_text(m, name, AFFIXES[called], args.values[0], args.site, is_list=None)
+        return _any_text(name, AFFIXES[called], args.values[0], args.site, is_list=None)
     given = [each.value for each in args.positional if isinstance(each, Const)]
     if called in STEPS and len(given) == len(args.values):
         return _derived(name, methodcaller(called, *given))
@@ -53,9 +52,16 @@ def item(name: Name, key: Hashable) -> Value:
 def search(function: str, args: Arguments) -> Cond | None:
     """`re.search` and its kin."""
     match args.values:
-        case [Const(str() as pattern), subject] if name := names.name_in(subject):
-            return _test(name, "matches", pattern, args.site, ANCHORS[function].format(pattern))
+        case [Const(str()) as pattern, subject] if name := names.name_in(subject):
+            return _test(name, "matches", pattern, args.site, False, ANCHORS[function])
     return None
+
+
+def compiled(pattern: Value) -> Obj:
+    """What `re.compile` gives."""
+    made = data()
+    made.attrs.update({each.removeprefix("re."): Partial(Ref(each), (pattern,), ()) for each in ANCHORS})
+    return made
 
 
 def each_word(m: Machine, loop: tree.Loop, words: Value) -> list[Value] | None:
@@ -68,28 +74,29 @@ def each_word(m: Machine, loop: tree.Loop, words: Value) -> list[Value] | None:
             if any(names.name_in(m.frame.scope.look_up(each) or words) for each in variables):
                 found = configured.known(words)
                 if found and isinstance(found.value, Seq):
-                    return [_with(m, target, word, words, test) for word in found.value.items.values]
+                    return [_with(m, target, word, found.is_sure, test) for word in found.value.items.values]
     return None
 
 
-def _with(m: Machine, target: tree.Name, word: Value, words: Value, test: tree.Node) -> Value:
+def _with(m: Machine, target: tree.Name, word: Value, is_sure: bool, test: tree.Node) -> Value:
     m.assign(target, word)
     result = m.evaluate(test)
-    _note_origin(m, result, word, words)
+    for match in names.matches_in(result.if_true if isinstance(result, Cond) else ()):
+        match.is_default |= not is_sure
     return result
 
 
 def always(m: Machine, node: tree.Logical) -> Cond | None:
     """For `"a" or "b" in name`, which every name passes."""
     operands = _alternatives(node)
-    literals = [
+    texts = [
         each.value for each in operands if isinstance(each, tree.Literal) and isinstance(each.value, str)
     ]
-    for each in operands if literals else ():
+    for each in operands if texts else ():
         variable = each.right if isinstance(each, tree.Compare) else None
         if isinstance(variable, tree.Name) and (name := names.name_in(m.evaluate(variable))):
-            match = Match(name.members, name.members.roster.everything, 0, "always", literals[0], node)
-            return _about(paths.Contains(name, literals[0], match))
+            match = Match(name.members, name.members.roster.everything, 0, "always", texts[0], node)
+            return _about(paths.Contains(name, texts[0], match))
     return None
 
 
@@ -122,29 +129,21 @@ def _derived(name: Name, step: Callable[[Any], object]) -> Value:
 
 
 def _any_text(
-    m: Machine, name: Name, how: str, given: Value, site: tree.Node, is_list: bool | None = False
+    name: Name, how: str, given: Value, site: tree.Node, is_list: bool | None = False
 ) -> Cond | None:
     if not (found := configured.known(given)) or is_list not in (None, isinstance(found.value, Seq)):
         return None
-    words = found.value.items.values if isinstance(found.value, Seq) else [found.value]
-    tests = []
-    for word in words:
-        if (text := texts.of(word)) is None or not (test := _test(name, how, text, site, text)):
-            return None
-        _note_origin(m, test, word, given)
-        tests.append(test)
-    return joined(tests, is_and=False) if tests else None
+    texts = found.value.items.values if isinstance(found.value, Seq) else [found.value]
+    words = [each for each in texts if isinstance(each, Const) and isinstance(each.value, str)]
+    tests = [test for word in words if (test := _test(name, how, word, site, not found.is_sure))]
+    return joined(tests, is_and=False) if tests and len(tests) == len(texts) else None
 
 
-def _note_origin(m: Machine, test: Value, word: Value, given: Value) -> None:
-    """A word that is written in the code has a site."""
-    for match in names.matches_in(test.if_true if isinstance(test, Cond) else ()):
-        match.is_default |= configured.is_a_guess(given, m.path)
-        match.is_chosen |= configured.is_setting(given) and isinstance(word, Const) and not word.site
-
-
-def _test(name: Name, how: str, text: str, site: tree.Node, operand: str) -> Cond | None:
-    roster = name.members.roster
+def _test(
+    name: Name, how: str, word: Const, site: tree.Node, is_default: bool, anchors: str = "{}"
+) -> Cond | None:
+    roster, text = name.members.roster, str(word.value)
+    operand = anchors.format(text)
     if all(entry.rest == frozenset() and not entry.name for entry in roster.entries):
         return None
     if (how, operand) not in name.matches:
@@ -156,7 +155,8 @@ def _test(name: Name, how: str, text: str, site: tree.Node, operand: str) -> Con
         passing, failing = (
             sum(1 << n for n, each in enumerate(answers) if each is so) for so in (True, False)
         )
-        name.matches[how, operand] = Match(name.members, passing, failing, how, text, site)
+        match = Match(name.members, passing, failing, how, text, site, is_default, is_chosen=not word.site)
+        name.matches[how, operand] = match
     return _about(paths.Contains(name, text, name.matches[how, operand]))
 
 

@@ -84,6 +84,10 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             return name_tests.joined(cast(tuple[Cond, ...], tests), is_and=name == "all")
         case "re.search" | "re.match" | "re.fullmatch", _ if test := name_tests.search(name, args):
             return test
+        case "re.compile", [Const(str()) as pattern] if not args.keywords:
+            return name_tests.compiled(pattern)
+        case "os.path.exists" | "os.path.isfile", [Const(str() as path)]:
+            return conditions.about(paths.Exists(path, object()))
         case "any" | "all" | "callable" | "re.search" | "re.match" | "re.fullmatch", _:
             return conditions.about(object())
         case "dataclasses.field", _:
@@ -135,8 +139,6 @@ def _iteration(m: Machine, name: str, args: Arguments) -> Value | None:
         return containers.iterate(m, iterable).values
 
     match name, args.positional:
-        case "list" | "tuple" | "set", [Obj() as listed] if configured.is_setting(listed):
-            return listed
         case "list" | "tuple" | "set", parts if not args.spread:
             containers.consume(m, parts[0] if parts else NONE, args.site)
             return containers.concatenate(m, parts)

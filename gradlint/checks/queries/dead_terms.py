@@ -11,6 +11,7 @@ from gradlint.analysis.domain.values import Node, Obj
 from gradlint.checks.faults import SOMETIMES, UNSETTLED
 from gradlint.checks.queries import constants, factors, graph, modes
 from gradlint.checks.queries.loss_review import Blame, LossReview
+from gradlint.checks.queries.moments import may
 from gradlint.core import facts
 from gradlint.core.events import CutKind
 from gradlint.syntax import tree
@@ -25,7 +26,7 @@ class Terms(LossReview):
             if node.effect in facts.SUMS and not node.cut and self._has_a_live_term(node)
             for addend in (_without_factors(each) for each in node.inputs if not self._is_sifted(each))
             for term in ([addend] if self._is_constant(addend) else self._kinds_of(addend))
-            if (is_scalar or (_is_term(term) and not _centres(node, term))) and self._is_constant(term)
+            if (is_scalar or _stands_as_a_term(node, term)) and self._is_constant(term)
         }
         live = {node for node, _ in spine if not (node.cut or self._is_constant(node))} if terms else set()
         if any(self._is_straight_through(term, live) for term in terms):
@@ -54,6 +55,19 @@ class Terms(LossReview):
                     continue
                 certainty = UNSETTLED if is_guess else SOMETIMES
                 yield self._blame("term", culprits, certainty, (total.site, "added to the loss here"))
+
+    def gathered_terms(self) -> Iterator[Blame]:
+        """A term has nothing to train in a run that gathers, though it has on a single process."""
+        gathers = [cut for cut in graph.boundary(self.root) if cut.cut and cut.cut.kind is CutKind.GATHER]
+        for total, is_scalar in self._spine() if gathers else ():
+            for term in map(_without_factors, total.inputs) if is_scalar and total.effect == "add" else ():
+                for cut in (
+                    each for each in gathers if each in graph.boundary(term) and self._culprits(each)
+                ):
+                    is_dead = not any(map(self._may_learn, graph.attached_on(cut.path, term)))
+                    others = (each for each in total.inputs if cut not in graph.behind(each))
+                    if is_dead and may(cut, self.mark) and any(map(self.learns, others)):
+                        yield self._blame("term", [cut], SOMETIMES, (total.site, "added to the loss here"))
 
     def _is_straight_through(self, term: Node, live: set[Node]) -> bool:
         """Whether this term gives a value, and a live one its gradient. One call may have many results."""
@@ -190,7 +204,8 @@ class Terms(LossReview):
 
     def _comparison(self, term: Node, in_use: set[Node]) -> list[Node]:
         """Where a term compares such a constant with a model that no live term uses, its own last cuts."""
-        calls = (cut for cut in self._cuts(term) if cut.source and cut.inputs and cut not in in_use)
+        spare = (cut for cut in self._cuts(term) if cut.source and cut not in in_use)
+        calls = (cut for cut in spare if cut.inputs or cut.effect == "layer")
         is_with_another = any(
             not self._is_trained(each) and (each.effect == "layer" or not self._culprits(each))
             for each in calls
@@ -241,9 +256,11 @@ def _is_term(node: Node) -> bool:
     return node.is_term or (node.effect == "join" and any(map(_is_term, node.inputs)))
 
 
-def _centres(total: Node, term: Node) -> bool:
-    """Whether a statistic is taken from each of many values."""
-    return total.effect == "subtract" and not total.is_term and term.effect == "reduce"
+def _stands_as_a_term(total: Node, addend: Node) -> bool:
+    """In a sum that is yet to be averaged. A statistic that is taken from each of many values does not."""
+    centres = total.effect == "subtract" and not total.is_term and addend.effect == "reduce"
+    is_weighted = total.effect == "add" and addend.name == "mul" and not addend.cut
+    return is_weighted or (_is_term(addend) and not centres)
 
 
 def _is_unknown(node: Node) -> bool:

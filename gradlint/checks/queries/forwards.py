@@ -42,6 +42,7 @@ NEEDS = (
     Need(Does.CUT | Does.FREEZE, only_in="forward"),
     Need(anywhere=Does.LEAVE | Does.CUT, only_in="forward"),
     Need(Does.CUT | Does.FREEZE | Does.REDUCE),
+    Need(Does.CUT | Does.LOSS),
     Need(Does.LOSS, Does.CUT, only_in="forward"),
     Need(Does.CUT, Does.LOSS, only_in="forward"),
 )
@@ -88,7 +89,8 @@ def _rewrapped(t: Training, mark: Mark, outputs: tuple[Node, ...], began: int) -
     is_forward = isinstance(mark, Forwarded)
     # Beside predictions, the loss of a `forward` is an auxiliary one. Beside a live loss, it is for the log.
     others = [each for each in summands if each.is_term] if is_forward and not leaves else outputs
-    if not (leaves or is_forward) or _may_learn(t, mark, graph.attached(*others)):
+    runs_no_model = all(each.effect == "given" for each in graph.behind(*outputs) if each.source)
+    if not (leaves or is_forward or runs_no_model) or _may_learn(t, mark, graph.attached(*others)):
         return
     calls = t.history.every(GradCall)
     if calls or t.passes or t.history.hides(Does.BACKWARD):
@@ -99,7 +101,10 @@ def _rewrapped(t: Training, mark: Mark, outputs: tuple[Node, ...], began: int) -
         is_a_loss = any(each.effect == "loss" for each in graph.summands(*cut.inputs))
         is_forced = is_forward and any(each.is_term and cut in graph.boundary(each) for each in leaves)
         is_forced = is_forced or (cut.name == "tensor" and _is_reduced_from_a_leaf(cut, leaves, outputs))
-        if is_forced or (is_a_loss and (leaves or cut.name == "tensor")):
+        is_rewrapped = cut.name == "tensor" and (
+            is_forward or any(each.effect == "reduce" for each in summands)
+        )
+        if is_forced or (is_a_loss and (leaves or is_rewrapped)):
             way = [(each.site, "this hides the error, and trains nothing") for each in leaves[:1]]
             yield _blame("whole", cut, *way)
             return
@@ -235,9 +240,10 @@ class Forward:
         if not (layer and call.cut and t.is_fresh(layer)) or part.cls or t.may_be_frozen(layer):
             return False
         feeders = [each for each in graph.behind(*call.inputs) if each.source]
+        is_told_apart = any(each.source and t.freeze(each.source, each) for each in feeders)
         return (
             any(self._is_pretrained(each, part) for each in feeders)
-            and any(not each.cut and must(self.mark, each) for each in self._calls)
+            and (is_told_apart or any(not each.cut and must(self.mark, each) for each in self._calls))
             and not any(_may_fill(mark, target is self.module) for mark, target in self._exposures(layer))
             and not any(
                 {"parameters", "data"} <= {*each.words} for each in structure.methods(self.module)

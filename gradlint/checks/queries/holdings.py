@@ -5,9 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import Adopted, By, Called, Optimizes, Replaced, Reshaped, Trainable
+from gradlint.analysis.domain.marks import (
+    Adopted,
+    By,
+    Called,
+    Copied,
+    Optimizes,
+    Replaced,
+    Reshaped,
+    Trainable,
+)
 from gradlint.analysis.domain.summary import Does
-from gradlint.analysis.domain.values import Mark, Obj, Param, Source, options
+from gradlint.analysis.domain.values import NONE, Mark, Obj, Param, Source, options
+from gradlint.analysis.libraries import building
 from gradlint.checks.faults import ALWAYS, SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import updates
 from gradlint.checks.queries.moments import may
@@ -111,6 +121,17 @@ def _may_be_built_once(t: Training, adopted: Adopted, module: Obj, setting: Opti
     return is_repeated and not adopted.path <= setting.path
 
 
+def _is_meant_to_train(t: Training, adopted: Adopted, layer: Obj) -> bool:
+    """It has random weights, or takes the place of a part that trains."""
+    if t.is_fresh(layer):
+        return True
+    is_new = layer.source is Source.BUILT and (
+        building.has_weights(layer) or layer.type == structure.PARAMETER
+    )
+    olds = [each for each in structure.modules_in(adopted.replaces or NONE) if each.is_module]
+    return is_new and not t.on(Copied, layer) and bool(olds) and not any(map(t.may_be_frozen, olds))
+
+
 def _changes(t: Training, setting: Optimizes, held: Param) -> Iterator[tuple[Mark, Obj, str]]:
     def since(mark: Mark, module: Obj) -> bool:
         return mark.time > setting.time and (held.owner in t.above(module) or module in t.above(held.owner))
@@ -132,7 +153,7 @@ def _changes(t: Training, setting: Optimizes, held: Param) -> Iterator[tuple[Mar
     for adopted, module in t.history.targets_after(Adopted, setting.time):
         is_new = adopted.child.born > setting.time and held.owner in t.above(module)
         is_new = is_new and not _may_be_built_once(t, adopted, module, setting)
-        layers = filter(t.is_fresh, structure.below(adopted.child) if is_new else ())
+        layers = (e for e in structure.below(adopted.child) if is_new and _is_meant_to_train(t, adopted, e))
         if any(is_filtered(held) or not t.on(Trainable, each) for each in layers):
             yield adopted, adopted.child, "added"
     for thaw, module in t.history.targets_after(Trainable, setting.time):

@@ -64,6 +64,7 @@ def _of_one_loss(t: Training, mark: Differentiation, root: Node) -> Iterator[Bla
         yield from Terms(t, mark, root).dead_terms()
         if is_backward:
             yield from whole.dead_on_a_branch()
+            yield from Terms(t, mark, root).gathered_terms()
             yield from parts.starved()
             yield from parts.samples()
             yield from whole.forced_prediction()

@@ -1,10 +1,10 @@
-"""A freeze that the same function undoes before anything has come of it."""
+"""A freeze that is undone before anything has come of it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradlint.analysis.domain.marks import By, Filtered, Listed, Trainable
+from gradlint.analysis.domain.marks import By, Filtered, Listed, Optimizes, Trainable
 from gradlint.analysis.domain.values import Mark
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries.moments import must
@@ -25,12 +25,21 @@ def at_once(t: Training) -> Iterator[Fault]:
 
 
 def _follows_directly(t: Training, freeze: Trainable, thaw: Trainable) -> bool:
-    """A model's own freeze is a default, which its user may lift. The thaw lists the parameters once."""
+    """In one function, or in passing while the optimizer's groups are made.
+
+    A model's own freeze is a default, which its user may lift. The thaw lists the parameters once.
+    """
     between = t.history.between(Mark, freeze.time, thaw.time)
     listings = {each.site for each in between if isinstance(each, Listed)}
+    optimizers = t.history.between(Optimizes, thaw.time, float("inf"))[:1]
+    is_in_passing = not freeze.whole and any(_share_a_function(thaw, each) for each in optimizers)
     return (
         freeze.site is not thaw.site
-        and getattr(freeze.site, "origin", freeze) is getattr(thaw.site, "origin", thaw)
+        and (_share_a_function(freeze, thaw) or is_in_passing)
         and all(isinstance(each, (Listed, Filtered, Trainable)) for each in between)
         and len(listings) <= 1
     )
+
+
+def _share_a_function(one: Mark, other: Mark) -> bool:
+    return getattr(one.site, "origin", one) is getattr(other.site, "origin", other)
