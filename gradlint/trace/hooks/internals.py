@@ -97,6 +97,11 @@ def divisor_of(node: Any) -> Tensor | None:
     return None if divisor is None else torch.as_tensor(divisor).float()
 
 
+def is_summed(node: Any) -> bool:
+    """Whether it is a loss function's, with `reduction="sum"`."""
+    return getattr(node, "_saved_reduction", None) == 2
+
+
 def axis_of(node: Any) -> int:
     """Of a softmax, counted from the front. Torch gives a negative one as an unsigned number."""
     axis: int = node._saved_dim

@@ -17,6 +17,7 @@ from gradlint.trace.run import OptimizerStep, Run, Watcher
 
 MINDS_SCALE = facts.words("minds-scale")
 MEANS = {"Mean", "NllLoss", "MseLoss", "BinaryCrossEntropyWithLogits", "BinaryCrossEntropy"}
+OFTEN_HALVED = {"Mean", "MseLoss"}  # as squared errors are
 
 
 class AccumulationWatcher(Watcher):
@@ -26,10 +27,10 @@ class AccumulationWatcher(Watcher):
         super().__init__(run)
         # By backward pass:
         self._divisions: dict[Span, list[tuple[Span | None, float | None]]] = defaultdict(list)
-        self._is_a_mean: dict[Span, bool] = {}
+        self._means: dict[Span, str | None] = {}  # the operation before the divisions, if it takes a mean
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
-        if not self.run.is_deep or len(roots) != 1 or (at := self.run.here()) in self._is_a_mean:
+        if not self.run.is_deep or len(roots) != 1 or (at := self.run.here()) in self._means:
             return
         node = graph.node_of(roots[0])
         while graph.operation_of(node) == "Div" and not any(graph.sources(node)[1:]):
@@ -37,7 +38,8 @@ class AccumulationWatcher(Watcher):
             with suppress(RuntimeError):  # it has been freed, which the backward pass will say
                 self.run.meter.largest([internals.divisor_of(node)], then)
             node = graph.sources(node)[0]
-        self._is_a_mean[at] = graph.operation_of(node) in MEANS
+        operation = graph.operation_of(node)
+        self._means[at] = operation if operation in MEANS and not internals.is_summed(node) else None
 
     def _divided(self, backward: Span, at: Span | None, readings: Readings) -> None:
         self._divisions[backward].append((at, readings[0]))
@@ -50,8 +52,9 @@ class AccumulationWatcher(Watcher):
 
     def _judge(self, at: Span, count: int, minds_the_scale: bool, _: Readings) -> None:
         divisions = [span for span, divisor in self._divisions[at] if divisor == count]
-        is_felt = minds_the_scale and self._is_a_mean.get(at)
+        is_felt = minds_the_scale and self._means.get(at)
         if len(divisions) > 1:
+            is_felt = is_felt and not (len(divisions) == count == 2 and self._means[at] in OFTEN_HALVED)
             evidence = f"a step applied {count} passes, each divided by {count} twice"
             severity, way = None if is_felt else Severity.NOTE, [(at, "and again for this pass")]
             self.log.fault("GL911", "twice", divisions[-1] or at, evidence, severity, way)
