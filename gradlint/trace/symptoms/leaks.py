@@ -138,5 +138,7 @@ def _keep_nonzero(leftover: Leftover, readings: Readings) -> None:
 
 def _climbs(other: set[str], own: set[str]) -> bool:
     """One loss fits a network to targets, and the other has no loss function and negates what it gives."""
-    has_a_function = any(word in each for each in other for word in ("Loss", "Entropy", "Softmax", "Pow"))
+    has_a_function = any(
+        word in each for each in other for word in ("Loss", "Entropy", "Softmax", "Pow", "Log")
+    )
     return bool(own & FITS) and "Neg" in other and not has_a_function

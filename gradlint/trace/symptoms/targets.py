@@ -14,7 +14,8 @@ from gradlint.trace.provenance.tags import TorchCall
 from gradlint.trace.records.log import named, part
 from gradlint.trace.run import Run, Watcher
 
-SIGNS = {*graph.RESHAPES, "Neg"}
+SIGNS, SCALES = {*graph.RESHAPES, "Neg"}, {*graph.RESHAPES, "Mul"}
+PRODUCTS, SQUARES = {"mul", "__mul__"}, {"pow", "__pow__", "square"}
 MADE = "the target is made here"
 
 
@@ -27,25 +28,44 @@ class Target(NamedTuple):
 
 
 class TargetWatcher(Watcher):
-    calls = LOSSES | {"mul", "__mul__"}
+    calls = LOSSES | PRODUCTS | SQUARES
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._targets: dict[Span, Target] = {}  # by loss
 
     def on_call(self, call: TorchCall) -> None:
+        if call.name in SQUARES:
+            return self._note_square(call)
         if not (call.operands[1:] and call.operands[1].alive and (at := self.run.timeline.latest)):
             return
         sides = [each.tensor for each in call.operands[:2]]
-        if call.name not in LOSSES:
+        if call.name in PRODUCTS:
             return self._note_product(sides, at) if call.operands[0].alive else None
         students, leaves = map(self.run.provenance.reach.of, sides)
         node = graph.node_of(sides[1])
         is_a_value = call.name in DISTANCES and sides[1].shape[1:].numel() == 1
-        if is_a_value and students and _is_bootstrapped(node):
+        # A differential equation has that form too, and leads back to inputs that require grad.
+        if is_a_value and students and _estimate(node) and not leaves & ~self.ledger.trainees:
             self._targets[at] = Target(leaves, students, self.run.timeline.made_at(node))
         else:
             self._targets[at] = Target(leaves & ~students, students, None)
+            if is_a_value:
+                self._note_best_value(list(map(graph.node_of, sides)), at)
+
+    def _note_square(self, call: TorchCall) -> None:
+        """A squared error that is written out."""
+        if call.operands and (at := call.at):
+            node = graph.node_of(call.operands[0].tensor)
+            if graph.operation_of(node) == "Sub" and call.operands[0].tensor.shape[1:].numel() == 1:
+                self._note_best_value(graph.sources(node), at)
+
+    def _note_best_value(self, sides: list[graph.Node], at: Span) -> None:
+        """Where the order does not tell which side is the target, the value of the best action does."""
+        for prediction, target in permutations(sides):
+            if prediction and graph.operation_of(graph.behind(_estimate(target), SCALES)) in ("Max", "Amax"):
+                students, leaves = map(self.run.provenance.reach.of_node, (prediction, target))
+                self._targets[at] = Target(leaves, students, self.run.timeline.made_at(target))
 
     def _note_product(self, sides: list[torch.Tensor], at: Span) -> None:
         """A cross-entropy that is written out, or a policy's gradient."""
@@ -84,8 +104,9 @@ class TargetWatcher(Watcher):
         self.log.fault("GL907", "target", at, evidence, None, way, what=part(stepped))
 
 
-def _is_bootstrapped(node: graph.Node) -> bool:
-    """As `reward + discount * value` is."""
+def _estimate(node: graph.Node) -> graph.Node:
+    """The node of `value`, if this is `reward + discount * value`; else None."""
     node = graph.behind(node, graph.RESHAPES)
     terms = graph.inputs_of(node) if graph.operation_of(node) == "Add" else []
-    return len(terms) == 1 and graph.operation_of(terms[0]) == "Mul" and len(graph.inputs_of(terms[0])) == 1
+    factors = graph.inputs_of(terms[0]) if len(terms) == 1 and graph.operation_of(terms[0]) == "Mul" else []
+    return factors[0] if len(factors) == 1 else None
