@@ -15,6 +15,7 @@ from gradlint.trace.hooks.calls import LOSSES
 from gradlint.trace.keepers.listening import Listening
 from gradlint.trace.provenance.tags import TorchCall
 from gradlint.trace.records.log import SWITCHED_OFF
+from gradlint.trace.records.weak import WeakTable
 from gradlint.trace.run import OptimizerStep, Run, Watcher
 from gradlint.trace.symptoms import mode_layers
 
@@ -51,6 +52,10 @@ class ValidationWatcher(Watcher):
         self._seen: set[int] = set()  # the ids of the modules that have been looked at since the switch
         self._running: Validation | None = None
         self._scored: dict[Validation, Span] = {}
+        self._picked: dict[Validation, Span] = {}  # where a class is picked
+        self._gaps: dict[Span, int] = {}  # for each switch of these, the steps until it ran again
+        self._labels: WeakTable[torch.Tensor, bool] = WeakTable()  # of the losses that train
+        self._on_training_data: set[Span] = set()  # switches
 
     def before_mode(self, module: Module, trains: bool) -> None:
         if trains:
@@ -66,12 +71,19 @@ class ValidationWatcher(Watcher):
         return bool(self._chosen - self._for_training) or None in self._chosen
 
     def on_grad_off(self, at: Span) -> None:
+        if self._picked and at not in self._gaps:
+            self._note_return(at)
         if self._chosen and self.run.steps:
             self._for_sampling |= self._chosen - self._for_training
         if self.run.steps and self._looks[at] < MOST_LOOKS:
             self._looks[at] += 1
             self._switch, self._seen = at, set()
             self._listening.start()
+
+    def _note_return(self, at: Span) -> None:
+        first = next((each for each in self._picked if each.switch == at), None)
+        if first and self.run.steps > first.step:
+            self._gaps[at] = self.run.steps - first.step
 
     def _called(self, module: Module) -> None:
         if torch.is_grad_enabled():
@@ -93,7 +105,10 @@ class ValidationWatcher(Watcher):
             self.run.models.note_call(module, self._running.call)  # it began before the deep tier's hook
 
     def on_call(self, call: TorchCall) -> None:
-        if self._running and call.outputs and not call.outputs[0].requires_grad:
+        if call.outputs and call.outputs[0].requires_grad:
+            if call.name in LOSSES and call.operands[1:] and type(call.operands[1].tensor) is torch.Tensor:
+                self._labels[call.operands[1].tensor] = True
+        elif self._running and call.outputs:
             self._note_score(call, self._running)
         if self._suspects and call.name in mode_layers.DROPS and not torch.is_grad_enabled():
             self._note_dropout(call)
@@ -106,7 +121,12 @@ class ValidationWatcher(Watcher):
                 for each in call.operands[:2]
             ]
             if sides.count(True) == 1 and (at := self.run.timeline.latest):
+                if is_choice:
+                    self._picked.setdefault(running, at)
+                    return
                 self._scored[running], self._running = at, None
+                if self._labels.get(call.operands[sides.index(False)].tensor):
+                    self._on_training_data.add(running.switch)
 
     def _note_dropout(self, call: TorchCall) -> None:
         if call.kwargs.get("training") and call.kwargs.get("p"):
@@ -123,10 +143,14 @@ class ValidationWatcher(Watcher):
         self._listening.stop()
 
     def conclude(self) -> None:
-        """What feeds a loss that trains, such as a choice of hard examples, is no validation."""
+        """What feeds a loss that trains, such as a choice of hard examples, is no validation.
+
+        Nor is a score on the batch just trained on, or a choice at every step, as of pseudo-labels.
+        """
         feeding = {cut.switch for loss in self.run.losses.values() for cut in loss.cuts}
-        for seen, scored_at in self._scored.items():
-            if seen.switch not in feeding:
+        picked = {seen: at for seen, at in self._picked.items() if self._gaps.get(seen.switch) != 1}
+        for seen, scored_at in (picked | self._scored).items():
+            if seen.switch not in feeding and seen.switch not in self._on_training_data:
                 evidence = f"{seen.evidence}, and was scored"
                 way = [(seen.switch, SWITCHED_OFF), (scored_at, "the result is scored here")]
                 self.log.fault("GL902", "training", seen.call, evidence, None, way, [seen.call, seen.switch])
