@@ -55,6 +55,8 @@ class ScheduleRecord:
     told: float = 0  # the latest epoch that it was given
     went_back: int = 0  # how often that was less than the one before
     idle: int = 0  # its latest steps, between which its optimizer took none
+    needed: int = 0  # those of all its steps that followed one of its optimizer
+    position: int = 0  # by its own count
     last_step: int = -1  # of its optimizer
 
     @property
@@ -117,6 +119,9 @@ class ScheduleWatcher(Watcher):
             is_frameworks = record.stepped_at == held.stepped_at
             record.loops = math.inf if is_frameworks else sum(map(loops_around, self._way()))
         record.steps += 1
+        record.needed += record.last_step != held.steps
+        if isinstance(position := getattr(scheduler, "last_epoch", None), int):
+            record.position = position
         record.idle, record.last_step = (record.idle + 1) * (record.last_step == held.steps), held.steps
         if args or kwargs:  # it is told the epoch
             told = (*args, *kwargs.values())[0]
@@ -194,6 +199,8 @@ class ScheduleWatcher(Watcher):
             message = "metric"
         elif self._is_remade(record):
             message = "remade"
+        elif _is_hurried(record):
+            message = "extra"
         elif is_by_batch and record.steps >= FEWEST_STEPS and _ended_early(record):
             message = "by-batch"
         elif is_by_epoch and has_ended and _hardly_began(record):
@@ -232,6 +239,13 @@ def _ended_early(record: ScheduleRecord) -> bool:
     """
     has_died = record.rate > 0 and record.alive < 0.75 * record.steps
     return has_died or (record.steps >= 4 * record.length and record.rate != 0)
+
+
+def _is_hurried(record: ScheduleRecord) -> bool:
+    """Its length fits the steps that followed the optimizer's, and others took it far beyond its end."""
+    fits = 0.9 * record.length <= record.needed <= 1.1 * record.length + 1
+    has_overrun = record.position >= 1.5 * record.needed and record.steps >= 1.5 * record.needed
+    return fits and has_overrun and record.needed > 2
 
 
 def _hardly_began(record: ScheduleRecord) -> bool:
