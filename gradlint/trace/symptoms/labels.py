@@ -58,22 +58,18 @@ class LabelWatcher(Watcher):
             self.run.meter.largest([each.float() for each in tests], partial(_note, batches))
 
     def _tokens(self, call: TorchCall, batches: Batches) -> object:
-        """What a model of transformers' was given; or else what was embedded, if the logits are sliced."""
+        """What a model of transformers' was given; or else what was embedded, if the loss shifts."""
         library = takewhile(lambda frame: not self.run.frames.is_user(frame), outwards(sys._getframe()))
         models = (each for each in library if package_of(each) == "transformers")
-        if forward := next((each for each in models if "input_ids" in each.f_code.co_varnames), None):
-            return forward.f_locals.get("input_ids")
+        forward = next((each for each in models if "input_ids" in each.f_code.co_varnames), None)
+        if forward and (tokens := forward.f_locals.get("input_ids")) is not None:
+            return tokens
         batches.is_own, logits = True, call.operands[0].tensor
         if batches.searches >= MOST_SEARCHES:
             return None
         batches.searches += 1
-        if graph.operation_of(graph.behind(graph.node_of(logits), graph.RESHAPES)) != "Slice":
-            return None
-        lookups = (node for node in graph.walk([logits]) if graph.operation_of(node) == "Embedding")
-        given = (
-            each for node in lookups for each in internals.saved_tensors(node).values() if each.dim() == 2
-        )
-        return next(given, None)
+        is_sliced = graph.operation_of(graph.behind(graph.node_of(logits), graph.RESHAPES)) == "Slice"
+        return _embedded(logits) if forward or is_sliced else None
 
     def conclude(self) -> None:
         for at, batches in self._batches.items():
@@ -94,6 +90,18 @@ class LabelWatcher(Watcher):
                 evidence = f"in the {seen} that were looked at, every label was {batches.ignored}"
                 self.log.explained.update(self.ledger.entries if is_alone else ())
                 self.log.fault("GL909", "empty", at, evidence, None if is_alone else Severity.NOTE)
+
+
+def _embedded(logits: torch.Tensor) -> torch.Tensor | None:
+    """Positions are looked up too, so the table with a row for each class comes first."""
+    lookups = [node for node in graph.walk([logits]) if graph.operation_of(node) == "Embedding"]
+    lookups.sort(key=lambda node: not _has_rows(node, logits.shape[1:2]))
+    given = (each for node in lookups for each in internals.saved_tensors(node).values() if each.dim() == 2)
+    return next(given, None)
+
+
+def _has_rows(lookup: graph.Node, rows: torch.Size) -> bool:
+    return any(tuple(internals.results_of(each)[0].shape[:1]) == rows for each in graph.inputs_of(lookup))
 
 
 def _against_inputs(tokens: object, labels: torch.Tensor, counts: torch.Tensor) -> list[torch.Tensor]:
