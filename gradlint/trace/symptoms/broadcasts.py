@@ -9,7 +9,7 @@ import torch
 
 from gradlint.core.finding import Span
 from gradlint.trace.hooks import internals
-from gradlint.trace.hooks.calls import DISTANCES
+from gradlint.trace.hooks.calls import DISTANCES, LIKELIHOODS
 from gradlint.trace.provenance import graph
 from gradlint.trace.provenance.tags import TorchCall
 from gradlint.trace.run import Run, Watcher
@@ -25,6 +25,7 @@ SEPARABLE = {"Mean", "Sum", "Neg", "Pow"}
 ON_THE_WAY = {*SEPARABLE, "Add", "Sub", "Rsub", "Mul", "Div", "Abs", "Exp", "Minimum", "Maximum", "Clamp"}
 ON_THE_WAY |= {"ToCopy", "Stack", "Sqrt", "MseLoss", "SmoothL1Loss", "HuberLoss"}
 POINTWISE = {*ON_THE_WAY, "Relu", "Softplus", "Sigmoid", "LogSigmoid", "Log", "Log1P", "Where"}
+POINTWISE |= {"Cosh", "Norm", "LinalgVectorNorm"}
 NEAR = 3  # operations
 
 
@@ -38,7 +39,7 @@ class Broadcast(NamedTuple):
 
 
 class BroadcastWatcher(Watcher):
-    calls = DISTANCES | ARITHMETIC
+    calls = DISTANCES | LIKELIHOODS | ARITHMETIC
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -49,18 +50,24 @@ class BroadcastWatcher(Watcher):
         if len(call.operands) < 2 or not call.outputs:
             return
         one, other, result = call.operands[0].tensor, call.operands[1].tensor, call.outputs[0]
-        if call.name in DISTANCES:
+        if call.name not in ARITHMETIC:
             if result.requires_grad and one.shape != other.shape and (at := self.run.timeline.latest):
-                self._check_loss(one, other, at)
+                self._check_loss(one, other, call.name == "mse_loss" and not result.dim(), at)
         elif call.at and one.dim() != other.dim():
             self._check_pair(call.name, one, other, result, call.at)
+        elif call.at and one.numel() == other.numel() < result.numel():
+            self._check_transposed(one, other, result, call.at)
         elif call.at and self._targets and one.shape != other.shape:
             self._check_target(one, other, result, call.at)
 
-    def _check_loss(self, prediction: torch.Tensor, target: torch.Tensor, at: Span) -> None:
+    def _check_loss(
+        self, prediction: torch.Tensor, target: torch.Tensor, is_separable: bool, at: Span
+    ) -> None:
         size = torch.broadcast_shapes(prediction.shape, target.shape).numel()
         is_square = size == prediction.numel() ** 2 and target.shape == (prediction.numel(),) * 2
-        is_crossed = prediction.numel() == target.numel() and prediction.dim() != target.dim()
+        is_crossed = prediction.numel() == target.numel() and (
+            is_separable or prediction.dim() != target.dim()
+        )
         is_wider = target.dim() == 2 and prediction.shape == (len(target), 1)
         if size > prediction.numel() > 1 and (is_crossed or is_square or is_wider):
             made_at = self.run.timeline.made_at(graph.node_of(prediction))
@@ -86,6 +93,13 @@ class BroadcastWatcher(Watcher):
             self._mark(result, found)
         else:
             self._targets[result.shape] = found
+
+    def _check_transposed(
+        self, one: torch.Tensor, other: torch.Tensor, result: torch.Tensor, at: Span
+    ) -> None:
+        """Such as (N, 1) and (1, N). That is also how pairs are written on purpose, as for quantiles."""
+        if one.requires_grad != other.requires_grad and not internals.shares_memory(one, other):
+            self._mark(result, Broadcast(at, (list(one.shape), list(other.shape)), _is_squared_error))
 
     def _check_target(self, one: torch.Tensor, other: torch.Tensor, result: torch.Tensor, at: Span) -> None:
         """A prediction for each sample meets a target that has been broadcast."""
@@ -130,6 +144,14 @@ def _is_separable(node: graph.Node) -> bool:
     is_scalar = not graph.is_leaf(node) and not internals.results_of(node)[0].shape
     operation = graph.operation_of(node)
     return (is_scalar and operation in ON_THE_WAY) or BROADCAST in node.metadata or operation in SEPARABLE
+
+
+def _is_squared_error(node: graph.Node) -> bool:
+    """With nothing between the square and its mean, where weights or a choice among the pairs would be."""
+    operation = graph.operation_of(node)
+    if BROADCAST in node.metadata:
+        return operation == "Sub"
+    return operation == "Pow" or (operation in ON_THE_WAY and not internals.results_of(node)[0].shape)
 
 
 def _is_pointwise(node: graph.Node) -> bool:

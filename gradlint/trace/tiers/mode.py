@@ -17,7 +17,15 @@ from torch.nn import Parameter
 
 from gradlint.core import facts
 from gradlint.core.finding import Span
-from gradlint.trace.hooks.calls import DIFFERENTIATE, LOSSES, REDUCTIONS, is_inplace, name_of, tensors_in
+from gradlint.trace.hooks.calls import (
+    DIFFERENTIATE,
+    LIKELIHOODS,
+    LOSSES,
+    REDUCTIONS,
+    is_inplace,
+    name_of,
+    tensors_in,
+)
 from gradlint.trace.hooks.compilers import is_transforming
 from gradlint.trace.hooks.internals import SETS_GRAD_MODE, count_modes, is_jit_tracing, unseen_collectives
 from gradlint.trace.hooks.modes import RemovableMode, is_on_this_thread, keep_fast_paths
@@ -41,7 +49,7 @@ class OperationKind(Enum):
 
 # A member is slow to look up.
 UNFOLLOWED, SIZE, GRADIENT, PLAIN, SMOOTH, SHAPE, SUM, NEW, OTHER = OperationKind
-SPECIAL = {DIFFERENTIATE, "requires_grad_", *GATHERS, *LEAVES_TORCH, *LOSSES}
+SPECIAL = {DIFFERENTIATE, "requires_grad_", *GATHERS, *LEAVES_TORCH, *LOSSES, *LIKELIHOODS}
 IGNORED = facts.words("metadata", "fresh") | {"backward", SETS_GRAD_MODE}
 SIZES = facts.words("size")  # these matter only for a partitioned weight
 NOT_VALUES = SIZES | {"grad", "grad="}
@@ -134,8 +142,8 @@ class DeepTierMode(RemovableMode):
             is_plain = (kind is SHAPE or (kind is SUM and not run.suspected)) and type(args[0]) is Tensor
         if not is_plain or Parameter in map(type, args) or not run.provenance.is_clear(args, kwargs):
             return False
-        if kind is SUM and len({each.dim() for each in args if type(each) is Tensor}) > 1:
-            return False  # it broadcasts
+        if kind is SUM and _may_cross([each for each in args if type(each) is Tensor]):
+            return False
         run.timeline.mark(caller)
         return True
 
@@ -212,6 +220,15 @@ class DeepTierMode(RemovableMode):
 
 def _has_partitions(values: Sequence[Any]) -> bool:
     return any(type(each) is not Tensor and "ds_status" in vars(each) for each in tensors_in(values))
+
+
+def _may_cross(tensors: list[Tensor]) -> bool:
+    """Whether a column may meet a row."""
+    one, other = tensors[0], tensors[-1]
+    if one.dim() != other.dim():
+        return True
+    is_plain = not (one.is_nested or other.is_nested)
+    return is_plain and one.shape != other.shape and one.numel() == other.numel()
 
 
 def _is_roomy_activation(tensor: Tensor) -> bool:
