@@ -38,7 +38,10 @@ SCORES = {"Addmm", "Mm", "Convolution"}
 TAKES_LOGITS, TAKES_LOGS = facts.words("takes-logits"), facts.words("takes-log-probabilities")
 DIVERGENCES = facts.words("divergence")
 # Each with the operation that must not come before it. `Categorical` takes its logits to `logsumexp`.
-NORMALISES = {"log_softmax": "Softmax", "logsumexp": "Softmax", "sigmoid": "Sigmoid"}
+NORMALISES = dict.fromkeys(("softmax", "log_softmax", "gumbel_softmax", "logsumexp"), "Softmax")
+NORMALISES |= dict.fromkeys(("sigmoid", "log_sigmoid"), "Sigmoid")
+KEEPS_ORDER = {"softmax", "log_softmax"}  # so a second one does no harm to an accuracy
+ONE_SIDED = {"Relu": "relu", "LogSoftmax": "log_softmax"}
 CHOOSES = {"gather", "__getitem__", "sum"}
 USED = "the loss is computed here"
 Report = Callable[..., None]  # it takes the words of its message
@@ -84,7 +87,7 @@ class LossInputWatcher(Watcher):
         if call.name in CHOOSES:
             self._check_choice(call, node, at)
         elif call.name in NORMALISES:
-            self._check_repetition(node, NORMALISES[call.name], call.name, at)
+            self._check_repetition(call, node, at)
         else:
             self._check_kind(call, graph.behind(node, KEEPS_KIND), at)
             self._check_axis(call, node, at)
@@ -98,14 +101,18 @@ class LossInputWatcher(Watcher):
         first = _normaliser(maker) if takes_logs or call.name in TAKES_LOGITS else None
         if first:
             self._check_probabilities(call, first, first is not maker, at)
+        elif operation in ONE_SIDED and call.name in TAKES_LOGITS - CLASS_LOSSES:
+            evidence = f"its input came from `{maker.name()}`"
+            blame = self._blame("GL904", "one-sided", maker, evidence, (at, USED))
+            blame(function=ONE_SIDED[operation], loss=call.name)
         elif operation in (*PROBABILITIES, "LogSoftmax"):
-            first = graph.inputs_of(maker)[0]
-            self._check_repetition(first, operation.removeprefix("Log"), _spelt(operation), made_at)
+            if first := _first_of_two(graph.inputs_of(maker)[0]):
+                self._blame_first(first, _spelt(operation), made_at)()
         elif takes_logs and operation in SCORES:
             evidence = f"the input of `{call.name}` came straight from `{maker.name()}`"
             way = [(made_at, "the scores are made here")]
             self.log.fault("GL904", "scores", at, evidence, None, way, [at, made_at], loss=call.name)
-        elif takes_logs and operation not in LOGS:
+        elif takes_logs and operation not in LOGS and not _weighs_logs(maker):
             self._check_sign(call, made_at, at)
 
     def _check_sign(self, call: TorchCall, made_at: Span, at: Span) -> None:
@@ -145,6 +152,8 @@ class LossInputWatcher(Watcher):
             self._measured.add((at, operand))
             if (values := local_values(call.operands[operand].tensor)) is not None:
                 beyond = values - values.clamp(*bounds)
+                if operand and call.name in CLASS_LOSSES and values.dim() > 1:
+                    beyond = beyond * ((values != 0).sum(1, keepdim=True) > 1)  # or it weighs one choice
                 self.run.meter.largest([beyond], lambda read: None if read[0] is None else then(read[0]))
 
     def _check_probabilities(self, call: TorchCall, maker: graph.Node, is_mixed: bool, at: Span) -> None:
@@ -156,18 +165,20 @@ class LossInputWatcher(Watcher):
         else:
             report()
 
-    def _check_repetition(self, node: graph.Node, operation: str, second: str, at: Span) -> None:
-        """A temperature may lie between the two."""
-        node = graph.behind(node, graph.RESHAPES)
-        is_divided = graph.operation_of(node) == "Div" and not any(graph.sources(node)[1:])
-        first = graph.behind(graph.inputs_of(node)[0], graph.RESHAPES) if is_divided else node
-        if graph.operation_of(first) != operation or (is_divided and not _softens(node)):
+    def _check_repetition(self, call: TorchCall, node: graph.Node, at: Span) -> None:
+        first = _first_of_two(node)
+        if graph.operation_of(first) != NORMALISES[call.name] or _is_along_another_axis(call, first):
             return
-        last = len(internals.results_of(first)[0].shape) - 1
-        if operation == "Sigmoid" or internals.axis_of(first) in (1, last):
-            evidence = f"the input of `{second}` came from `{first.name()}`"
-            blame = self._blame("GL904", "twice", first, evidence, (at, "and normalised again here"))
-            blame(function=_spelt(operation), loss=second)
+        report = self._blame_first(first, call.name, at)
+        if call.name not in KEEPS_ORDER:
+            report()
+        elif second := graph.node_of(call.outputs[0]):
+            self.run.probe(second, lambda *_: report())
+
+    def _blame_first(self, first: graph.Node, second: str, at: Span) -> Report:
+        evidence = f"the input of `{second}` came from `{first.name()}`"
+        blame = self._blame("GL904", "twice", first, evidence, (at, "and normalised again here"))
+        return partial(blame, function=_spelt(graph.operation_of(first)), loss=second)
 
     def _check_axis(self, call: TorchCall, node: graph.Node, at: Span) -> None:
         given = call.operands[0].tensor.shape
@@ -184,7 +195,7 @@ class LossInputWatcher(Watcher):
         elif call.name in TAKES_LOGS and call.name not in DIVERGENCES:  # CTC has its classes last
             is_across = shape[axis] != given[-1]
         else:
-            is_across = axis == 0 and len(shape) == 2 and shape[0] != shape[1] and shape[0] == given[0]
+            is_across = axis == 0 and len(shape) == 2 and 1 < shape[1] != shape[0] == given[0]
         if shape and shape[axis] == 1 < given.numel():
             self._report_axis("one", maker, at, evidence)
         elif is_across:
@@ -221,6 +232,36 @@ class LossInputWatcher(Watcher):
 
 def _spelt(operation: str) -> str:
     return PROBABILITIES.get(operation, "log_softmax")
+
+
+def _first_of_two(node: graph.Node) -> graph.Node:
+    """The sigmoid, or the softmax over classes, that the values come from. A temperature may follow it."""
+    node = graph.behind(node, graph.RESHAPES)
+    is_divided = graph.operation_of(node) == "Div" and not any(graph.sources(node)[1:])
+    first = graph.behind(graph.inputs_of(node)[0], graph.RESHAPES) if is_divided else node
+    if (operation := graph.operation_of(first)) not in PROBABILITIES or (is_divided and not _softens(node)):
+        return None
+    last = len(internals.results_of(first)[0].shape) - 1
+    return first if operation == "Sigmoid" or internals.axis_of(first) in (1, last) else None
+
+
+def _is_along_another_axis(call: TorchCall, first: graph.Node) -> bool:
+    """As when probabilities are pooled, or normalised by rows and then by columns."""
+    given, result = call.operands[0].tensor, call.outputs[0]
+    if call.name == "logsumexp":
+        classes: int = internals.results_of(first)[0].shape[internals.axis_of(first)]
+        return result.numel() * classes != given.numel()
+    second = graph.node_of(result)
+    is_direct = graph.operation_of(second) == "Softmax" and graph.inputs_of(second)[0] is first
+    return call.name == "softmax" and not (
+        is_direct and internals.axis_of(second) == internals.axis_of(first)
+    )
+
+
+def _weighs_logs(node: graph.Node) -> bool:
+    """As advantages do, with either sign."""
+    factors = graph.inputs_of(node) if graph.operation_of(node) == "Mul" else []
+    return any(graph.operation_of(graph.behind(each, KEEPS_KIND)) in LOGS for each in factors)
 
 
 def _softens(division: graph.Node) -> bool:
