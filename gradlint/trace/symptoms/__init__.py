@@ -8,6 +8,7 @@ from gradlint.trace.symptoms.accumulation import AccumulationWatcher
 from gradlint.trace.symptoms.adapters import AdapterWatcher
 from gradlint.trace.symptoms.averages import AverageWatcher
 from gradlint.trace.symptoms.broadcasts import BroadcastWatcher
+from gradlint.trace.symptoms.class_axes import ClassAxisWatcher
 from gradlint.trace.symptoms.clipping import ClippingWatcher
 from gradlint.trace.symptoms.closures import ClosureWatcher
 from gradlint.trace.symptoms.cuts import CutWatcher
@@ -51,6 +52,7 @@ WATCHERS = (
     FreezeWatcher,
     CutWatcher,
     LossInputWatcher,
+    ClassAxisWatcher,
     LabelWatcher,
     ErrorWatcher,
     RefusalWatcher,
