@@ -65,7 +65,9 @@ class ClassAxisWatcher(Watcher):
     ) -> None:
         """Once for each line. The classes are on the axis along which the target sums to one."""
         self._measured.add(at)
-        if (values := local_values(target)) is None or values.dim() < 2 or target.shape != scores.shape:
+        if type(target) is not torch.Tensor or target.dim() < 2 or target.shape != scores.shape:
+            return
+        if (values := local_values(target if target.is_floating_point() else target.float())) is None:
             return
         others = [each for each in sorted({1, values.dim() - 1} - {axis}) if values.shape[each] > 1]
         errors = [values.sum(each, dtype=torch.float32) - 1 for each in (axis, *others)]
