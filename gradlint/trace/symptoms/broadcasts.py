@@ -52,7 +52,8 @@ class BroadcastWatcher(Watcher):
         one, other, result = call.operands[0].tensor, call.operands[1].tensor, call.outputs[0]
         if call.name not in ARITHMETIC:
             if result.requires_grad and one.shape != other.shape and (at := self.run.timeline.latest):
-                self._check_loss(one, other, call.name == "mse_loss" and not result.dim(), at)
+                is_separable = call.name == "mse_loss" and not (result.dim() or _is_shaped(one))
+                self._check_loss(one, other, is_separable, at)
         elif call.at and one.dim() != other.dim():
             self._check_pair(call.name, one, other, result, call.at)
         elif call.at and one.numel() == other.numel() < result.numel():
@@ -98,7 +99,8 @@ class BroadcastWatcher(Watcher):
         self, one: torch.Tensor, other: torch.Tensor, result: torch.Tensor, at: Span
     ) -> None:
         """Such as (N, 1) and (1, N). That is also how pairs are written on purpose, as for quantiles."""
-        if one.requires_grad != other.requires_grad and not internals.shares_memory(one, other):
+        prediction, target = (one, other) if one.requires_grad else (other, one)
+        if not (target.requires_grad or _is_shaped(prediction) or internals.shares_memory(one, other)):
             self._mark(result, Broadcast(at, (list(one.shape), list(other.shape)), _is_squared_error))
 
     def _check_target(self, one: torch.Tensor, other: torch.Tensor, result: torch.Tensor, at: Span) -> None:
