@@ -53,7 +53,8 @@ class ValidationWatcher(Watcher):
         self._running: Validation | None = None
         self._scored: dict[Validation, Span] = {}
         self._picked: dict[Validation, Span] = {}  # where a class is picked
-        self._gaps: dict[Span, int] = {}  # for each switch of these, the steps until it ran again
+        self._awaited: dict[Span, int] = {}  # the switches of these, with the step, until they run again
+        self._at_every_step: set[Span] = set()
         self._labels: WeakTable[torch.Tensor, bool] = WeakTable()  # of the losses that train
         self._on_training_data: set[Span] = set()  # switches
 
@@ -71,19 +72,16 @@ class ValidationWatcher(Watcher):
         return bool(self._chosen - self._for_training) or None in self._chosen
 
     def on_grad_off(self, at: Span) -> None:
-        if self._picked and at not in self._gaps:
-            self._note_return(at)
+        if self._awaited and (gap := self.run.steps - self._awaited.get(at, self.run.steps)):
+            del self._awaited[at]
+            if gap == 1:
+                self._at_every_step.add(at)
         if self._chosen and self.run.steps:
             self._for_sampling |= self._chosen - self._for_training
         if self.run.steps and self._looks[at] < MOST_LOOKS:
             self._looks[at] += 1
             self._switch, self._seen = at, set()
             self._listening.start()
-
-    def _note_return(self, at: Span) -> None:
-        first = next((each for each in self._picked if each.switch == at), None)
-        if first and self.run.steps > first.step:
-            self._gaps[at] = self.run.steps - first.step
 
     def _called(self, module: Module) -> None:
         if torch.is_grad_enabled():
@@ -123,6 +121,7 @@ class ValidationWatcher(Watcher):
             if sides.count(True) == 1 and (at := self.run.timeline.latest):
                 if is_choice:
                     self._picked.setdefault(running, at)
+                    self._awaited[running.switch] = running.step
                     return
                 self._scored[running], self._running = at, None
                 if self._labels.get(call.operands[sides.index(False)].tensor):
@@ -148,7 +147,7 @@ class ValidationWatcher(Watcher):
         Nor is a score on the batch just trained on, or a choice at every step, as of pseudo-labels.
         """
         feeding = {cut.switch for loss in self.run.losses.values() for cut in loss.cuts}
-        picked = {seen: at for seen, at in self._picked.items() if self._gaps.get(seen.switch) != 1}
+        picked = {seen: at for seen, at in self._picked.items() if seen.switch not in self._at_every_step}
         for seen, scored_at in (picked | self._scored).items():
             if seen.switch not in feeding and seen.switch not in self._on_training_data:
                 evidence = f"{seen.evidence}, and was scored"
