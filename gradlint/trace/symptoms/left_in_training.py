@@ -22,6 +22,7 @@ from gradlint.trace.symptoms import mode_layers
 SCORES = {*LOSSES, "eq", "__eq__", "sub", "__sub__"}  # these compare a prediction with what is right
 CHOICES = {"argmax", "max", "topk"}  # and these pick the class, for a score that may be computed out of sight
 MOST_LOOKS = 2  # at one place where gradients are switched off
+ON_TRAINING_DATA = "it was scored only against the labels that the model had just trained on"
 
 
 class Validation(NamedTuple):
@@ -51,11 +52,13 @@ class ValidationWatcher(Watcher):
         self._suspects = [each.span for each in run.flagged("GL902")]
         self._seen: set[int] = set()  # the ids of the modules that have been looked at since the switch
         self._running: Validation | None = None
+        self._passes: list[Validation] = []
         self._scored: dict[Validation, Span] = {}
         self._picked: dict[Validation, Span] = {}  # where a class is picked
         self._awaited: dict[Span, int] = {}  # the switches of these, with the step, until they run again
         self._at_every_step: set[Span] = set()
         self._labels: WeakTable[torch.Tensor, bool] = WeakTable()  # of the losses that train
+        self._labelled_at = 0  # the steps before the latest of these
         self._on_training_data: set[Span] = set()  # switches
 
     def before_mode(self, module: Module, trains: bool) -> None:
@@ -98,14 +101,14 @@ class ValidationWatcher(Watcher):
             self._running = Validation(
                 self._switch, self.run.here(), " and ".join(sorted(kinds)), self.run.steps
             )
-            self.log.note("GL902", Weight.SYMPTOM, self._running.evidence, self._switch)
+            self._passes.append(self._running)
             self.run.look_now()
             self.run.models.note_call(module, self._running.call)  # it began before the deep tier's hook
 
     def on_call(self, call: TorchCall) -> None:
         if call.outputs and call.outputs[0].requires_grad:
             if call.name in LOSSES and call.operands[1:] and type(call.operands[1].tensor) is torch.Tensor:
-                self._labels[call.operands[1].tensor] = True
+                self._labels[call.operands[1].tensor], self._labelled_at = True, self.run.steps
         elif self._running and call.outputs:
             self._note_score(call, self._running)
         if self._suspects and call.name in mode_layers.DROPS and not torch.is_grad_enabled():
@@ -113,19 +116,27 @@ class ValidationWatcher(Watcher):
 
     def _note_score(self, call: TorchCall, running: Validation) -> None:
         is_choice = call.name in CHOICES and call.outputs[-1].numel() > 1 and len(call.operands) == 1
-        if is_choice or (call.name in SCORES and call.operands[1:]):
-            sides = [
-                any(cut.upstream and cut.switch == running.switch for cut in each.tag.used)
-                for each in call.operands[:2]
-            ]
-            if sides.count(True) == 1 and (at := self.run.timeline.latest):
-                if is_choice:
-                    self._picked.setdefault(running, at)
-                    self._awaited[running.switch] = running.step
-                    return
-                self._scored[running], self._running = at, None
-                if self._labels.get(call.operands[sides.index(False)].tensor):
-                    self._on_training_data.add(running.switch)
+        if not (is_choice or (call.name in SCORES and call.operands[1:])):
+            return
+        sides = [
+            any(cut.upstream and cut.switch == running.switch for cut in each.tag.used)
+            for each in call.operands[:2]
+        ]
+        if sides.count(True) != 1 or not (at := self.run.timeline.latest):
+            return
+        if is_choice:
+            self._picked.setdefault(running, at)
+            self._awaited[running.switch] = running.step
+        elif self._is_training_data(call.operands[sides.index(False)].tensor, running):
+            self._picked.pop(running, None)
+            self._on_training_data.add(running.switch)
+        else:
+            self._scored[running], self._running = at, None
+
+    def _is_training_data(self, labels: torch.Tensor, running: Validation) -> bool:
+        """If the deep tier missed the latest step, an earlier look decides."""
+        was_missed = self._labelled_at < running.step - 1
+        return bool(self._labels.get(labels)) or (was_missed and running.switch in self._on_training_data)
 
     def _note_dropout(self, call: TorchCall) -> None:
         if call.kwargs.get("training") and call.kwargs.get("p"):
@@ -148,8 +159,15 @@ class ValidationWatcher(Watcher):
         """
         feeding = {cut.switch for loss in self.run.losses.values() for cut in loss.cuts}
         picked = {seen: at for seen, at in self._picked.items() if seen.switch not in self._at_every_step}
-        for seen, scored_at in (picked | self._scored).items():
-            if seen.switch not in feeding and seen.switch not in self._on_training_data:
+        scored = picked | self._scored
+        harmless = self._on_training_data - {seen.switch for seen in scored}
+        for seen in self._passes:
+            if seen.switch in harmless:
+                self.log.note("GL902", Weight.HARMLESS, ON_TRAINING_DATA, seen.switch, seen.call)
+            else:
+                self.log.note("GL902", Weight.SYMPTOM, seen.evidence, seen.switch)
+        for seen, scored_at in scored.items():
+            if seen.switch not in feeding:
                 evidence = f"{seen.evidence}, and was scored"
                 way = [(seen.switch, SWITCHED_OFF), (scored_at, "the result is scored here")]
                 self.log.fault("GL902", "training", seen.call, evidence, None, way, [seen.call, seen.switch])
