@@ -77,3 +77,19 @@ optimizer.step()
 @pytest.mark.parametrize(("text", "verdict"), [("offset =", "inconclusive"), ("layer =", "refuted")])
 def test_a_cpu_does_not_show_what_moving_a_parameter_would_do(text, verdict, tmp_path):
     assert verdict_on("GL304", text, MOVED, tmp_path).verdict.value == verdict
+
+
+@pytest.mark.parametrize(("labels", "verdict"), [("y", "refuted"), ("y.flip(0)", "confirmed")])
+def test_a_score_on_the_training_batch_is_no_validation(labels, verdict, tmp_path):
+    program = f"""
+import torch
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for x, y in torch.randn(3, 2, 8, 4):
+    optimizer.zero_grad()
+    torch.nn.functional.mse_loss(model(x), y).backward()
+    optimizer.step()
+    with torch.no_grad():
+        error = model(x) - {labels}
+"""
+    assert verdict_on("GL902", "error =", program, tmp_path).verdict.value == verdict

@@ -52,7 +52,7 @@ class AccumulationWatcher(Watcher):
 
     def _judge(self, at: Span, count: int, minds_the_scale: bool, _: Readings) -> None:
         divisions = [span for span, divisor in self._divisions[at] if divisor == count]
-        is_felt = minds_the_scale and self._means.get(at)
+        is_felt = minds_the_scale and bool(self._means.get(at))
         if len(divisions) > 1:
             is_felt = is_felt and not (len(divisions) == count == 2 and self._means[at] in OFTEN_HALVED)
             evidence = f"a step applied {count} passes, each divided by {count} twice"

@@ -52,6 +52,7 @@ class ValidationWatcher(Watcher):
         self._suspects = [each.span for each in run.flagged("GL902")]
         self._seen: set[int] = set()  # the ids of the modules that have been looked at since the switch
         self._running: Validation | None = None
+        self._drops: dict[tuple[Span, Span | None], None] = {}  # each with the switch of its pass
         self._passes: list[Validation] = []
         self._scored: dict[Validation, Span] = {}
         self._picked: dict[Validation, Span] = {}  # where a class is picked
@@ -140,9 +141,8 @@ class ValidationWatcher(Watcher):
 
     def _note_dropout(self, call: TorchCall) -> None:
         if call.kwargs.get("training") and call.kwargs.get("p"):
-            self.log.note(
-                "GL902", Weight.SYMPTOM, "it dropped values in a pass without gradients", self.run.here()
-            )
+            switch = self.run.switches.latest
+            self._drops[self.run.here(), switch.span if switch else None] = None
 
     def before_backward(self, roots: list[torch.Tensor]) -> None:
         self._running = None
@@ -161,6 +161,8 @@ class ValidationWatcher(Watcher):
         picked = {seen: at for seen, at in self._picked.items() if seen.switch not in self._at_every_step}
         scored = picked | self._scored
         harmless = self._on_training_data - {seen.switch for seen in scored}
+        for at in (at for at, switch in self._drops if switch not in harmless):
+            self.log.note("GL902", Weight.SYMPTOM, "it dropped values in a pass without gradients", at)
         for seen in self._passes:
             if seen.switch in harmless:
                 self.log.note("GL902", Weight.HARMLESS, ON_TRAINING_DATA, seen.switch, seen.call)
