@@ -108,7 +108,9 @@ class ValidationWatcher(Watcher):
 
     def on_call(self, call: TorchCall) -> None:
         if call.outputs and call.outputs[0].requires_grad:
-            if call.name in LOSSES and call.operands[1:] and type(call.operands[1].tensor) is torch.Tensor:
+            # A loss that is not reduced may be masked, and so leave some of its labels for validation.
+            is_whole = call.name in LOSSES and not call.outputs[0].dim()
+            if is_whole and call.operands[1:] and type(call.operands[1].tensor) is torch.Tensor:
                 self._labels[call.operands[1].tensor], self._labelled_at = True, self.run.steps
         elif self._running and call.outputs:
             self._note_score(call, self._running)
