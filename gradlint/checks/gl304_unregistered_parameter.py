@@ -57,12 +57,23 @@ def unregistered_parameter(t: Training) -> Iterator[Fault]:
                 told.add(module)
                 is_used = _is_seen_in_use(t, holder, stored.name)
                 is_used = is_used or (message == "converted" and not _is_read_to_build(holder, stored.name))
-                certainty = SOMETIMES if is_used and not stored.may_be_a_module else UNSETTLED
+                is_in_doubt = stored.may_be_a_module or _may_learn_by_hand(holder, module)
+                certainty = SOMETIMES if is_used and not is_in_doubt else UNSETTLED
                 found = fault(message, stored.site, certainty, (module.site, "made here"), name=stored.name)
                 # A caller may optimize the layers of a list, but not a tensor that is no leaf.
                 unless = ANYTHING if message == "container" else Does.NOTHING
                 yield replace(found, is_clear_cut=_is_a_list_of_layers(stored.value), unless=unless)
                 break
+
+
+def _may_learn_by_hand(holder: Obj, module: Obj) -> bool:
+    """As by a Hebbian rule, which adds to a tensor's `.data` and needs no optimizer."""
+    methods = {each for part in (holder, *structure.below(module)) for each in structure.methods(part)}
+    for node in tree.descend([each.body for each in methods if each.name != "__init__"]):
+        match node:
+            case tree.Operation("add_" | "sub_", [tree.Attribute(name="data"), _]):
+                return True
+    return False
 
 
 def _is_empty(parameter: Obj) -> bool:

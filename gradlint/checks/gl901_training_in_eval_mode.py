@@ -30,7 +30,7 @@ def training_in_eval_mode(t: Training) -> Iterator[Fault]:
         first = min((each for each in runs if each.time > spent), key=lambda each: each.time, default=None)
         if not first or first.time < switch.time or modes.may_be_set_unseen(t, switch.time, backward.time):
             continue
-        consumers = t.consumers(backward)
+        consumers = [each.optimizer for each in _steps_after(t, backward)] or t.consumers(backward)
         if consumers and first.source and not t.held(first.source, consumers):
             continue  # it only feeds another model that trains
         if _is_for_an_input(t, backward):
@@ -62,11 +62,19 @@ def training_in_eval_mode(t: Training) -> Iterator[Fault]:
             )
 
 
+def _end_of(t: Training, backward: BackwardPass) -> float:
+    return following.time if (following := t.next_backward(backward)) else float("inf")
+
+
+def _steps_after(t: Training, backward: BackwardPass) -> list[Stepped]:
+    """A helper's line may serve another optimizer at each call."""
+    return t.history.between(Stepped, backward.time, _end_of(t, backward))
+
+
 def _is_for_an_input(t: Training, backward: BackwardPass) -> bool:
     """As in an attack or a saliency map, which are rightly made in eval mode."""
-    end = following.time if (following := t.next_backward(backward)) else float("inf")
-    is_read = any(each.result for each in t.history.between(GradRead, backward.time, end))
-    return is_read and not t.history.between(Stepped, backward.time, end)
+    is_read = any(each.result for each in t.history.between(GradRead, backward.time, _end_of(t, backward)))
+    return is_read and not _steps_after(t, backward)
 
 
 def _call_in_the_loop(t: Training, switch: Mode, backward: BackwardPass) -> Site | None:

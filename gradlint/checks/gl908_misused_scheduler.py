@@ -42,7 +42,8 @@ def misused_scheduler(t: Training) -> Iterator[Fault]:
         steps = [each for each in t.steps(made.optimizer) if each.time > made.time and may(each, made)]
         if not own:
             is_looped = steps and t.history.round_of(steps[0].time) and _is_by_hand(t, steps[0])
-            if is_looped and _is_forgotten(t, made, scheduler) and not _may_be_wrapped(t, made, steps[0]):
+            is_idle = is_looped and _is_forgotten(t, made, scheduler) and not _is_an_alternative(t, made)
+            if is_idle and not _may_be_wrapped(t, made, steps[0]):
                 yield fault("never", made.site, SOMETIMES, (steps[0].site, updates.STEPS))
         elif heir := _heir(t, made, own[-1]):
             way = (
@@ -94,6 +95,12 @@ def _is_forgotten(t: Training, made: Scheduled, scheduler: Obj) -> bool:
         return False  # the program sets the rate itself
     others = [each for mark, each in history.targets(Scheduled) if mark.optimizer is made.optimizer]
     return not (_steps_an_unknown(t) or any(t.on(SchedulerStepped, e) or t.on(Exposed, e) for e in others))
+
+
+def _is_an_alternative(t: Training, made: Scheduled) -> bool:
+    """Of those that a setting chooses among, the first stands for all."""
+    earlier = t.history.before(Scheduled, made.time)
+    return any(each.optimizer is made.optimizer and not may(each, made) for each in earlier)
 
 
 def _may_be_wrapped(t: Training, made: Scheduled, first: Stepped) -> bool:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from gradlint.analysis.domain import amounts, structure
+from gradlint.analysis.domain.joins import join_all, sequence
 from gradlint.analysis.domain.marks import Reshaped
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import (
     NONE,
     Cells,
     Const,
+    Either,
     Func,
     Graph,
     Obj,
     Param,
+    Seq,
     Source,
     Tensor,
     Value,
@@ -98,4 +101,8 @@ def _copy(m: Machine, value: Value, site: tree.Node, is_deep: bool) -> Value:
             return data()
         case Const() | Tensor():
             return value
+        case Seq() if value.items.values and all(isinstance(each, Tensor) for each in value.items.values):
+            return sequence(value.items.values, exact=value.items.exact)
+        case Either() if all(isinstance(each, Seq) for each in value.options):
+            return join_all(_copy(m, each, site, is_deep) for each in value.options)
     return rebinding.unshared() if is_deep else unknown()

@@ -116,9 +116,8 @@ def casts_to_integers(args: Arguments) -> bool:
 def _converts_nothing(parameter: Param, name: str, args: Arguments) -> bool:
     """A new parameter is made of single-precision floats, on the CPU unless it is given a device."""
     made = tree.descend([parameter.site]) if isinstance(parameter.site, tree.Call) else ()
-    if any(
-        keyword == "device" for node in made if isinstance(node, tree.Call) for keyword, _ in node.keywords
-    ):
+    calls = (each for each in made if isinstance(each, tree.Call))
+    if any(each.method in ("to", "cuda") or "device" in dict(each.keywords) for each in calls):
         return name in ("to", "cuda", "float", "contiguous")
     return name in ("cpu", "float", "contiguous") or (name == "to" and args.values == [Const("cpu")])
 

@@ -145,7 +145,18 @@ def unpack(m: Machine, value: Value, count: int, star: int | None) -> list[Value
         m.history.unpacked.add(value.node)
     if isinstance(value, Obj):
         return [value.part(f"[{position}]") for position in range(count)]
+    if count > 1 and any(isinstance(each, Obj) and each.is_module for v in values for each in options(v)):
+        return [unknown() for _ in range(count)]  # as one and the same, they would freeze and train together
     return [value if isinstance(value, Tensor) else picked(join_all(values))] * count
+
+
+def _sliced(whole: Seq, bounds: tree.Opaque) -> tuple[Value, ...]:
+    """The items that a slice may have, in their order."""
+    values = whole.items.values
+    if not (bounds.starts_one_later and isinstance(bounds.parts[0], tree.Literal)):
+        return values
+    # Where their number is not known, the first may stand for later ones too.
+    return values[1:] if whole.items.exact else (*values[1:2], *values[:1], *values[2:])
 
 
 def item(m: Machine, holder: Value, index: Value, site: tree.Subscript) -> Value:
@@ -158,7 +169,7 @@ def item(m: Machine, holder: Value, index: Value, site: tree.Subscript) -> Value
             if exact and isinstance(key, int) and -len(values) <= key < len(values):
                 return values[key]
             if isinstance(site.index, tree.Opaque):  # a slice
-                return sequence(map(picked, values), exact=False)
+                return sequence(map(picked, _sliced(holder, site.index)), exact=False)
             return picked(join_all(values))
         case Map() if type(index) is Obj and holder in index.attrs:
             return index.attrs[holder]

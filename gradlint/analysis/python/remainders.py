@@ -1,4 +1,7 @@
-"""`i % n`. Where one round of a loop computes it twice, both tests of it have the same outcome."""
+"""`i % n`, and counters that do its job.
+
+Where one round of a loop computes a remainder twice, both tests of it have the same outcome.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from collections.abc import Iterator
 from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.values import Const, Graph, Obj, Value
 from gradlint.analysis.python.machine import Machine
+from gradlint.core import facts
 from gradlint.syntax import tree
 
 
@@ -21,6 +25,32 @@ def of(m: Machine, node: tree.Operation, divisor: Value) -> Obj:
             return earlier
     known.append((parts, made))
     return made
+
+
+def is_counted_out(branch: tree.If) -> bool:
+    """As `if count == n:`, whose branch steps an optimizer and puts `count` back to zero."""
+    test = branch.test
+    while isinstance(test, tree.Logical) and not test.is_and:  # the last batch may step too
+        test = test.left
+    if not (isinstance(test, tree.Compare) and test.operator in ("==", "GreaterThanEqual")):
+        return False
+    is_a_flag = isinstance(test.right, tree.Literal) and test.right.value in (0, 1)
+    if is_a_flag or not any(_resets(each, test.left) for each in branch.then):
+        return False
+    return any(each.method in facts.words("step") for each in tree.calls(branch))
+
+
+def end_of_a_period() -> paths.Equals:
+    return paths.Equals(Obj(graph=Graph.NONE, label=paths.REMAINDER), Const(0))
+
+
+def _resets(statement: tree.Node, counter: tree.Node) -> bool:
+    match statement, counter:
+        case tree.Assign([tree.Name(target)], tree.Literal(0)), tree.Name(name):
+            return target == name
+        case tree.Assign([tree.Attribute(name=target)], tree.Literal(0)), tree.Attribute(name=name):
+            return target == name
+    return False
 
 
 def _parts(m: Machine, node: tree.Node) -> Iterator[object]:

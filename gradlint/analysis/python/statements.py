@@ -20,6 +20,7 @@ from gradlint.analysis.python import (
     loops,
     managers,
     members,
+    remainders,
     unwinding,
 )
 from gradlint.analysis.python.machine import Machine
@@ -65,6 +66,8 @@ def _expression(m: Machine, node: tree.Node) -> bool:
 
 def _if(m: Machine, node: tree.If) -> bool:
     test = conditions.test(m, node.test)
+    if m.is_training and remainders.is_counted_out(node):
+        test = conditions.about(remainders.end_of_a_period())
     if m.history.has_left_zeros and (_only_raises(node.then[-1:]) or _only_raises(node.otherwise[-1:])):
         m.note_assertion(node)
     if isinstance(test, bool):

@@ -10,6 +10,7 @@ from gradlint.analysis.domain.marks import (
     Called,
     Differentiation,
     GradCall,
+    InputsAttached,
 )
 from gradlint.analysis.domain.values import Const, Either, Node, Obj, Source
 from gradlint.checks.faults import ALWAYS, SOMETIMES, UNSETTLED, fault
@@ -51,10 +52,15 @@ class WholeLoss(LossReview):
             certainty = ALWAYS if is_sure else SOMETIMES
             if self.mark.off and not self.mark.path <= culprits[0].path:
                 certainty = UNSETTLED  # a step that also evaluates may skip its backward pass then
-            if self._may_be_misread(culprits, has_a_graph=len(forced) < len(sources)):
+            if self._may_be_misread(culprits, has_a_graph=len(forced) < len(sources)) or self._is_hooked():
                 certainty = UNSETTLED
             if is_sure or may(culprits[0], self.mark):
                 yield self._blame("whole", culprits, certainty, *forced[:1])
+
+    def _is_hooked(self) -> bool:
+        """A forward hook may put layers that train into a frozen model."""
+        is_of_a_model = any(each.effect == "layer" for each in self.t.attached(self.root))
+        return is_of_a_model and bool(self.t.history.every(InputsAttached))
 
     def _stands_in_for_spent_losses(self, sources: list[Node]) -> bool:
         """Their own backward passes are done, and a leaf keeps a shared loop's from raising."""

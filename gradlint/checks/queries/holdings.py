@@ -153,7 +153,8 @@ def _changes(t: Training, setting: Optimizes, held: Param) -> Iterator[tuple[Mar
     for adopted, module in t.history.targets_after(Adopted, setting.time):
         is_new = adopted.child.born > setting.time and held.owner in t.above(module)
         is_new = is_new and not _may_be_built_once(t, adopted, module, setting)
-        layers = (e for e in structure.below(adopted.child) if is_new and _is_meant_to_train(t, adopted, e))
+        parts = (each for each in structure.below(adopted.child) if is_new and each.born > setting.time)
+        layers = (each for each in parts if _is_meant_to_train(t, adopted, each))
         if any(is_filtered(held) or not t.on(Trainable, each) for each in layers):
             yield adopted, adopted.child, "added"
     for thaw, module in t.history.targets_after(Trainable, setting.time):

@@ -147,7 +147,7 @@ def _left_out_by(
             continue
         if not t.is_in_sight(module, fears=MAY_TRAIN_OR_FREEZE) or _may_be_updated_by_hand(t, module):
             continue
-        if _may_be_set_up_elsewhere(t, module):
+        if _may_be_set_up_elsewhere(t, module) or _is_of_a_branch_with_none(t, module, backward, consumers):
             continue
         if _is_probed(t, module, backward, trains_nothing=len(idle) == len(consumers)):
             continue
@@ -184,6 +184,14 @@ def _left_out_by(
                 (backward.site, backward.says),
                 what=name,
             )
+
+
+def _is_of_a_branch_with_none(t: Training, module: Obj, backward: BackwardPass, consumers: list[Obj]) -> bool:
+    """One branch makes a model and its optimizers. A later one makes only a model, and cannot train."""
+    made = [setting for each in consumers for setting in t.settings(each)]
+    if any(must(each, backward) or each.time > module.born for each in made):
+        return False
+    return any(t.held(each, consumers) for each in t.sources(backward.loss))
 
 
 def _holds_only_inputs(setting: Optimizes) -> bool:
