@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
+from gradlint.analysis.domain.history import Stretch
 from gradlint.analysis.domain.marks import BackwardPass, Mode, Stepped, Zeroed
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Node, Obj
@@ -16,6 +18,7 @@ from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
 
 TARGET = "the target is made here"
+MOST_TURNS = 4  # the other optimizers' steps that are looked back over
 
 
 @check("GL907")
@@ -71,25 +74,33 @@ def _left_for_another(t: Training) -> Iterator[Fault]:
         earlier = [*reversed(steps[:number])]
         call = None if earlier or t.history.round_of(step.time) else t.history.call_of(step.time)
         # The first step of a call follows the last one of the call before.
-        latest = next((pair for pair in (steps[:0:-1] if call else earlier) if may(pair[1], step)), None)
-        if not latest:
-            continue
-        (other, theirs), optimizer = latest, step.optimizer
-        if theirs.optimizer is optimizer or other is own or other.site is own.site or other.is_partial:
-            continue
-        if not (must(other, step) and must(theirs, step) and must(own, step)):
-            continue
-        if not (part := _reached_by_both(t, other, own, theirs, optimizer)):
-            continue
-        stretches = (
-            [(other.time, float("inf")), (call.start, step.time)] if call else [(other.time, step.time)]
-        )
-        is_cleared = any(t.clears(each, optimizer) for each in t.history.every(Zeroed))  # or else it is GL501
-        if is_cleared and not any(_may_be_undone(t, optimizer, *each) for each in stretches):
-            way = (own.site, "their own gradient is added here"), (step.site, "and both are applied here")
-            found = fault("stale", other.site, SOMETIMES, *way, what=t.name(part))
-            found = replace(found, is_clear_cut=_is_its_only_pass(t, other, own, optimizer))
-            yield replace(found, unless=ANYTHING) if call else found
+        before = (pair for pair in (steps[:0:-1] if call else earlier) if may(pair[1], step))
+        for other, theirs in islice(before, MOST_TURNS):
+            if theirs.optimizer is step.optimizer:
+                break
+            if found := _left_by(t, other, theirs, own, step, call):
+                yield found
+                break
+
+
+def _left_by(
+    t: Training, other: BackwardPass, theirs: Stepped, own: BackwardPass, step: Stepped, call: Stretch | None
+) -> Fault | None:
+    optimizer = step.optimizer
+    if other.site is own.site or other.is_partial:
+        return None
+    if not (must(other, step) and must(theirs, step) and must(own, step)):
+        return None
+    if not (part := _reached_by_both(t, other, own, theirs, optimizer)):
+        return None
+    stretches = [(other.time, float("inf")), (call.start, step.time)] if call else [(other.time, step.time)]
+    is_cleared = any(t.clears(each, optimizer) for each in t.history.every(Zeroed))  # or else it is GL501
+    if not is_cleared or any(_may_be_undone(t, optimizer, *each) for each in stretches):
+        return None
+    way = (own.site, "their own gradient is added here"), (step.site, "and both are applied here")
+    found = fault("stale", other.site, SOMETIMES, *way, what=t.name(part))
+    found = replace(found, is_clear_cut=_is_its_only_pass(t, other, own, optimizer))
+    return replace(found, unless=ANYTHING) if call else found
 
 
 def _may_be_undone(t: Training, optimizer: Obj, start: float, end: float) -> bool:
