@@ -19,7 +19,12 @@ ONLY_POSSIBLE = {"GL911", "GL912"}
 # These are missed once their calls are spread over helpers, as docs/limits.md says.
 WITHIN_ONE_FUNCTION = {
     "hand_steps: a bare weight is updated by hand and never cleared",
+    "left_out: a loss with weights is left out, and its forward calls what is not known",
     "library_code: a block of the project's is called twice, and its twin never",
+    "library_code: a function makes a new tensor of its terms, and sums that",
+    "name_filters: a compiled pattern matches no name",
+    "order: a counter picks the batches that step, and each is clipped",
+    "parameters: the loop that makes the groups undoes a freeze",
     "parameters: a spent iterator is one of two values, and goes to an unknown optimizer",
 }
 
