@@ -189,6 +189,9 @@ class LibrarySemantics:
                 return name_tests.item(text, key)
         return None
 
+    def may_step(self, branch: tree.If) -> bool:
+        return any(each.method in facts.words("step") for each in tree.calls(branch))
+
     def set_item(self, m: Machine, holder: Value, key: Hashable, value: Value, site: tree.Node) -> Value:
         match holder:
             case Map() if key == optimizers.PARAMS:

@@ -405,6 +405,9 @@ class Libraries(Protocol):
     def assumed_in(self, m: Machine, arm: tree.Block, other: tree.Block) -> Path:
         """What the code in the two arms of an `if` tells about its test."""
 
+    def may_step(self, branch: tree.If) -> bool:
+        """Whether it has a call that may step an optimizer."""
+
     def shown(self, m: Machine, value: Value, site: tree.Node) -> None:
         """A value is printed or formatted."""
 

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.values import Const, Graph, Obj, Value
 from gradlint.analysis.python.machine import Machine
-from gradlint.core import facts
 from gradlint.syntax import tree
 
 
@@ -27,7 +26,7 @@ def of(m: Machine, node: tree.Operation, divisor: Value) -> Obj:
     return made
 
 
-def is_counted_out(branch: tree.If) -> bool:
+def is_counted_out(m: Machine, branch: tree.If) -> bool:
     """As `if count == n:`, whose branch steps an optimizer and puts `count` back to zero."""
     test = branch.test
     while isinstance(test, tree.Logical) and not test.is_and:  # the last batch may step too
@@ -35,9 +34,8 @@ def is_counted_out(branch: tree.If) -> bool:
     if not (isinstance(test, tree.Compare) and test.operator in ("==", "GreaterThanEqual")):
         return False
     is_a_flag = isinstance(test.right, tree.Literal) and test.right.value in (0, 1)
-    if is_a_flag or not any(_resets(each, test.left) for each in branch.then):
-        return False
-    return any(each.method in facts.words("step") for each in tree.calls(branch))
+    is_reset = any(_resets(each, test.left) for each in branch.then)
+    return is_reset and not is_a_flag and m.libraries.may_step(branch)
 
 
 def end_of_a_period() -> paths.Equals:

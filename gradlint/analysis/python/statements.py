@@ -66,7 +66,7 @@ def _expression(m: Machine, node: tree.Node) -> bool:
 
 def _if(m: Machine, node: tree.If) -> bool:
     test = conditions.test(m, node.test)
-    if m.is_training and remainders.is_counted_out(node):
+    if m.is_training and remainders.is_counted_out(m, node):
         test = conditions.about(remainders.end_of_a_period())
     if m.history.has_left_zeros and (_only_raises(node.then[-1:]) or _only_raises(node.otherwise[-1:])):
         m.note_assertion(node)
