@@ -98,8 +98,7 @@ def _never_scaled(t: Training, step: Stepped, scaler: Obj) -> Iterator[Fault]:
 def _serves_only(t: Training, backward: BackwardPass, step: Stepped) -> bool:
     """Whether its gradients are for no other optimizer, and are not read or cleared on the way."""
     is_used = any(t.history.between(kind, backward.time, step.time) for kind in (GradRead, Zeroed))
-    following = t.next_backward(step)
-    steps = t.history.between(Stepped, backward.time, following.time if following else float("inf"))
+    steps = t.history.between(Stepped, backward.time, t.end_of_turn(step))
     others = (each for each in steps if not each.by_scaler and t.is_made_or_cleared(each.optimizer))
     return not (backward.is_partial or is_used or any(others))
 

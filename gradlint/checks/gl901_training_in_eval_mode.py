@@ -62,18 +62,14 @@ def training_in_eval_mode(t: Training) -> Iterator[Fault]:
             )
 
 
-def _end_of(t: Training, backward: BackwardPass) -> float:
-    return following.time if (following := t.next_backward(backward)) else float("inf")
-
-
 def _steps_after(t: Training, backward: BackwardPass) -> list[Stepped]:
     """A helper's line may serve another optimizer at each call."""
-    return t.history.between(Stepped, backward.time, _end_of(t, backward))
+    return t.history.between(Stepped, backward.time, t.end_of_turn(backward))
 
 
 def _is_for_an_input(t: Training, backward: BackwardPass) -> bool:
     """As in an attack or a saliency map, which are rightly made in eval mode."""
-    is_read = any(each.result for each in t.history.between(GradRead, backward.time, _end_of(t, backward)))
+    is_read = any(each.result for each in t.history.between(GradRead, backward.time, t.end_of_turn(backward)))
     return is_read and not _steps_after(t, backward)
 
 

@@ -43,9 +43,8 @@ def _frozen(t: Training, optimizer: Obj) -> Iterator[tuple[By, Fault]]:
     moments: list[Mark] = [*t.steps(optimizer)] or [*settings[:1]] * all(map(is_filtered, held))
     if not (held and moments):
         return
-    moments += [
-        *filter(None, map(t.last_backward, t.steps(optimizer)))
-    ]  # a freeze after it keeps the gradients
+    # A freeze after the backward pass keeps the gradients.
+    moments += filter(None, map(t.last_backward, t.steps(optimizer)))
     freezes = [[_lasting_freeze(t, each.owner, now) for now in moments] for each in held]
     is_closed = not any(each.tensors or (each.is_open and optimizer.type) for each in settings)
     is_closed = is_closed and not any(t.near(Reshaped, each.owner) for each in held)

@@ -61,10 +61,11 @@ def _of_one_loss(t: Training, mark: Differentiation, root: Node) -> Iterator[Bla
         if is_backward:
             yield from whole.forced()
     elif whole.learns(root):
-        yield from Terms(t, mark, root).dead_terms()
+        terms = Terms(t, mark, root)
+        yield from terms.dead_terms()
         if is_backward:
             yield from whole.dead_on_a_branch()
-            yield from Terms(t, mark, root).gathered_terms()
+            yield from terms.gathered_terms()
             yield from parts.starved()
             yield from parts.samples()
             yield from whole.forced_prediction()

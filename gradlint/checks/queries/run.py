@@ -75,6 +75,10 @@ class Run:
         """Whether the unit makes a library call that has this trait."""
         return trait in self.history.traits
 
+    def end_of_turn(self, now: Moment) -> float:
+        """When the next backward pass comes, if one does."""
+        return following.time if (following := self.next_backward(now)) else float("inf")
+
     def last_backward(self, now: Moment) -> BackwardPass | None:
         return next((each for each in self.history.before(BackwardPass, now.time) if may(each, now)), None)
 

@@ -91,8 +91,7 @@ def _is_an_optimizer(t: Training, backward: BackwardPass, step: Stepped) -> bool
     ]
     if any(may(each, step) for each in others):
         return False
-    following = t.next_backward(step)
-    later = t.history.between(Stepped, step.time, following.time if following else float("inf"))
+    later = t.history.between(Stepped, step.time, t.end_of_turn(step))
     return not any(kinds.is_optimizer(each.optimizer) or t.is_cleared(each.optimizer) for each in later)
 
 
@@ -163,8 +162,7 @@ def _is_a_scheduler(t: Training, step: Stepped) -> bool:
 
 def after_clip(t: Training, clip: Clipped) -> list[Stepped]:
     """The steps that apply the clipped gradients."""
-    following = t.next_backward(clip)
-    steps = t.history.between(Stepped, clip.time, following.time if following else float("inf"))
+    steps = t.history.between(Stepped, clip.time, t.end_of_turn(clip))
     return [
         each
         for each in steps

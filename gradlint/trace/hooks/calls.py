@@ -15,6 +15,7 @@ REDUCTIONS = ("all_reduce", "reduce_scatter")  # the names of such collectives s
 CLASS_LOSSES, DISTANCES = facts.words("takes-classes"), facts.words("distance")
 LOSSES = facts.words("takes-logits", "takes-log-probabilities", "takes-probabilities", "distance")
 LIKELIHOODS = frozenset({"gaussian_nll_loss", "poisson_nll_loss"})  # these broadcast as the distances do
+PRODUCTS = frozenset({"mul", "__mul__"})
 INPLACE_OPERATORS = frozenset(
     {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
 )

@@ -9,14 +9,13 @@ import torch
 from gradlint.core import facts
 from gradlint.core.finding import Span
 from gradlint.trace.hooks import internals
-from gradlint.trace.hooks.calls import CLASS_LOSSES
+from gradlint.trace.hooks.calls import CLASS_LOSSES, PRODUCTS
 from gradlint.trace.provenance import graph
 from gradlint.trace.provenance.tags import TorchCall
 from gradlint.trace.records.meter import Readings, local_values
 from gradlint.trace.run import Run, Watcher
 
 NORMALISING = facts.words("takes-logits") & CLASS_LOSSES  # along axis 1
-PRODUCTS = {"mul", "__mul__"}
 SOFTMAXES = ("Softmax", "LogSoftmax")
 RESIZES = {"UpsampleBilinear2D", "UpsampleNearest2D", "UpsampleTrilinear3D", "ToCopy"}
 NEAR, FAR = 0.02, 0.2  # of a sum from one; bfloat16 rounds coarsely

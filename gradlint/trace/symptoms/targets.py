@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 
 from gradlint.core.finding import Span
-from gradlint.trace.hooks.calls import DISTANCES, LOSSES
+from gradlint.trace.hooks.calls import DISTANCES, LOSSES, PRODUCTS
 from gradlint.trace.provenance import graph
 from gradlint.trace.provenance.tags import TorchCall
 from gradlint.trace.records.log import named, part
 from gradlint.trace.run import Run, Watcher
 
 SIGNS, SCALES = {*graph.RESHAPES, "Neg"}, {*graph.RESHAPES, "Mul"}
-PRODUCTS, SQUARES = {"mul", "__mul__"}, {"pow", "__pow__", "square"}
+SQUARES = {"pow", "__pow__", "square"}
 MADE = "the target is made here"
 
 
