@@ -19,6 +19,8 @@ PRODUCTS = frozenset({"mul", "__mul__"})
 INPLACE_OPERATORS = frozenset(
     {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
 )
+# The keywords that stand for a call's first argument, and for its second.
+LEADING_KEYWORDS = (("input", "self", "tensors", "data", "obj"), ("other", "target", "exponent"))
 
 
 def name_of(function: Any) -> str:
@@ -30,6 +32,16 @@ def name_of(function: Any) -> str:
     if name == "grad" and isinstance(function, FunctionType):
         return DIFFERENTIATE
     return f"{getattr(function.__self__, '__name__', '')}=" if name == "__set__" else name
+
+
+def by_position(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """The same arguments, with the first two operands in their places even if they were named."""
+    for keywords in LEADING_KEYWORDS[len(args) :] if kwargs else ():
+        if (keyword := next((each for each in keywords if each in kwargs), None)) is None:
+            break
+        kwargs = dict(kwargs)
+        args = (*args, kwargs.pop(keyword))
+    return args, kwargs
 
 
 def is_inplace(name: str, kwargs: dict[str, Any]) -> bool:

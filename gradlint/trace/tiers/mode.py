@@ -22,6 +22,7 @@ from gradlint.trace.hooks.calls import (
     LIKELIHOODS,
     LOSSES,
     REDUCTIONS,
+    by_position,
     is_inplace,
     name_of,
     tensors_in,
@@ -123,7 +124,7 @@ class DeepTierMode(RemovableMode):
         would see.
         """
         run = self.run
-        if count_modes():
+        if count_modes() or not args or "other" in kwargs:
             return False
         if kind is GRADIENT:  # the caller is the watch on `Parameter.grad`
             return type(args[0]) is Parameter and run.frames.is_foreign(caller.f_back)
@@ -131,7 +132,7 @@ class DeepTierMode(RemovableMode):
             return False
         if "deepspeed" in sys.modules and _has_partitions((*args, *kwargs.values())):
             return False
-        if kind is NEW and (not args or tensors_in((*args, *kwargs.values()))):
+        if kind is NEW and tensors_in((*args, *kwargs.values())):
             return False
         if run.frames.is_in_layer(caller):
             return run.provenance.is_clear(args, kwargs)
@@ -154,15 +155,15 @@ class DeepTierMode(RemovableMode):
         return operation
 
     def _follow(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType) -> Any:
-        safely = self.run.safely
-        if (before := safely(self._before, name, args, kwargs, caller)) is None:
+        safely, arguments = self.run.safely, by_position(args, kwargs)
+        if (before := safely(self._before, name, *arguments, caller)) is None:
             return func(*args, **kwargs)
         try:
             result = func(*args, **kwargs)
         except Exception:
-            safely(self._after, name, args, kwargs, before, None, True)
+            safely(self._after, name, *arguments, before, None, True)
             raise
-        safely(self._after, name, args, kwargs, before, result, False)
+        safely(self._after, name, *arguments, before, result, False)
         return result
 
     def _afterwards(self, name: str, args: Any, kwargs: dict[str, Any], result: Any, raised: bool) -> None:
