@@ -1,5 +1,6 @@
 """What a unit did -> faults. Each file that is named after a rule registers that rule's check."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
@@ -12,7 +13,7 @@ from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import RanEarly
 from gradlint.analysis.driver.index import Unit
 from gradlint.checks.faults import UNSETTLED, Fault
-from gradlint.checks.queries import benchmarks
+from gradlint.checks.queries import arms, benchmarks
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import CHECKS
 
@@ -56,15 +57,25 @@ def review(history: History, code: Code, file: Path, script: Path) -> list[Fault
         each
         for part in history.in_parts()
         if part.is_eventful()
-        for each in _review(part, code, file, script)
+        for each in _review_with_arms(part, code, file, script)
         if not code.is_for_another_framework(Path(each.site.span().filename))
     ]
 
 
-def _review(history: History, code: Code, file: Path, script: Path) -> list[Fault]:
+def _review_with_arms(history: History, code: Code, file: Path, script: Path) -> list[Fault]:
+    """A rule that has spoken of the whole step need not speak of its arms."""
+    faults = _review(history, code, file, script, CHECKS)
+    left = [name for name in arms.JUDGED if all(each.code != name for each in faults)]
+    for site, arm in arms.of(history):
+        faults += [replace(each, arm=site) for each in _review(arm, code, file, script, left)]
+    return faults
+
+
+def _review(history: History, code: Code, file: Path, script: Path, names: Iterable[str]) -> list[Fault]:
     trusting, doubting = Training(history, code, file, script, has_doubts=False), None
     faults = []
-    for name, check in CHECKS.items():
+    for name in names:
+        check = CHECKS[name]
         if found := list(check.find(trusting)):
             doubting = doubting or Training(history, code, file, script, has_doubts=True)
             sure = {each.site for each in check.find(doubting) if not _is_in_a_test(each, code)}

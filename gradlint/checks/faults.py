@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import TypeVar
 
 from gradlint.analysis.domain.summary import Does
@@ -27,15 +28,18 @@ class Fault:
     is_clear_cut: bool = False  # what a fix needs to know, and the syntax does not tell, holds
     mark: Mark | None = field(default=None, compare=False)  # where a single one settles it
     unless: Does = Does.NOTHING  # what a caller may do to make right what looks wrong in a function alone
+    needs_no_launch: bool = False  # it fails a run even if no launch leads to it
+    arm: Site | None = None  # a line of the branch, if only the runs that take that one have the fault
     code: str = ""  # that of the check
 
     def finding(self) -> Finding:
         span, broken = self.site.span(), rule(self.code)
-        severity = max(SEVERITIES[self.certainty], broken.severity, key=lambda each: each.rank)
-        steps = (Related(step.site.span(), step.message) for step in self.way)
-        return broken.finding(
-            self.message, span, severity, [each for each in steps if each.span != span], **self.words
-        )
+        levels = SEVERITIES[self.certainty], broken.severity, SEVERITIES[SOMETIMES if self.arm else ALWAYS]
+        way = (*self.way, Step(self.arm, "the branch")) if self.arm else self.way
+        steps = (Related(step.site.span(), step.message) for step in way)
+        related = [each for each in steps if each.span != span]
+        found = broken.finding(self.message, span, max(levels, key=attrgetter("rank")), related, **self.words)
+        return replace(found, message=f"on one branch, {found.message}") if self.arm else found
 
 
 def fault(

@@ -41,7 +41,7 @@ TAKES_CARE = Does.PARAMETERS | Does.FREEZE | Does.OPTIMIZE
 def unregistered_parameter(t: Training) -> Iterator[Fault]:
     yield from (replace(each, unless=ANYTHING) for each in bare_tensors.unregistered(t))
     told = set()
-    for stored, holder in t.history.targets(Stored):
+    for stored, holder in _stored(t):
         if isinstance(stored.value, Tensor):
             sources = t.sources(stored.value.node)
             parameters = (each for each in sources if each.type == structure.PARAMETER)
@@ -64,6 +64,15 @@ def unregistered_parameter(t: Training) -> Iterator[Fault]:
                 unless = ANYTHING if message == "container" else Does.NOTHING
                 yield replace(found, is_clear_cut=_is_a_list_of_layers(stored.value), unless=unless)
                 break
+
+
+def _stored(t: Training) -> Iterator[tuple[Stored, Obj]]:
+    """A tensor in a new list counts as if it were the attribute itself."""
+    for stored, holder in t.history.targets(Stored):
+        yield stored, holder
+        for each in stored.value.items.values if isinstance(stored.value, Seq) else ():
+            if isinstance(each, Tensor) and each.node and each.node.effect == "convert":
+                yield replace(stored, value=each), holder
 
 
 def _may_learn_by_hand(holder: Obj, module: Obj) -> bool:

@@ -72,11 +72,22 @@ def _is_early(t: Training, backward: BackwardPass | None, clip: Clipped, followi
     if this := t.history.round_of(clip.time):
         is_first = following.time in this and not (backward and backward.time in this)
         zeroes = t.history.between(Zeroed, this.start, this.end) if is_first else []
+        if zeroes and _ends_unclipped(t, clip, following, this):
+            return True
     elif not (backward or t.history.is_script or t.history.between(Clipped, following.time, float("inf"))):
         return may(clip, following)  # whatever its caller does, this pass's gradients stay unclipped
     else:
         zeroes = [] if backward else t.history.between(Zeroed, 0, clip.time)
     return any(must(each, clip, following) for each in zeroes)
+
+
+def _ends_unclipped(t: Training, clip: Clipped, following: BackwardPass, this: Stretch) -> bool:
+    """Whether an accumulation's last backward pass comes between the only clipping and the step."""
+    steps = t.history.between(Stepped, following.time, this.end)
+    is_stepped = any(
+        may(each, clip, following) and updates.bears_on(t, each.optimizer, clip) for each in steps
+    )
+    return is_stepped and not any(may(each, clip) for each in t.history.between(Clipped, clip.time, this.end))
 
 
 def _clips_a_partial_sum(t: Training, backward: BackwardPass, clip: Clipped, step: Stepped) -> bool:

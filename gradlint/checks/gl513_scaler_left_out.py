@@ -18,7 +18,7 @@ from gradlint.analysis.domain.values import Obj
 from gradlint.analysis.libraries import kinds
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import updates
-from gradlint.checks.queries.moments import may, must, on_the_way_of
+from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
 from gradlint.core import facts
@@ -45,7 +45,7 @@ def _stepped_twice(t: Training, plain: Stepped) -> Iterator[Fault]:
         if not (other.scaler and (must(other, plain) or must(plain, other))):
             continue
         first, second = sorted((other, plain), key=lambda each: each.time)
-        backward = t.last_backward(on_the_way_of(first, second))
+        backward = t.last_backward(second.on(first.path))
         if backward and backward.time < first.time and not _may_be_cleared(t, backward, second):
             yield fault("twice", plain.site, SOMETIMES, (other.site, "the scaler steps it here"))
 

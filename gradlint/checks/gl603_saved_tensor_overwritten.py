@@ -15,26 +15,28 @@ from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
 from gradlint.core import facts
 
+REORDERS = ("transpose", "permute")
+
 
 @check("GL603", Need(Does.OVERWRITE, only_in="forward"))
 def saved_tensor_overwritten(t: Training) -> Iterator[Fault]:
     writes = [mark for mark in t.history.every(Altered) if mark.how == "write" and not mark.node.cut]
     if not writes:
         return
-    savers: dict[Node, list[Node]] = {}
+    savers: dict[object, list[Node]] = {}
     for called in t.history.every(Called):
-        if facts.has_trait(called.node.name, "saves-input") and len(called.node.inputs) == 1:
-            savers.setdefault(called.node.inputs[0], []).append(called.node)
+        for saved in _saved_by(called.node):
+            savers.setdefault(_identity(saved), []).append(called.node)
     for write in writes:
         if (paths.TRAINING, False) in write.path:
             continue
         node = write.node
-        is_one_tensor = node.effect not in ("unknown", "given", "join", "layer") or facts.has_trait(
+        is_one_tensor = node.effect not in ("unknown", "join", "layer") or facts.has_trait(
             node.name, "saves-input"
         )
         users = [
             each
-            for each in savers.get(node, ())
+            for each in savers.get(_identity(node), ())
             if is_one_tensor and each.time < write.time and must(each, write) and t.requires_grad(each)
         ]
         if graph.saves_output(node) and _has_a_graph(t, node):
@@ -59,6 +61,21 @@ def saved_tensor_overwritten(t: Training) -> Iterator[Fault]:
                 certainty = ALWAYS if is_sure else UNSETTLED if _has_a_spare(t, end, saver) else SOMETIMES
                 yield fault("overwritten", write.site, certainty, (saver.site, says))
                 break
+
+
+def _saved_by(layer: Node) -> Iterator[Node]:
+    """Its input, and what that is a view of."""
+    saved = layer.inputs if facts.has_trait(layer.name, "saves-input") else ()
+    while len(saved) == 1:
+        yield (node := saved[0])
+        is_a_view = node.name in REORDERS and facts.has_trait(layer.name, "saves-views")
+        saved = node.inputs[:1] if is_a_view else ()
+
+
+def _identity(node: Node) -> object:
+    """An argument gets a new node at each use."""
+    is_an_argument = node.effect == "given" and node.source and not node.source.parent
+    return node.source if is_an_argument else node
 
 
 def _has_a_spare(t: Training, end: Differentiation, saver: Node) -> bool:

@@ -20,7 +20,7 @@ from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import holdings, updates
-from gradlint.checks.queries.moments import may, must, on_the_way_of
+from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.optimizers import Holds
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check, in_a_framework
@@ -48,7 +48,7 @@ def _trained_all_the_same(t: Training, load: LoadedFrozen, model: Obj) -> Iterat
     """It is loaded on one branch, and every run that takes that goes on to train the model."""
     for step in t.history.after(Stepped, load.time):
         if must(step, load) and not must(load, step) and t.holds(step.optimizer, model) >= Holds.SOME:
-            freeze = t.freeze(model, on_the_way_of(load, step))
+            freeze = t.freeze(model, step.on(load.path))
             if freeze and freeze.site is load.site and not _trains_more(t, step, model):
                 yield replace(
                     fault("branch", load.site, SOMETIMES, (step.site, updates.STEPS)), unless=ANYTHING
@@ -80,7 +80,8 @@ def _unlike_its_sibling(t: Training, load: LoadedFrozen, model: Obj) -> Iterator
             deciding = [claim for claim, _ in load.path - made.path]
         is_trainable = any(each.site is made.site and not each.whole for each in t.on(Trainable, adapted))
         if is_trainable and deciding and all(_asks_for(claim, load) for claim in deciding):
-            yield fault("sibling", load.site, SOMETIMES, (made.site, "a new adapter is trainable here"))
+            found = fault("sibling", load.site, SOMETIMES, (made.site, "a new adapter is trainable here"))
+            yield replace(found, needs_no_launch=True)  # a run is resumed by hand, with that one flag more
 
 
 def _beside_a_configuration(t: Training, load: LoadedFrozen, model: Obj) -> Iterator[Fault]:

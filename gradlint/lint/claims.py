@@ -55,7 +55,7 @@ class Claims:
     def outcome(self, read: Callable[[Path], list[Chunk]]) -> Outcome:
         findings = _with_fixes([fault for fault, _ in self._found], read)
         claims = (
-            Claim(finding, name, _function_of(fault), _yields_to(fault))
+            Claim(finding, name, _function_of(fault), _yields_to(fault), fault.needs_no_launch)
             for finding, (fault, name) in zip(findings, self._found, strict=True)
         )
         return replace(self._outcome, claims=list(dict.fromkeys(claims)))

@@ -54,7 +54,12 @@ class Launched:
 
         def weighed(claim: Claim) -> Claim:
             is_taken = taken.get(_place(claim), len(Severity)) <= Severity.WARNING.rank
-            if is_taken or claim.alone_in or not (is_covered and claim.finding.fails):
+            if (
+                is_taken
+                or claim.alone_in
+                or claim.needs_no_launch
+                or not (is_covered and claim.finding.fails)
+            ):
                 return claim
             finding = replace(claim.finding, severity=Severity.POSSIBLE, fix=None)
             doubted = claim._replace(finding=finding, is_untaken=True)

@@ -44,9 +44,8 @@ class Claim(NamedTuple):
     finding: Finding
     alone_in: FunctionName | None = None  # the function that gave it, with no caller in sight
     lies_in: FunctionName | None = None  # the function that has its line
-    yields_to: int | None = (
-        None  # a caller that follows both decides: always, or if it sees one of these actions
-    )
+    yields_to: int | None = None  # a caller that follows both decides: always, or if it sees such an action
+    needs_no_launch: bool = False  # see `Fault`
     is_untaken: bool = False  # it is only `possible` because no launch leads to it
 
 

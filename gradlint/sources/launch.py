@@ -27,6 +27,7 @@ LAUNCHERS = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate|gradlint|sru
 CONFIG_OPTION = re.compile(r"__(?:deepspeed|ds_config)")
 CONFIG_WORDS = re.compile("zero_optimization|deepspeed_config|micro_batch_size_per_gpu")
 ACCELERATE_KEY = re.compile(r"^distributed_type\s*:", re.MULTILINE)
+YAML_SUFFIXES = (".yaml", ".yml")
 DEFAULT_CONFIG = "default_config.yaml"
 CHOOSES_A_BACKEND = re.compile(r"--(?:config.file|cpu$|tpu$|multi.gpu|use.(?:fsdp|megatron))")
 GUESSED = "launched here, perhaps with the project's configuration as accelerate's default"
@@ -129,9 +130,11 @@ class Launches:
     ) -> Config | None:
         """The content and meaning of a DeepSpeed JSON or accelerate YAML file, if it is one.
 
-        One that `is_meant` to be gets a note if it cannot be read. Any other may be data.
+        One that `is_meant` to be may have any suffix, and gets a note if it cannot be read. Any other may
+        be data.
         """
-        path = self.find(name, mentioned_in, folder) if name.lower().endswith(CONFIG_SUFFIXES) else None
+        is_a_name = name.lower().endswith(CONFIG_SUFFIXES) or (is_meant and not name.endswith(".py"))
+        path = self.find(name, mentioned_in, folder) if is_a_name else None
         if path is None:
             return None
         if (key := (path, is_meant)) not in self._configs:
@@ -177,7 +180,7 @@ class Launches:
         found = []
         for path in self.project.files:
             with suppress(Unreadable):
-                if path.suffix in (".yaml", ".yml") and ACCELERATE_KEY.search(self.text(path)[1]):
+                if path.suffix in YAML_SUFFIXES and ACCELERATE_KEY.search(self.text(path)[1]):
                     found.append(path)
         return found
 
@@ -186,7 +189,7 @@ class Launches:
             chunk, text = self.text(path)
             is_config = bool(CONFIG_WORDS.search(text))
             is_meant = is_meant or is_config
-            content = configs.parse(text, path.suffix.lower() == ".json") if is_meant else None
+            content = configs.parse(text, path.suffix.lower() not in YAML_SUFFIXES) if is_meant else None
         except Unreadable as cause:
             if is_meant:
                 self._note(path, str(cause))
@@ -204,7 +207,7 @@ class Launches:
             return None
         zero = _zero(section.get("zero_stage", 2), chunk, r"\bzero_stage\b", via="accelerate")
         if isinstance(inner := section.get("deepspeed_config_file"), str):
-            is_followed = inner.endswith(".json") and path.suffix.lower() != ".json"
+            is_followed = path.suffix.lower() in YAML_SUFFIXES and not inner.endswith(YAML_SUFFIXES)
             found = self.config(inner, path, is_meant=True) if is_followed else None
             stage, why = (found[1].stage, found[1].why) if found else (None, ())
             zero = replace(zero, stage=stage, why=(*why, Step(zero.why[0].site, "DeepSpeed is chosen here")))
@@ -252,10 +255,9 @@ class Launches:
         """Each with its position among the words."""
         launched = False
         for position, (before, word) in enumerate(pairwise(("", *command.words))):
-            is_module = before in ("-m", "--module")
-            name = f"{word.replace('.', '/')}.py" if is_module else word
-            if launched and name.endswith(".py") and (found := self.find(name, path, command.folder)):
-                yield found, position
+            for name in _files_of_module(word) if before in ("-m", "--module") else [word]:
+                if launched and name.endswith(".py") and (found := self.find(name, path, command.folder)):
+                    yield found, position
             launched = launched or bool(LAUNCHERS.fullmatch(os.path.basename(word.lstrip("@"))))
 
     def _after_cd(self, path: Path, folder: str, arguments: str) -> str:
@@ -301,6 +303,12 @@ def bears_on_launches(chunk: Chunk) -> bool:
 def kind_of(zero: Zero | None) -> object:
     """Launches of one kind make no difference to what DeepSpeed does."""
     return zero and (zero.stage, zero.init, zero.via, zero.is_guess)
+
+
+def _files_of_module(dotted: str) -> list[str]:
+    """Where it may be: as a module or as a package, and below `src` if the project is installed."""
+    stem = dotted.replace(".", "/")
+    return [f"{folder}{stem}{end}" for folder in ("", "src/") for end in (".py", "/__main__.py")]
 
 
 def _takes_the_default(before_the_script: Sequence[str]) -> bool:

@@ -3,7 +3,7 @@
 It decides which code is worth libcst's time. The standard `ast` makes it, at a fifth of the cost.
 
 libcst parses the inside of a function only when that runs, and a whole file only if its syntax is newer than
-the running Python.
+the running Python's.
 """
 
 from __future__ import annotations

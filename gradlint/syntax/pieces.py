@@ -6,18 +6,21 @@ from functools import partial
 
 from gradlint.sources.documents import Chunk
 from gradlint.syntax import tree
-from gradlint.syntax.outline import Function, Mentions, Outline, Position, Statement
+from gradlint.syntax.outline import Function, Mentions, Outline, Position, Statement, outline
 from gradlint.syntax.places import Places
 
 HOLDER = "if 1:"  # stands above a body, which so keeps its indents
 
 
 def outline_by_libcst(chunk: Chunk) -> Outline:
-    """For syntax that is newer than the running Python's: all of it is one statement. Raises `Refusal`."""
-    from gradlint.syntax import parsing
+    """For syntax that is newer than the running Python's. Raises `Refusal`.
+
+    If that cannot be blanked out, all of the text is one statement.
+    """
+    from gradlint.syntax import newer, parsing
 
     words = parsing.words(chunk.python)
-    return Outline(
+    return outline(newer.blanked(chunk.python)) or Outline(
         [Statement((1, len(chunk.python_rows)), "whole", words, [], Mentions(words, [], [], []), [], {}, {})],
         {},
     )

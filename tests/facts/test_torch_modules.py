@@ -255,6 +255,16 @@ def test_layers(fact):
             reaches(result, layer.weight)
 
 
+def test_convolutions(fact):
+    test_layers(fact)
+    for name, cls in called(fact).items():
+        layer, x = cls(4, 4, 1), torch.ones(4, 4, *[4] * dimensions(name))
+        result = layer(x.transpose(1, 2))
+        x.add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            reaches(result, layer.weight)
+
+
 def test_other_layers(fact):
     for name, cls in called(fact).items():
         x = torch.tensor([[1, 2]]) if "Embedding" in name else torch.ones(2, 4)

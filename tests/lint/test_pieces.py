@@ -47,6 +47,19 @@ match x:
     case _:
         def fifth(): return 5
 """
+NEWER = """\
+type Pair[
+    T] = tuple[T, T]
+class Box[T,
+          Ü: int](Base):
+    type Key = str
+    def get[K](self, key: K, spare=None): return f"{self.items["é"]}"
+    def show[K](self, key: K):
+        return ("a"
+            f"{key
+            }" "b")
+def last(): return t"{x}", f"{y}"
+"""
 STANDARD = Path(sysconfig.get_path("stdlib"))
 
 
@@ -58,12 +71,13 @@ def described(block):
     ]
 
 
-@pytest.mark.parametrize("name", ["odd", "contextlib.py", "textwrap.py"])
+@pytest.mark.parametrize("name", ["odd", "newer", "contextlib.py", "textwrap.py"])
 def test_pieces_add_up_to_the_whole(name):
-    text = ODD if name == "odd" else (STANDARD / name).read_text(encoding="utf-8")
+    text = {"odd": ODD, "newer": NEWER}.get(name) or (STANDARD / name).read_text(encoding="utf-8")
     chunk = Chunk(name, None, text, text)
     whole = parsing.lowered(text, Places(chunk, text, [*range(1, len(chunk.rows) + 1)]), [])
-    statements = outline.outline(text).statements
+    statements = (outline.outline(text) or pieces.outline_by_libcst(chunk)).statements
+    assert len(statements) > 1
     assert described(pieces.top_level(chunk, statements)) == described(whole)
     assert described([node for each in statements for node in pieces.top_level(chunk, [each])]) == described(
         whole
@@ -78,10 +92,11 @@ def test_an_indent_may_mix_tabs_and_spaces(tmp_path):
     assert found(tmp_path) == ["a.py:5 GL501"]
 
 
-def test_syntax_of_a_newer_python_is_read_whole(tmp_path):
+@pytest.mark.parametrize("tail", ["", "try: pass\nexcept A, B: pass\n"], ids=["blanked", "whole"])
+def test_syntax_of_a_newer_python_is_read(tail, tmp_path):
     steps = "def train[T](model: T, optimizer, loader):\n    for x in loader:\n"
     steps += "        model(x).sum().backward()\n        optimizer.step()\n"
     cuts = "type Pair = tuple[int, int]\ndef cut(x):\n    return x.detach()\n"
     script = "import torch, cuts\ncuts.cut(torch.nn.Linear(2, 2)(x)).sum().backward()\n"
-    write(tmp_path, {"steps.py": steps, "cuts.py": cuts, "train.py": script})
+    write(tmp_path, {"steps.py": steps + tail, "cuts.py": cuts + tail, "train.py": script})
     assert found(tmp_path) == ["cuts.py:3 GL101", "steps.py:4 GL501"]

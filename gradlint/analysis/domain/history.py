@@ -8,6 +8,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice, pairwise
@@ -16,7 +17,7 @@ from pathlib import Path as File
 from typing import Any, TypeVar, cast
 
 from gradlint.analysis.domain.marks import Appended, BackwardPass, Exposed, Skipped, Unresolved
-from gradlint.analysis.domain.paths import Path
+from gradlint.analysis.domain.paths import Path, contradicts
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Func, Mark, Node, Obj, RanEarly, Value, clock
 from gradlint.core.events import Site
@@ -195,6 +196,15 @@ class History:
     def note_read(self, site: tree.Node, holder: Obj) -> None:
         if isinstance(attribute := getattr(site, "function", site), tree.Attribute):
             self.reads.add((attribute, holder))
+
+    def assuming(self, path: Path) -> History:
+        """What happens in the runs that take this path."""
+        part = copy(self)
+        part._marks, part._by_kind, part.passes = [], {}, 0
+        for mark, target in self._marks:
+            if not contradicts(path, mark.path):
+                part.add(mark.on(path), target)
+        return part
 
     def in_parts(self) -> Iterator[History]:
         """Itself; or, if it is very long, stretches that are each judged as if they were a function.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
+from copy import copy
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from itertools import count
@@ -16,6 +17,7 @@ from gradlint.syntax import tree
 
 REST = object()  # the key of a mapping's entries whose keys are not known
 clock = count()
+M = TypeVar("M", bound="Mark")
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
@@ -373,6 +375,12 @@ class Mark:
     path: Path
     time: int = field(init=False, default_factory=clock.__next__)
     does = Does.NOTHING  # for the kinds that tell what the functions around them do
+
+    def on(self: M, path: Path) -> M:
+        """The same moment, in a run that takes this path too."""
+        narrowed = copy(self)
+        object.__setattr__(narrowed, "path", self.path | path)
+        return narrowed
 
 
 @immutable

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import Altered, Written
-from gradlint.analysis.domain.values import Func, Obj, Param, Tensor, Value, options
+from gradlint.analysis.domain.values import Func, Graph, Node, Obj, Param, Source, Tensor, Value, options
 from gradlint.analysis.python.machine import Machine
 from gradlint.core import facts
 from gradlint.syntax import tree
@@ -23,6 +23,16 @@ def write(m: Machine, name: str, target: Value, result: Value, site: tree.Node) 
         elif isinstance(option, (Tensor, Obj)) and option.node:
             changed = result.node if isinstance(result, Tensor) else None
             m.record(Altered(site, m.path, option.node, "write", m.ambient.off, changed))
+        elif (
+            isinstance(option, Obj)
+            and _is_an_argument(option)
+            and getattr(result, "graph", None) is Graph.LIVE
+        ):
+            m.record(Altered(site, m.path, Node("given", site=site, source=option), "write", m.ambient.off))
+
+
+def _is_an_argument(value: Obj) -> bool:
+    return value.source is Source.GIVEN and not (value.parent or value.is_module)
 
 
 def _rescales_a_new_layer(m: Machine, name: str) -> bool:

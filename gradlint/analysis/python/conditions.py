@@ -179,6 +179,8 @@ def compare(m: Machine, node: tree.Compare, left: Value, right: Value) -> Value:
             return about(paths.TermFilter((left, right)))
         if isinstance(left.value, str) and isinstance(right, Obj):
             return about(paths.Contains(right, left.value))
+    if node.operator == "in" and isinstance(left, (Obj, Either)) and (choices := _choices(right)):
+        return about((node.operator, left, choices))
     if node.operator in ("is", "in"):
         return about(object() if isinstance(left, Tensor) else (node.operator, left, right))
     return about((node.operator, left, right))
@@ -190,6 +192,12 @@ def _is_a_default(m: Machine, number: Const) -> bool:
     return function is not None and any(
         each.default and each.default is number.site for each in function.node.parameters
     )
+
+
+def _choices(value: Value) -> frozenset[Value]:
+    """Those of a list of constants, which is the same wherever it is written."""
+    found = value.items.values if isinstance(value, Seq) and value.items.exact else ()
+    return frozenset(found if all(isinstance(each, (Const, Ref)) for each in found) else ())
 
 
 def _are_constants(value: Value) -> bool:

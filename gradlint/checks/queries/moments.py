@@ -1,7 +1,5 @@
 """Whether two things that happened belong to one run."""
 
-from copy import copy
-
 from gradlint.analysis.domain import paths, structure
 from gradlint.analysis.domain.history import Stretch
 from gradlint.analysis.domain.values import Const, Either, Mark, Node, Obj, Ref, options
@@ -43,10 +41,3 @@ def holds_throughout(claim: object, loop: Stretch) -> bool:
         else isinstance(each, (Const, Ref, str, bool))
         for each in subjects
     )
-
-
-def on_the_way_of(earlier: Mark, now: Mark) -> Mark:
-    """The same moment, in a run that has had the earlier one."""
-    narrowed = copy(now)
-    object.__setattr__(narrowed, "path", now.path | earlier.path)
-    return narrowed

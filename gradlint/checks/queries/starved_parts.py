@@ -7,15 +7,20 @@ from collections.abc import Iterator
 from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.marks import (
     Differentiation,
+    GradRead,
     Mode,
     Scored,
     Trainable,
     Written,
+    Zeroed,
 )
+from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Node, Obj
 from gradlint.checks.faults import SOMETIMES, UNSETTLED
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.loss_review import Blame, LossReview
+from gradlint.checks.queries.moments import must
+from gradlint.checks.queries.optimizers import Holds
 from gradlint.core import facts
 from gradlint.core.events import CutKind
 
@@ -24,6 +29,7 @@ class Parts(LossReview):
     def starved(self) -> Iterator[Blame]:
         t = self.t
         if not t.is_whole_program:
+            yield from self._starved_optimizers()
             return
         blamed = set()
         for cut in self._cuts(self.root):
@@ -42,6 +48,28 @@ class Parts(LossReview):
                     yield self._blame(
                         "starved", [cut], SOMETIMES, *way, what=t.name(self._whole_part(module))
                     )
+
+    def _starved_optimizers(self) -> Iterator[Blame]:
+        """One is cleared before this pass and steps after it, so no caller can give it other gradients."""
+        t = self.t
+        if t.history.hides(Does.BACKWARD) or t.history.every(GradRead) or not all(e.loss for e in t.passes):
+            return
+        reached = [source for mark in t.history.every(Differentiation) for source in t.sources(mark.loss)]
+        for optimizer in filter(self._starts_afresh, self.optimizers):
+            if any(t.holds(optimizer, each) for each in reached if each.is_module):
+                continue
+            for cut in (each for each in self._cuts(self.root) if must(each, self.mark)):
+                called = (node.source for node in self._severed(cut) if node.effect == "layer")
+                held = (each for each in called if each and t.holds(optimizer, each) is Holds.ALL)
+                if module := next((each for each in held if not t.may_be_frozen(each)), None):
+                    way = t.settings(optimizer)[0].site, "optimized here"
+                    yield self._blame("starved", [cut], SOMETIMES, way, what=t.name(module))
+                    break
+
+    def _starts_afresh(self, optimizer: Obj) -> bool:
+        zeroes = (each for each in self.t.history.before(Zeroed, self.mark.time) if each.subject is optimizer)
+        steps = (each for each in self.t.steps(optimizer) if each.time > self.mark.time)
+        return all(any(must(each, self.mark) for each in marks) for marks in (zeroes, steps))
 
     def _whole_part(self, layer: Obj) -> Obj:
         """The largest module around it that no gradient reaches either."""
