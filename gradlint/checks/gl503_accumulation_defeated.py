@@ -65,7 +65,7 @@ def _accumulation(t: Training, backward: BackwardPass, step: Stepped) -> Iterato
         return  # a flag that guards `zero_grad` has its first value in the first round
     blocks = history.between(Accumulates, this.start, backward.time)
     blocks = [each for each in blocks if each.owner in (None, backward.engine)]
-    reads = history.between(GradRead, this.start, this.end)
+    reads = [each for each in history.between(GradRead, this.start, this.end) if not each.is_measured]
     if any(must(each, backward) for each in reads) or (reads and t.has_doubts and not blocks):
         return  # the program may add the gradients up by hand
     shown = (each for each in t.on(Exposed, step.optimizer) if each.time in this and not may(each, step))

@@ -314,6 +314,7 @@ class GradRead(Mark):
     node: Node | None = None
     result: Obj | None = None
     is_shown: bool = False  # it is only printed, or cleared
+    is_measured: bool = False  # only its norm is taken
     is_constant: bool = False  # of a tensor that is known to have no graph
     is_named: bool = False  # of one weight, not of any member of `parameters()`
 

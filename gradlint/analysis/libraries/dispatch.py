@@ -142,10 +142,11 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
 
 
 def _looked_up(mapping: Obj, args: Arguments) -> Value | None:
-    """`get` on what is given is the same each time, so that tests of it can be compared."""
+    """`get` on an unknown is the same each time, so that tests of it can be compared."""
     match args.values:
         case [Const(str() as key)] | [Const(str() as key), Const()]:
-            if mapping.source is Source.GIVEN and not (mapping.cls or mapping.node or mapping.is_module):
+            is_an_output = mapping.node and mapping.node.inputs
+            if mapping.source is not Source.BUILT and not (mapping.cls or mapping.is_module or is_an_output):
                 return mapping.attrs.get(f"[{key}]") or mapping.part(f"[{key}]")
     return None
 

@@ -30,8 +30,9 @@ def compared(left: Value, right: Value) -> None:
 
 def use(m: Machine, grad: Grad, site: tree.Node, bears_none: bool = False, only_clears: bool = False) -> None:
     parameter = grad.parameter
-    is_shown = bears_none or only_clears
-    m.record(GradRead(site, m.path, is_shown=is_shown, is_named=bool(parameter.name)), parameter.owner)
+    is_shown, is_measured = bears_none or only_clears, getattr(site, "called", "") == "norm"
+    read = GradRead(site, m.path, is_shown=is_shown, is_measured=is_measured, is_named=bool(parameter.name))
+    m.record(read, parameter.owner)
     passed = freezing.selection(m, parameter)
     known = passed | m.path
     is_selected = parameter.picked or any(not _guards(claim, grad) for claim, _ in passed)
