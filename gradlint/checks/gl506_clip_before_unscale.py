@@ -26,7 +26,7 @@ def _still_scaled(t: Training, clip: Clipped, step: Stepped, steps: list[Stepped
     now = clip.on(step.path)
     since, backward = _turn_began(t, now), t.last_backward(now)
     # Two tests that seem unrelated may be of one setting. Then this clipping may be the plain arm's.
-    has_a_plain_arm = any(each.optimizer is step.optimizer and not may(each, step) for each in steps)
+    has_a_plain_arm = any(each.optimizer is step.optimizer and not each.by_scaler for each in steps)
     if has_a_plain_arm and not must(clip, step) and t.history.between(Unscaled, since, step.time):
         return
     is_unscaled = any(may(each, now) for each in t.history.between(Unscaled, since, clip.time))

@@ -11,6 +11,8 @@ from support import TORCHRUN
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
+from gradlint.analysis.libraries.distributed import PREFIXES
+
 X = torch.ones(1, 4)
 
 
@@ -216,6 +218,8 @@ def test_wrappers(fact):
         wrapper(torch.ones(1, 4)).sum().backward()
         assert list(map(id, wrapper.parameters())) == list(map(id, model.parameters())), name
         assert model[0].weight.grad is not None, name
+        (prefix,) = (prefix for end, prefix in PREFIXES.items() if name.endswith(end))
+        assert next(wrapper.named_parameters())[0] == f"{prefix}0.weight", name
 
 
 @on_one_rank

@@ -30,6 +30,8 @@ from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core.events import CutKind
 from gradlint.syntax import tree
 
+PREFIXES = {"DataParallel": "module.", "torch.compile": "_orig_mod."}
+
 
 @effect("rank")
 def rank(m: Machine, call: LibraryCall) -> Value:
@@ -47,6 +49,27 @@ def _data_parallel(m: Machine, call: LibraryCall) -> Value | None:
         module.is_module = True
         m.mark(module, Wrapped(call.site, m.path, "ddp", finds_unused))
     return join_all(_wrapper(module, call.name) for module in modules) if modules else None
+
+
+@effect("wrap")
+def _wrap(m: Machine, call: LibraryCall) -> Value | None:
+    """One that renames the parameters is an object of its own. Any other goes on standing for its module."""
+    model = call.given("model")
+    for module in call.objects("model"):
+        m.mark(module, Wrapped(call.site, m.path))
+    if isinstance(model, Obj) and model.is_module and not model.wraps and _prefix(call.name):
+        return _wrapper(model, call.name)
+    return model
+
+
+def prefix_of(m: Machine, wrapper: Obj) -> str | None:
+    """What it puts before each name. That is not known if its module may be in another wrapper too."""
+    is_the_only_one = wrapper.wraps and len(m.marks(wrapper.wraps, Wrapped)) == 1
+    return _prefix(wrapper.type) if is_the_only_one else None
+
+
+def _prefix(type_name: str) -> str | None:
+    return next((prefix for end, prefix in PREFIXES.items() if type_name.endswith(end)), None)
 
 
 def _wrapper(module: Obj, type_name: str = "") -> Obj:

@@ -6,7 +6,7 @@ from functools import partial
 
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.joins import sequence
-from gradlint.analysis.domain.marks import Futile, Listed, Loaded, Mode, Replaced, Reshaped, Wrapped, Written
+from gradlint.analysis.domain.marks import Futile, Listed, Loaded, Mode, Replaced, Reshaped, Written
 from gradlint.analysis.domain.names import NAME, Members, Name
 from gradlint.analysis.domain.values import (
     NONE,
@@ -145,13 +145,6 @@ def _pretrained(m: Machine, call: LibraryCall) -> Value:
     if call.given("head") not in (None, NONE, Const(0)):
         model.attrs[building.NEW_HEAD] = NONE
     return sequence([model, data(), data()]) if "returns-transforms" in call.fact.traits else model
-
-
-@effect("wrap")
-def _wrap(m: Machine, call: LibraryCall) -> Value | None:
-    for module in call.objects("model"):
-        m.mark(module, Wrapped(call.site, m.path))
-    return call.given("model")
 
 
 @effect("register")

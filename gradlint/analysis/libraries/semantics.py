@@ -41,6 +41,7 @@ from gradlint.analysis.libraries import (
     building,
     builtins_on_tensors,
     dispatch,
+    distributed,
     exposure,
     generation,
     gradients,
@@ -67,7 +68,6 @@ from gradlint.syntax import outline, tree
 for subject in (
     "adapters",
     "checkpointing",
-    "distributed",
     "engines",
     "layers",
     "lightning",
@@ -144,9 +144,9 @@ class LibrarySemantics:
                 return m.call(m.read(receiver, name, args.site), args)
             case Obj(wraps=Obj() as module):
                 result = m.call(receiver, args) if name == "forward" else m.method(module, name, args)
-                if name == "named_parameters" and receiver.type.endswith("DistributedDataParallel"):
+                if name == "named_parameters":
                     for each in filter(None, map(names.name_in, structure.flattened([result]))):
-                        each.members.prefix = "module."
+                        each.members.prefix = distributed.prefix_of(m, receiver)
                 return receiver if result is module else result
             case Obj() if text := names.name_in(receiver):
                 return name_tests.method(text, name, args)
