@@ -7,8 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradlint.analysis.domain import paths
-from gradlint.analysis.domain.values import Const, Graph, Obj, Value
+from gradlint.analysis.domain import paths, structure
+from gradlint.analysis.domain.summary import Does
+from gradlint.analysis.domain.values import Const, Func, Graph, Obj, Value
+from gradlint.analysis.python import following
 from gradlint.analysis.python.machine import Machine
 from gradlint.syntax import tree
 
@@ -35,7 +37,16 @@ def is_counted_out(m: Machine, branch: tree.If) -> bool:
         return False
     is_a_flag = isinstance(test.right, tree.Literal) and test.right.value in (0, 1)
     is_reset = any(_resets(each, test.left) for each in branch.then)
-    return is_reset and not is_a_flag and m.libraries.may_step(branch)
+    return is_reset and not is_a_flag and (m.libraries.may_step(branch) or _calls_a_step(m, branch))
+
+
+def _calls_a_step(m: Machine, branch: tree.If) -> bool:
+    """By way of one of the project's functions, or of a method of the running object."""
+    found = [_read(m, each.function) for each in tree.calls(branch)]
+    if isinstance(own := m.frame.receiver, Obj):
+        names = {each.method for each in tree.calls(branch)}
+        found += [each for each in structure.functions_of(own) if each.node.name in names]
+    return any(isinstance(each, Func) and Does.STEP in following.summary(m, each) for each in found)
 
 
 def end_of_a_period() -> paths.Equals:
