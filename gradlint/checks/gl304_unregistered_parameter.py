@@ -114,7 +114,7 @@ def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
     if any(holder in part.owners and part.parent for part in structure.below(module)):
         return False  # or their weights are
     methods = structure.methods(holder)
-    using = [each for each in methods if stored.name in each.words and each.name != "__init__"]
+    using = [each for each in methods if stored.name in each.words and not _has_built(t, each, stored)]
     if any(each.name == "__setattr__" for each in methods) or any(
         _hands_out(each, stored.name) or each.has(facts.words("register")) for each in using
     ):
@@ -136,6 +136,13 @@ def _is_lost(t: Training, stored: Stored, holder: Obj, module: Obj) -> bool:
         if users
         else readers.may_be_read(t, holder, stored.name)
     )
+
+
+def _has_built(t: Training, method: tree.FunctionDef, stored: Stored) -> bool:
+    """Then all else that it does to the attribute is in the history."""
+    is_followed = method in t.history.visits and not t.history.visits[method].is_cut_short
+    sets_it = method.name != "forward" and stored.name + outline.SET in method.words
+    return method.name == "__init__" or (is_followed and sets_it and not _hands_out(method, stored.name))
 
 
 def _is_seen_in_use(t: Training, holder: Obj, name: str) -> bool:

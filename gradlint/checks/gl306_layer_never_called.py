@@ -28,6 +28,8 @@ def _in_a_whole_program(t: Training) -> Iterator[Fault]:
     for _, module in t.history.targets(Constructed):
         if not facts.has_trait(module.type, "no-backward-hook") or not t.near(Called, module):
             continue
+        if readers.has_picked_a_part(module):
+            continue
         for name, child in structure.children(module):
             if t.near(Called, child) or not name.isidentifier():
                 continue

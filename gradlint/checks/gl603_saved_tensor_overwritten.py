@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain import paths
-from gradlint.analysis.domain.marks import Altered, Called, Differentiation, Returned
+from gradlint.analysis.domain.marks import Altered, Differentiation, Returned
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Node
 from gradlint.checks.faults import ALWAYS, SOMETIMES, UNSETTLED, Fault, fault
-from gradlint.checks.queries import graph, stale_graphs
+from gradlint.checks.queries import graph, loss_inputs, stale_graphs
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import Need, check
@@ -24,9 +24,9 @@ def saved_tensor_overwritten(t: Training) -> Iterator[Fault]:
     if not writes:
         return
     savers: dict[object, list[Node]] = {}
-    for called in t.history.every(Called):
-        for saved in _saved_by(called.node):
-            savers.setdefault(_identity(saved), []).append(called.node)
+    for saver in t.once(loss_inputs.trained):
+        for saved in _saved_by(saver):
+            savers.setdefault(_identity(saved), []).append(saver)
     for write in writes:
         if (paths.TRAINING, False) in write.path:
             continue
@@ -37,7 +37,7 @@ def saved_tensor_overwritten(t: Training) -> Iterator[Fault]:
         users = [
             each
             for each in savers.get(_identity(node), ())
-            if is_one_tensor and each.time < write.time and must(each, write) and t.requires_grad(each)
+            if is_one_tensor and each.time < write.time and must(each, write) and _needs_its_input(t, each)
         ]
         if graph.saves_output(node) and _has_a_graph(t, node):
             users.insert(0, node)
@@ -50,11 +50,7 @@ def saved_tensor_overwritten(t: Training) -> Iterator[Fault]:
             if end := next((each for each in later if saver in t.attached(each.loss)), None):
                 if isinstance(end, Returned) and not end.is_hook:
                     continue
-                says = (
-                    "this saves its result for backward"
-                    if saver is node
-                    else "this layer saves it for backward"
-                )
+                says = "this saves its result for backward" if saver is node else "this saves it for backward"
                 is_sure = (
                     saver is node and not isinstance(end, Returned) and stale_graphs.saves_tensors(t, node)
                 )
@@ -63,13 +59,20 @@ def saved_tensor_overwritten(t: Training) -> Iterator[Fault]:
                 break
 
 
-def _saved_by(layer: Node) -> Iterator[Node]:
+def _saved_by(saver: Node) -> Iterator[Node]:
     """Its input, and what that is a view of."""
-    saved = layer.inputs if facts.has_trait(layer.name, "saves-input") else ()
+    saved = saver.inputs if facts.has_trait(saver.name, "saves-input") else ()
     while len(saved) == 1:
         yield (node := saved[0])
-        is_a_view = node.name in REORDERS and facts.has_trait(layer.name, "saves-views")
+        is_a_view = node.name in REORDERS and facts.has_trait(saver.name, "saves-views")
         saved = node.inputs[:1] if is_a_view else ()
+
+
+def _needs_its_input(t: Training, saver: Node) -> bool:
+    """A layer does for the gradient of its weights. A norm and an operation do for that of the input."""
+    if saver.effect == "layer" and not facts.has_trait(saver.name, "normalizes"):
+        return t.requires_grad(saver)
+    return t.requires_grad(saver) or _has_a_graph(t, saver)
 
 
 def _identity(node: Node) -> object:

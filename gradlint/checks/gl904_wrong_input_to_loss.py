@@ -10,6 +10,7 @@ from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import graph, loss_inputs, written
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
+from gradlint.syntax import tree
 
 
 @check("GL904")
@@ -39,6 +40,11 @@ def wrong_input_to_loss(t: Training) -> Iterator[Fault]:
                 way = node.place, "and normalised again here"
                 words = {"function": "softmax", "loss": "log_softmax"}
                 yield fault("twice", first.place, SOMETIMES, way, **words)
+        elif node.name == "distribution" and len(node.inputs) == 1 and written.keyword(node.site, "logits"):
+            first = _maker(node.inputs[0], node)
+            if (function := _function(first, node)) in ("softmax", "sigmoid") and not first.cut:
+                way = node.site, "and taken for logits here"
+                yield fault("twice", first.place, SOMETIMES, way, function=function, loss="logits=")
 
 
 def _function(maker: Node, loss: Node) -> str:
@@ -58,10 +64,17 @@ def _maker(node: Node, loss: Node) -> Node:
             first, *others = (_maker(each, loss) for each in node.inputs)
             return first if all(each.name == first.name for each in others) else node
         is_resized = written.operation(node) in ("interpolate", "upsample")
-        if not (is_resized or (node.name in loss_inputs.RESHAPES and len(node.inputs) == 1)):
+        is_kept = node.name in loss_inputs.RESHAPES or _adds_a_constant(node)
+        if not (is_resized or (is_kept and len(node.inputs) == 1)):
             break
         node = node.inputs[0]
     return node
+
+
+def _adds_a_constant(node: Node) -> bool:
+    """A small one, as to keep a logarithm finite."""
+    last = node.site.operands[-1] if isinstance(node.site, tree.Operation) and node.name == "add" else None
+    return isinstance(last, tree.Literal) and isinstance(last.value, float) and last.value < 1e-3
 
 
 def _are_scores(node: Node) -> bool:

@@ -125,7 +125,7 @@ class Lowering:
         self.words.add(node.attr.value)
         return t.Attribute(self.one(node.value), node.attr.value)
 
-    def Subscript(self, node: cst.Subscript) -> t.Node:
+    def Subscript(self, node: cst.Subscript) -> t.Subscript:
         parts = [self.one(element.slice) for element in node.slice]
         index = parts[0] if len(parts) == 1 else self.made(node, t.Opaque(parts))
         return t.Subscript(self.one(node.value), index)
@@ -137,7 +137,7 @@ class Lowering:
         bounds = [self.one(bound) for bound in (node.lower, node.upper, node.step) if bound]
         start = bounds[0] if node.lower and not node.step else None
         added = start.operands[-1] if isinstance(start, t.Operation) and start.name == "add" else start
-        return t.Opaque(bounds, isinstance(added, t.Literal) and added.value == 1)
+        return t.Opaque(bounds, isinstance(added, t.Literal) and added.value == 1, _written_out(node))
 
     def Call(self, node: cst.Call) -> t.Node:
         call = t.Call(self.one(node.func), [], [])
@@ -241,7 +241,9 @@ class Lowering:
             return t.Assign([self.one(node.target)], self.made(node, t.Literal(None)))
         if not isinstance(node.target, cst.Subscript):
             return t.Opaque([])
-        return t.Call(self.made(node, t.Attribute(self.one(node.target.value), "pop")), [], [])
+        item = self.Subscript(node.target)
+        key = [item.index] if isinstance(item.index, t.Literal) and isinstance(item.index.value, str) else []
+        return t.Call(self.made(node, t.Attribute(item.value, "pop")), [*key], [])
 
     def If(self, node: cst.If) -> t.Node:
         test, then = self.one(node.test), self.block(node.body)
@@ -399,3 +401,15 @@ def _has_filter(body: t.Block) -> bool:
 def _operation(operator: cst.CSTNode) -> str:
     name = type(operator).__name__.removesuffix("Assign")
     return OPERATIONS.get(name, name)
+
+
+def _written_out(node: cst.Slice) -> slice | None:
+    """If its ends are whole numbers or left out, and it has no step."""
+    ends: list[int | None] = []
+    for end in (node.lower, node.upper):
+        match end:
+            case None | cst.Integer():
+                ends.append(end.evaluated_value if end else None)
+            case cst.UnaryOperation(operator=cst.Minus(), expression=cst.Integer() as number):
+                ends.append(-number.evaluated_value)
+    return slice(*ends) if len(ends) == 2 and not node.step else None

@@ -136,6 +136,7 @@ class Opaque(Node):
 
     parts: list[Node]
     starts_one_later: bool = False  # as `[1:]` and `[i + 1 : j]` do
+    ends: slice | None = None  # of a slice such as `[:2]` or `[1:-1]`
 
 
 @dataclass(slots=True, eq=False, repr=False)

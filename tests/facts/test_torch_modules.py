@@ -201,6 +201,11 @@ def test_containers(fact):
     assert torch.equal(model(x), model[1](model[0](x)))
 
 
+def test_identity(fact):
+    for cls in called(fact).values():
+        assert cls()(x := live()) is x
+
+
 def test_stateless_modules(fact):
     sizes = {"kernel_size": 2, "output_size": 2, "norm_type": 2, "padding": 1, "value": 0.0}
     sizes |= {"downscale_factor": 2, "groups": 2, "size": 2}
@@ -317,8 +322,13 @@ def test_norms(fact):
     check_affine(fact)
     for name, cls in called(fact).items():
         layer = cls(4, **needed(cls, {"num_channels": 4}))
-        layer(torch.randn([4] * (int(name[-2]) + 2 if name.endswith("d") else 2))).sum().backward()
+        x = live(*[4] * (int(name[-2]) + 2 if name.endswith("d") else 2)).clone()
+        layer(x).sum().backward(retain_graph=True)
         assert with_gradient(layer) == trainable(layer) != set(), name
+        result = layer(x)
+        x.add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.sum().backward()
 
 
 def test_base_module(fact):

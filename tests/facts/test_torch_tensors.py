@@ -250,6 +250,16 @@ def test_operations_that_save_their_output(fact):
                 reaches(result.add_(1), x)
 
 
+def test_operations_that_save_their_input(fact):
+    for name in fact.operations:
+        leaf, arguments = live(), [2] * (name == "pow")
+        assert all(reaches(result, leaf) for result in uses(name, leaf, *arguments)), name
+        result = getattr(x := leaf.clone(), name)(*arguments)
+        x.add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            reaches(result, leaf)
+
+
 def test_views(fact):
     """Inference mode makes no inference tensor of an ordinary one's view."""
     special = {"transpose": (0, 1), "permute": ((1, 0),), "expand": ((2, 4),), "chunk": (2,), "split": (1,)}

@@ -43,6 +43,8 @@ def _forward(m: Machine, module: Obj, args: Arguments) -> Value:
             if isinstance(output, Tensor) and output.node:
                 output.node.maker = module
             return output
+        case "stateless-module" if fact and "returns-input" in fact.traits and args.values:
+            return args.values[0]
         case "stateless-module":
             output = tensors.operate(m, module.type, args.values, args.site)
             if isinstance(output, Tensor) and output.node and output.node.name == module.type:

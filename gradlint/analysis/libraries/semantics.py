@@ -211,7 +211,7 @@ class LibrarySemantics:
             case Tensor() if isinstance(key, str):  # so it is a mapping, and no tensor is overwritten
                 return tensors.combine(m, "compute", [holder, tensors.of(m, value, site)], site)
             case Tensor() | Obj() if structure.is_changeable(holder):
-                return tensors.operate(m, "setitem", [holder, value], site)
+                return tensors.with_item(m, holder, value, site)
         return holder
 
     def compare(self, m: Machine, operator: str, left: Value, right: Value, site: tree.Node) -> Value | None:

@@ -141,6 +141,16 @@ def operate(m: Machine, name: str, operands: Sequence[Value], site: tree.Node) -
     return result if kind == "convert" else under_grad_mode(m, result, site, facts.has_trait(name, "views"))
 
 
+def with_item(m: Machine, holder: Value, item: Value, site: tree.Node) -> Value:
+    """A new tensor that is filled with scalars is a stack of them."""
+    result = operate(m, "setitem", [holder, item], site)
+    if isinstance(holder, Tensor) and isinstance(item, Tensor) and isinstance(result, Tensor) and result.node:
+        is_a_stack = not holder.node or (holder.node.effect, holder.node.name) == ("stack", "setitem")
+        if is_a_stack and item.scalar and result.node is not holder.node:
+            result.node.effect = "stack"
+    return result
+
+
 def _is_of_an_empty_literal(call: tree.Node) -> bool:
     """As `torch.tensor([])`. Any other list that looks empty may have been filled out of sight."""
     first = call.positional[0] if isinstance(call, tree.Call) and call.positional else None

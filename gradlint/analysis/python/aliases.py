@@ -4,9 +4,18 @@ from __future__ import annotations
 
 from gradlint.analysis.domain.marks import Revived
 from gradlint.analysis.domain.structure import carried
-from gradlint.analysis.domain.values import Graph, Scope, Tensor, Value, options
+from gradlint.analysis.domain.values import Graph, Obj, Scope, Tensor, Value, options
 from gradlint.analysis.python.machine import Frame, Machine
 from gradlint.syntax import tree
+
+
+def held_in(m: Machine, place: tree.Node) -> Value | None:
+    """The value of a variable or of its attribute, if no code must run to read it."""
+    if isinstance(place, tree.Name):
+        return m.frame.scope.look_up(place.id)
+    if isinstance(place, tree.Attribute) and isinstance(holder := held_in(m, place.value), Obj):
+        return holder.attrs.get(place.name) or holder.parts.get(place.name)
+    return None
 
 
 def rebind(m: Machine, place: tree.Node, old: Value, new: Value) -> None:

@@ -89,6 +89,8 @@ def method(m: Machine, receiver: Value, name: str, args: Arguments) -> Value:
             return m.each_option(receiver, lambda each: method(m, each, name, args))
         case Seq() if name in ("send", "__next__"):
             return call(m, Ref("builtins.next"), Arguments(args.site, [receiver]))
+        case Seq() if name in receiver.cells:  # a named tuple
+            return call(m, receiver.cells[name], args)
         case Seq() | Map():
             return containers.method(m, receiver, name, args)
         case Const(str() as text) if name in ("startswith", "endswith") and args.values:

@@ -166,7 +166,8 @@ def compare(m: Machine, node: tree.Compare, left: Value, right: Value) -> Value:
             return as_value(_equals(m, left, right))
     if node.operator == "in" and isinstance(left, Const):
         if isinstance(right, Map) and left.value in right.cells:
-            return about(object())  # it may have been set on one path only
+            # It may have been set on one path only. A table of numbers is as a rule written out.
+            return Const(True) if _is_a_weight(right.cells[left.value], node) else about(object())
         if isinstance(right, Seq) and right.items.exact and left in right.items.values:
             return Const(True)
         if (has_setting or isinstance(node.right, tree.Sequence)) and _are_constants(right):
@@ -192,6 +193,11 @@ def _is_a_default(m: Machine, number: Const) -> bool:
     return function is not None and any(
         each.default and each.default is number.site for each in function.node.parameters
     )
+
+
+def _is_a_weight(entry: Value, test: tree.Compare) -> bool:
+    is_a_number = isinstance(entry, Const) and type(entry.value) in (int, float)
+    return is_a_number and isinstance(test.left, tree.Name)
 
 
 def _choices(value: Value) -> frozenset[Value]:

@@ -150,13 +150,13 @@ def unpack(m: Machine, value: Value, count: int, star: int | None) -> list[Value
     return [value if isinstance(value, Tensor) else picked(join_all(values))] * count
 
 
-def _sliced(whole: Seq, bounds: tree.Opaque) -> tuple[Value, ...]:
-    """The items that a slice may have, in their order."""
+def _sliced(whole: Seq, ends: slice | None) -> Seq:
     values = whole.items.values
-    if not (bounds.starts_one_later and isinstance(bounds.parts[0], tree.Literal)):
-        return values
-    # Where their number is not known, the first may stand for later ones too.
-    return values[1:] if whole.items.exact else (*values[1:2], *values[:1], *values[2:])
+    if ends and whole.items.exact and values[ends]:
+        return sequence(values[ends])
+    if ends and ends.start == 1:  # their number is not known, so the first may stand for later ones too
+        values = (*values[1:2], *values[:1], *values[2:])
+    return sequence(map(picked, values), exact=False)
 
 
 def item(m: Machine, holder: Value, index: Value, site: tree.Subscript) -> Value:
@@ -169,7 +169,7 @@ def item(m: Machine, holder: Value, index: Value, site: tree.Subscript) -> Value
             if exact and isinstance(key, int) and -len(values) <= key < len(values):
                 return values[key]
             if isinstance(site.index, tree.Opaque):  # a slice
-                return sequence(map(picked, _sliced(holder, site.index)), exact=False)
+                return _sliced(holder, site.index.ends)
             return picked(join_all(values))
         case Map() if type(index) is Obj and holder in index.attrs:
             return index.attrs[holder]

@@ -276,7 +276,7 @@ def _comprehension(
     if tests is not None:
         return sequence(tests)
     values = [value for value, _ in frame.yields]
-    if node.is_filtered:
+    if node.is_filtered and frame.yield_paths != {m.path}:
         # A filter may be there to drop what has no graph.
         values = [
             unknown() if isinstance(v, Tensor) and v.graph is Graph.NONE and not v.cuts else v for v in values
@@ -297,6 +297,7 @@ def _yield(m: Machine, node: tree.Yield) -> Value:
     is_open = m.ambient.gathered and m.frame.function and m.frame.function.node.is_generator
     also = frozenset({(DeepSpeedTest(), True)} if is_open else ())
     m.frame.yields += [(containers.settled(m, each, also), m.ambient) for each in values]
+    m.frame.yield_paths.add(m.path)
     m.frame.paused = len(m.history)
     return unknown()
 

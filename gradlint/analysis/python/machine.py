@@ -101,6 +101,7 @@ class Frame:
     reader: Reader | None = None
     returns: list[Changes] = field(default_factory=list)  # each holds its value, under `RESULT`
     yields: list[tuple[Value, Ambient]] = field(default_factory=list)
+    yield_paths: set[Path] = field(default_factory=set)
     paused: int = 0  # the length of the history at the last `yield`
     loops: list[OpenLoop] = field(default_factory=list)
     changed: dict[str, tuple[Value, Value]] = field(default_factory=dict)  # in place: from what, to what

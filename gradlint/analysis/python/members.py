@@ -16,6 +16,7 @@ from gradlint.analysis.domain.values import (
     Namespace,
     Obj,
     Ref,
+    Seq,
     Source,
     Super,
     Value,
@@ -46,6 +47,8 @@ def read(m: Machine, holder: Value, name: str, site: tree.Node) -> Value:
         case Class() | Super():
             return own(m, holder, name, site) or unknown()
         case Map() if holder.is_record and name in holder.cells:
+            return holder.cells[name]
+        case Seq() if name in holder.cells:  # a named tuple
             return holder.cells[name]
         case Cond():
             return holder

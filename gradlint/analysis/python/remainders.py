@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from gradlint.analysis.domain import paths, structure
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Const, Func, Graph, Obj, Value
-from gradlint.analysis.python import following
+from gradlint.analysis.python import aliases, following
 from gradlint.analysis.python.machine import Machine
 from gradlint.syntax import tree
 
@@ -42,7 +42,7 @@ def is_counted_out(m: Machine, branch: tree.If) -> bool:
 
 def _calls_a_step(m: Machine, branch: tree.If) -> bool:
     """By way of one of the project's functions, or of a method of the running object."""
-    found = [_read(m, each.function) for each in tree.calls(branch)]
+    found = [aliases.held_in(m, each.function) for each in tree.calls(branch)]
     if isinstance(own := m.frame.receiver, Obj):
         names = {each.method for each in tree.calls(branch)}
         found += [each for each in structure.functions_of(own) if each.node.name in names]
@@ -72,15 +72,7 @@ def _parts(m: Machine, node: tree.Node) -> Iterator[object]:
         case tree.Literal():
             yield Const(node.value)
         case _:
-            yield _read(m, node) or object()
-
-
-def _read(m: Machine, node: tree.Node) -> Value | None:
-    if isinstance(node, tree.Name):
-        return m.frame.scope.look_up(node.id)
-    if isinstance(node, tree.Attribute) and isinstance(holder := _read(m, node.value), Obj):
-        return holder.attrs.get(node.name) or holder.parts.get(node.name)
-    return None
+            yield aliases.held_in(m, node) or object()
 
 
 def _is_same(one: object, other: object) -> bool:

@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 from gradlint.analysis.domain import paths, structure
-from gradlint.analysis.domain.values import NEVER, NONE, Mark, Value, options
+from gradlint.analysis.domain.structure import flattened
+from gradlint.analysis.domain.values import NEVER, NONE, Mark, Value
 from gradlint.analysis.python import (
     aliases,
     calls,
@@ -82,9 +83,11 @@ def _if(m: Machine, node: tree.If) -> bool:
         m.path = m.path.union(assumptions, m.libraries.assumed_in(m, block, other))
         return run(m, block)
 
+    replaced = _replaced_unless_none(m, node)
+
     def otherwise() -> bool:
-        if name := _replaced_unless_none(m, node):
-            m.bind(name, NONE)
+        if replaced:
+            assign(m, replaced, NONE)
         return arm(test.if_false, node.otherwise, node.then)
 
     return m.state.fork(partial(arm, test.if_true, node.then, node.otherwise), otherwise)
@@ -96,14 +99,15 @@ def _require(m: Machine, assumed: paths.Path) -> bool:
     return True
 
 
-def _replaced_unless_none(m: Machine, node: tree.If) -> str | None:
-    """The variable of `if state is not None: state = ...`. Past it, the old tensor is gone on either path."""
+def _replaced_unless_none(m: Machine, node: tree.If) -> tree.Node | None:
+    """The `state` of `if state is not None: state = ...`. Past it, the old tensor is gone on either path."""
     match node.test:
-        case tree.Not(tree.Compare("is", tree.Name(name), tree.Literal(None))):
-            if any(getattr(each, "node", None) for each in options(m.frame.scope.cells.get(name, NONE))):
+        case tree.Not(tree.Compare("is", place, tree.Literal(None))):
+            held = aliases.held_in(m, place) or NONE
+            if any(getattr(each, "node", None) for each in flattened([held])):
                 assignments = (each for each in tree.descend(node.then) if isinstance(each, tree.Assign))
-                if any(getattr(each.targets[0], "id", None) == name for each in assignments):
-                    return name
+                if any(aliases.held_in(m, each.targets[0]) is held for each in assignments):
+                    return place
     return None
 
 

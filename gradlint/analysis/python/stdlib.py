@@ -32,6 +32,7 @@ from gradlint.analysis.domain.values import (
 from gradlint.analysis.python import (
     conditions,
     containers,
+    functional,
     generators,
     managers,
     name_tests,
@@ -130,7 +131,7 @@ def call(m: Machine, qualified: str, args: Arguments) -> Value | None:
             return data()
         case "types.SimpleNamespace" | "argparse.Namespace", []:
             return Map(Cells(args.keywords.items()), is_record=True)
-    return reflection.call(m, name, args) or _iteration(m, name, args)
+    return reflection.call(m, name, args) or functional.call(m, name, args) or _iteration(m, name, args)
 
 
 def _iteration(m: Machine, name: str, args: Arguments) -> Value | None:

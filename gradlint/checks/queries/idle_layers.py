@@ -9,7 +9,7 @@ from gradlint.analysis.domain.marks import Called, WrapperCalled
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
-from gradlint.checks.queries import graph, wrappers
+from gradlint.checks.queries import graph, readers, wrappers
 from gradlint.checks.queries.training import Training
 
 
@@ -23,7 +23,7 @@ def under_ddp(t: Training) -> Iterator[Fault]:
         used = {node.source for node in graph.behind(*(each.loss for each in t.passes)) if node.source}
         for holder in structure.below(model):
             parts = dict(structure.children(holder)) if holder.cls and not t.on(Called, holder) else {}
-            if not any(t.near(Called, each) for each in parts.values()):
+            if readers.has_picked_a_part(holder) or not any(t.near(Called, e) for e in parts.values()):
                 continue
             for name, layer in parts.items():
                 adoption = layer.owners[holder]

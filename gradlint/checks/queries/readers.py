@@ -74,6 +74,12 @@ def is_a_leftover(layer: Obj) -> bool:
     return bool(layer.owners)
 
 
+def has_picked_a_part(module: Obj) -> bool:
+    """By a computed name, which may be that of any layer."""
+    picked = (each for label, each in module.parts.items() if label == "_modules" or label.startswith("[?"))
+    return any(not each.is_module for each in picked) and any(map(picks_by_name, structure.methods(module)))
+
+
 def picks_by_name(method: tree.FunctionDef) -> bool:
     listings = ("children", "named_children", "_modules")
     return "getattr" in method.words or any(reads_its_own(method, each) for each in listings)

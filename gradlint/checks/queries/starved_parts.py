@@ -97,7 +97,7 @@ class Parts(LossReview):
         thawed = [part for mark, part in t.history.targets(Trainable) if mark.value and mark.whole]
         if any(each in t.above(module) and not self._is_ever_reached(each) for each in optimized + thawed):
             return True
-        settings = sorted(t.on(Trainable, module), key=lambda mark: mark.time)
+        settings = t.trainable_settings(module)
         if settings and not (settings[-1].value and settings[-1].whole):
             return False
         if cut.cut and cut.cut.kind is CutKind.GATHER:

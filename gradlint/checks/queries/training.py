@@ -72,6 +72,11 @@ class Training(Optimizers):
         }
         return {load for load, _ in optional if (load.path, load.may_fail) in ways}
 
+    def trainable_settings(self, module: Obj) -> list[Trainable]:
+        """Those of it and of its holders that may bear on it, the oldest first."""
+        marks = (each for each in self.on(Trainable, module) if _sets(each, module) is not False)
+        return sorted(marks, key=lambda each: each.time)
+
     def may_be_frozen(self, module: Obj) -> bool:
         return any(
             not mark.value and _sets(mark, module) is not False for mark in self.near(Trainable, module)
