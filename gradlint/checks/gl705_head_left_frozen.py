@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import Filtered, Loaded, Optimizes, Trainable
+from gradlint.analysis.domain.marks import Exposed, Filtered, Injected, Loaded, Optimizes, Trainable, Wrapped
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj, Source
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import graph, injections
+from gradlint.checks.queries.moments import may
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check, in_a_framework
 
@@ -18,7 +19,7 @@ from gradlint.checks.registry import check, in_a_framework
 def head_left_frozen(t: Training) -> Iterator[Fault]:
     for injected, model in injections.trained(t):
         is_thawed = any(each.time > injected.time for each in injections.thaws(t, model))
-        if injected.heads and not (is_thawed or t.near(Loaded, model)):
+        if injected.heads and not (is_thawed or _may_have_been_filled(t, injected, model)):
             name, site = injected.heads[0]
             way = (site, "it is made here"), (injected.site, "and frozen here")
             yield fault("head", injected.config or injected.site, SOMETIMES, *way, what=name)
@@ -26,6 +27,16 @@ def head_left_frozen(t: Training) -> Iterator[Fault]:
         for mark, model in t.history.targets(Filtered):
             yield from _passed_over(t, mark, model)
             yield from _caught(t, mark, model)
+
+
+def _may_have_been_filled(t: Training, injected: Injected, model: Obj) -> bool:
+    """By a checkpoint, an earlier phase, a saved adapter, or unknown code."""
+    earlier = [
+        *t.passes,
+        *(each for each in t.on(Wrapped, model) if each.kind == "adapter" and each.site is not injected.site),
+        *(each for each in t.on(t.exposure, model) if type(each) is Exposed),
+    ]
+    return bool(t.near(Loaded, model)) or any(e.time < injected.time and may(e, injected) for e in earlier)
 
 
 def _passed_over(t: Training, mark: Filtered, model: Obj) -> Iterator[Fault]:

@@ -18,7 +18,12 @@ UNSIGNED = {
     "peft-add-adapter": {"set_active"},  # that of adapters, in the second environment
     "torch-recurrent-dropout": {"dropout"},
     "torch-variable": {"requires_grad"},
-    "transformers-load-model": {"add_pooling_layer", "num_labels", "trust_remote_code"},
+    "transformers-load-model": {
+        "quantization_config",
+        "add_pooling_layer",
+        "num_labels",
+        "trust_remote_code",
+    },
     "transformers-saved-configurations": {"tie_word_embeddings"},
 }
 # Methods that share a name, and take something else at a role's position.

@@ -151,3 +151,10 @@ def test_length_of_a_named_schedule(fact):
 
 def test_lengths_of_schedules(fact):
     check_warm_up(fact)
+
+
+def test_processors(fact):
+    for name in fact.methods:
+        model = unet().requires_grad_(False)
+        getattr(model, name)(diffusers.models.attention_processor.IPAdapterAttnProcessor2_0(4, 4))
+        assert trainable(model), name

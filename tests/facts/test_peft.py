@@ -10,10 +10,12 @@ from facts.support import (
     keyword,
     llama,
     mlp,
+    on_one_rank,
     t5,
     trainable,
     training_state,
     with_gradient,
+    zero_config,
 )
 from torch import nn
 
@@ -274,6 +276,16 @@ def test_merge(fact):
         model = mlp()
         assert getattr(peft.get_peft_model(model, config()), name)() is model
         assert not adapted(model) and not trainable(model)
+
+
+@on_one_rank
+def test_merge__fails_on_partitioned_weights(fact):
+    llama().save_pretrained(".")
+    _alive = hf.integrations.HfDeepSpeedConfig(zero_config(3))
+    wrapper = peft.get_peft_model(hf.LlamaForCausalLM.from_pretrained("."), lora())
+    assert all(each.numel() for each in wrapper.parameters() if each.requires_grad)
+    with pytest.raises(RuntimeError, match="size"):
+        getattr(wrapper, fact.methods[0])()
 
 
 @pytest.mark.parametrize(

@@ -460,3 +460,8 @@ def test_layers__with_plain_weights_have_no_others():
             own = {key for key, _ in cls(first, **needed(cls, sizes)).named_parameters()}
             assert own <= {"weight", "bias"}, name
             assert "weight" in own or "no-affine" in fact.traits, name
+
+
+def test_one_parameter(fact):
+    model = nn.Sequential(nn.Linear(2, 2))
+    assert all(getattr(model, name)("0.bias") is model[0].bias for name in fact.methods)

@@ -115,6 +115,21 @@ def test_load_model():
     assert not is_partitioned(hf.LlamaForCausalLM(config))
 
 
+@on_one_rank
+def test_load_model__leaves_a_quantized_one_whole(fact):
+    llama().save_pretrained(".")
+    _alive = hf.integrations.HfDeepSpeedConfig(zero_config(3))
+    quantizer = {keyword(fact, "quantizes"): hf.BitsAndBytesConfig(load_in_8bit=True)}
+    assert hf.LlamaForCausalLM.from_pretrained(".", **quantizer).get_input_embeddings().weight.numel()
+
+
+def test_adds_tokens(fact):
+    for name, given in zip(fact.methods, (["new"], {"bos_token": "new"}), strict=True):
+        size = len(grown := tokenizer())
+        getattr(grown, name)(given)
+        assert len(grown) == size + 1, name
+
+
 def is_model_class(value):
     return is_module_class(value) or issubclass(value, hf.models.auto.auto_factory._BaseAutoModelClass)
 

@@ -89,6 +89,29 @@ def test_zero3_query(fact, stage):
 
 
 @on_one_rank
+def test_zero3_method(fact):
+    for stage in (2, 3):
+        config = settings(deepspeed=zero_config(stage)).hf_deepspeed_config
+        assert {getattr(config, name)() for name in fact.methods} == {stage == 3}
+
+
+@on_one_rank
+def test_unset_deepspeed_config(fact):
+    llama().save_pretrained(".")
+    for unset in called(fact).values():
+        _alive = settings(deepspeed=zero_config(3))
+        assert loads_partitioned()
+        unset()
+        assert not loads_partitioned()
+
+
+@on_one_rank
+def test_trainer__makes_its_model(fact):
+    model = llama()
+    assert hf.Trainer(args=settings(), **{keyword(fact, "maker"): lambda: model}).model is model
+
+
+@on_one_rank
 def test_trainer(fact):
     for cls in called(fact).values():
         model, args = llama(), settings(hf.Seq2SeqTrainingArguments)

@@ -616,7 +616,7 @@ class GradUse(Mark):
 class WeightUse(Mark):
     """A weight that ZeRO-3 holds partitioned, or may hold, is used outside a gather."""
 
-    how: str  # "size", "compute", "call", "save", "load" or "copy"
+    how: str  # "size", "compute", "call", "save", "load", "copy" or "merge"
     subject: object  # the same for uses that one gather would mend
     certainty: Certainty
     why: tuple[Step, ...]

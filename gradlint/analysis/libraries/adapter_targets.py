@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from gradlint.analysis.domain import configured, names
+from gradlint.analysis.domain import configured, names, paths
 from gradlint.analysis.domain.marks import StrayTarget, Target
 from gradlint.analysis.domain.names import Entry, Roster
 from gradlint.analysis.domain.values import NONE, REST, Const, Obj, Value, options
@@ -18,6 +18,7 @@ from gradlint.syntax import tree
 
 Pattern = tuple[Const, bool]  # a name, and whether it is a regular expression
 EVERY_LINEAR = "all-linear"
+ARCHITECTURE = "model_type"  # in a model's configuration
 EXPECTS_AN_ERROR = frozenset({"raises", "assertRaises", "assertRaisesRegex"})  # of pytest and unittest
 
 
@@ -69,6 +70,9 @@ def unmatched(m: Machine, model: Obj, config: Obj, site: tree.Node) -> Iterator[
     """The targets, and the modules to save, that the model surely does not have."""
     if any(frame.function and frame.function.node.has(EXPECTS_AN_ERROR) for frame in m.frames):
         return
+    tested = (subject for claim, _ in m.path for subject in paths.subjects(claim))
+    if m.is_in_a_try or any(getattr(each, "label", "") == ARCHITECTURE for each in tested):
+        return  # other models take another way
     has_other_targets = REST in config.attrs or setting(config, "weights") != NONE
     roster: Roster | None = None
     for role in ("targets", "saved"):

@@ -21,7 +21,15 @@ from gradlint.analysis.domain.marks import (
     Wrapped,
 )
 from gradlint.analysis.domain.values import NONE, REST, Const, Either, Obj, Ref, Source, Value, data, options
-from gradlint.analysis.libraries import adapter_targets, building, freezing, kinds, layers, library_models
+from gradlint.analysis.libraries import (
+    adapter_targets,
+    building,
+    freezing,
+    kinds,
+    layers,
+    library_models,
+    partitions,
+)
 from gradlint.analysis.libraries.adapter_targets import patterns, setting
 from gradlint.analysis.libraries.effects import LibraryCall, constructor, effect
 from gradlint.analysis.python.machine import Machine
@@ -179,6 +187,8 @@ def _freeze_all(m: Machine, call: LibraryCall) -> Value:
     modules = call.objects("model") if call.fact.roles else [call.receiver]
     for module in modules:
         module.is_module = True
+        if "removes-adapters" in call.fact.traits:
+            partitions.whole_use(m, module, "merge", call.site)
         if "removes-adapters" in call.fact.traits and not _trains_only_adapters(m, module):
             m.mark(module, Trainable(call.site, m.path, None, whole=False, by=By.LIBRARY))
             continue
@@ -205,9 +215,7 @@ def _frozen_heads(m: Machine, model: Obj, config: Obj) -> Iterator[tuple[str, Si
     """New layers on top of a pretrained model that the configuration neither adapts nor keeps trainable."""
     kept = patterns(m, setting(config, "saved"))
     named = kept + patterns(m, setting(config, "targets"))
-    if not kept and all(
-        each and not (each[1] or NAMES_EMBEDDINGS.search(str(each[0].value))) for each in named
-    ):
+    if not kept and all(map(_leaves_out_the_embeddings, named)):
         yield from (("the embedding of each added token", each.site) for each in _grown(m, model))
     if _keeps_head(config) or None in named:
         return
@@ -234,6 +242,13 @@ def _frozen_heads(m: Machine, model: Obj, config: Obj) -> Iterator[tuple[str, Si
             yield f"`{path}`", child.site
 
 
+def _leaves_out_the_embeddings(pattern: adapter_targets.Pattern | None) -> bool:
+    if not pattern:
+        return False
+    text, is_regex = str(pattern[0].value), pattern[1]
+    return text == adapter_targets.EVERY_LINEAR if is_regex else not NAMES_EMBEDDINGS.search(text)
+
+
 def _grown(m: Machine, model: Obj) -> list[Replaced]:
     """A vocabulary that has surely grown, by more than a padding token, which needs no training."""
     if any(m.file_has(facts.words("spares-tokens"), frame) for frame in m.frames):
@@ -241,4 +256,9 @@ def _grown(m: Machine, model: Obj) -> list[Replaced]:
     resizes = (
         mark for mark, target in m.history.targets(Replaced) if target is model and mark.by == "resize"
     )
-    return [each for each in resizes if each.path <= m.path]
+    adds_tokens = any(m.file_has(facts.words("adds-tokens"), frame) for frame in m.frames)
+    return [each for each in resizes if each.path <= m.path and (adds_tokens or _is_given_a_sum(each.site))]
+
+
+def _is_given_a_sum(call: Site) -> bool:
+    return isinstance(call, tree.Call) and any(getattr(each, "name", "") == "add" for each in call.positional)

@@ -38,7 +38,16 @@ from gradlint.analysis.domain.values import (
     options,
     unknown,
 )
-from gradlint.analysis.libraries import building, freezing, gradients, in_place, kinds, tensor_api, tensors
+from gradlint.analysis.libraries import (
+    building,
+    freezing,
+    gradients,
+    in_place,
+    kinds,
+    library_models,
+    tensor_api,
+    tensors,
+)
 from gradlint.analysis.python import aliases, conditions
 from gradlint.analysis.python.machine import Machine
 from gradlint.core import facts
@@ -146,6 +155,7 @@ def _note_futile_freeze(m: Machine, target: Value, name: str, value: Value, site
     elif isinstance(target, Obj) and structure.MAY_BE_A_TENSOR not in target.attrs:
         if any(each and each.defines(name) for each in (target.cls, *_classes_tested_for(m))):
             return  # a field that the class declares
+        target.is_module |= bool(target.parent and library_models.trees(m, target))
         is_own = target is m.frame.receiver and bool(m.frame.function and m.frame.function.owner)
         m.record(Futile(site, m.path, "own" if is_own else "module", sets=sets), target)
 

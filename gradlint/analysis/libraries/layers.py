@@ -133,8 +133,10 @@ def load_model(m: Machine, call: LibraryCall) -> Obj:
         model.attrs[building.TRIMMED] = NONE
     embeddings.configure(model, call)
     library_models.note_making(model, call)
-    with m.under(partitions.while_loading(m, call.site)):
-        partitions.built(m, model)
+    quantizer = call.given("quantizes")
+    if not (isinstance(quantizer, Obj) and quantizer.type):
+        with m.under(partitions.while_loading(m, call.site)):
+            partitions.built(m, model)
     return model
 
 
@@ -171,6 +173,8 @@ def _parameters(m: Machine, call: LibraryCall) -> Value:
     _note_empty(m, call)
     module.is_module = True
     m.record(Listed(call.site, m.path), module)
+    if "picks-one" in call.fact.traits:
+        return Param(module, "", call.site, object(), m.path, picked=True)
     member = Param(module, "", call.site, object(), m.path, picked=call.flag("recurse", True) is False)
     return _named(m, call, member)
 

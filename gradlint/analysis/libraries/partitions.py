@@ -10,7 +10,7 @@ from gradlint.analysis.domain import paths, structure
 from gradlint.analysis.domain.joins import unwrapped
 from gradlint.analysis.domain.marks import Engine, Exposed, Partitioned, Setup, WeightUse, Wrapped
 from gradlint.analysis.domain.values import Ambient, Graph, Mark, Obj, Param, Source, Value, options
-from gradlint.analysis.libraries import embeddings, kinds, zero_stage
+from gradlint.analysis.libraries import embeddings, freezing, kinds, zero_stage
 from gradlint.analysis.python.machine import Machine
 from gradlint.core import facts
 from gradlint.core.events import Certainty, Site, Step
@@ -93,6 +93,8 @@ def use(m: Machine, weight: Param, how: str, site: tree.Node) -> None:
     found = emptiness(m, weight.owner, weight.passed)
     if found is None or (how == "size" and m.mentions(facts.words("partition-metadata"))):
         return
+    if not weight.name and freezing.selection(m, weight) and _has_newer_adapters(m, weight.owner):
+        return  # the test may pick those, which are whole
     certainty, why = found
     if marks_above(m, weight.owner, Engine):
         if m.ambient.in_forward:
@@ -104,6 +106,11 @@ def use(m: Machine, weight: Param, how: str, site: tree.Node) -> None:
         return
     can_gather = not (weight.is_detached or m.ambient.in_forward) and _is_on_every_rank(m, weight.owner)
     m.record(WeightUse(site, m.path, how, _subject(m, weight.owner, certainty), certainty, why, can_gather))
+
+
+def _has_newer_adapters(m: Machine, module: Obj) -> bool:
+    since = max((mark.time for mark in _partitions(m, module)), default=0)
+    return any(mark.kind == "adapter" and mark.time > since for mark in marks_above(m, module, Wrapped))
 
 
 def _is_on_every_rank(m: Machine, module: Obj) -> bool:

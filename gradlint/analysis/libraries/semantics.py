@@ -53,6 +53,7 @@ from gradlint.analysis.libraries import (
     partitions,
     rebinding,
     sections,
+    sharding,
     spare_sums,
     tensor_api,
     tensors,
@@ -71,7 +72,6 @@ for subject in (
     "engines",
     "layers",
     "lightning",
-    "sharding",
     "shortcuts",
     "trainers",
 ):
@@ -203,6 +203,7 @@ class LibrarySemantics:
                 in_place.write(m, "setitem", holder, value, site)
             case Obj() if structure.contents(holder):
                 building.adopt(m, holder, value, site)
+                sharding.note_entry(m, holder)
             case Obj() if isinstance(key, str):
                 optimizers.add_by_hand(m, holder, value, site)
             case Obj(source=Source.LOADED) if isinstance(value, Obj) and value.is_module:

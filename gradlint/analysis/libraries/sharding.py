@@ -120,6 +120,12 @@ def _state(m: Machine, call: LibraryCall) -> Value:
     return state
 
 
+def note_entry(m: Machine, state: Obj) -> None:
+    """A state dict whose entries are replaced may now hold gathered copies."""
+    if STATE_OF in state.attrs:
+        m.state.set(state.attrs, STATE_OF, NONE)
+
+
 @effect("save")
 def _save(m: Machine, call: LibraryCall) -> Value:
     receiver = call.receiver

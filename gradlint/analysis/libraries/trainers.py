@@ -57,6 +57,8 @@ OBJECTIVE = object()  # a loss that runs the model itself, or one for each data 
 def _trainer(m: Machine, call: LibraryCall) -> None:
     fact, trainer, args = call.fact, call.receiver, call.args
     model, settings = unwrapped(call.given("model") or NONE), call.given("args") or data()
+    if model == NONE and isinstance(maker := call.given("maker"), Func):
+        model = unwrapped(m.call(maker, Arguments(args.site, spread=data())))
     if trainer.type.startswith("transformers.") and facts.keywords("reentrant-by-default") & {*args.keywords}:
         m.record(Dated(args.site, m.path))
     if not any(isinstance(option, Obj) for option in options(model)):

@@ -8,9 +8,11 @@ from itertools import combinations
 from gradlint.analysis.domain import paths, structure
 from gradlint.analysis.domain.marks import (
     BackwardPass,
+    By,
     Called,
     Copied,
     GradRead,
+    Loaded,
     Optimizes,
     Stepped,
     Stored,
@@ -138,7 +140,10 @@ def _left_out_by(
             module not in attached
             or not module.is_module
             or t.held(module, optimizers)
-            or (t.may_be_frozen(module) and not _is_thawed(t, module, backward))
+            or (
+                t.may_be_frozen(module)
+                and not (_is_thawed(t, module, backward) or _has_new_adapters(t, module))
+            )
         ):
             continue
         if t.held(module, t.optimizers) and not _is_used_whichever_is_chosen(
@@ -171,7 +176,7 @@ def _left_out_by(
             )
         elif (
             trains_layers
-            and t.is_fresh(module)
+            and (t.is_fresh(module) or _has_new_adapters(t, module))
             and in_containers.isdisjoint(t.above(module))
             and _is_kept(t, module, backward)
         ):
@@ -209,6 +214,13 @@ def _is_thawed(t: Training, module: Obj, backward: BackwardPass) -> bool:
     thawed = next(target for mark, target in t.history.targets(Trainable) if mark is last)
     is_early = not t.history.between(Called, 0, last.time)
     return is_early and not t.held(thawed, t.optimizers)
+
+
+def _has_new_adapters(t: Training, module: Obj) -> bool:
+    """That it has got them is the last that has happened to its weights."""
+    changes = [*t.near(Trainable, module), *t.near(Loaded, module), *t.near(Written, module)]
+    last = max(changes, key=lambda each: each.time, default=None)
+    return isinstance(last, Trainable) and last.by is By.INJECTION and last in t.on(Trainable, module)
 
 
 def _is_used_whichever_is_chosen(t: Training, module: Obj, backward: BackwardPass, chosen: Obj) -> bool:
