@@ -242,6 +242,8 @@ class Lowering:
         if not isinstance(node.target, cst.Subscript):
             return t.Opaque([])
         item = self.Subscript(node.target)
+        if isinstance(item.index, t.Opaque) and item.index.ends == slice(None):
+            return t.Call(self.made(node, t.Attribute(item.value, "clear")), [], [])
         key = [item.index] if isinstance(item.index, t.Literal) and isinstance(item.index.value, str) else []
         return t.Call(self.made(node, t.Attribute(item.value, "pop")), [*key], [])
 

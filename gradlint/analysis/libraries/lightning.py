@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import nullcontext
 from dataclasses import replace
 
+from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.joins import sequence
 from gradlint.analysis.domain.marks import (
     BackwardPass,
@@ -136,9 +137,8 @@ def _training_step(m: Machine, module: Obj, method: Func, args: Arguments) -> No
     site = args.site
     configure = members.own(m, module, "configure_optimizers", site)
     made = m.call(configure, Arguments(site)) if configure else NONE
-    held = [each for each in flattened([made]) if isinstance(each, Obj) and kinds.is_optimizer(each)]
-    is_one_list = len(options(made)) == 1
-    m.state.set(module.attrs, frameworks.OPTIMIZERS, sequence(dict.fromkeys(held) if is_one_list else ()))
+    held = _optimizers_in(made)
+    m.state.set(module.attrs, frameworks.OPTIMIZERS, sequence(dict.fromkeys(_in_order(made) or ())))
     strategies.start(m, module)
     frameworks.call_back(m, module, module, site, before="forward")
     automatic = members.own(m, module, "automatic_optimization", site) or Const(True)
@@ -150,6 +150,19 @@ def _training_step(m: Machine, module: Obj, method: Func, args: Arguments) -> No
         manual_steps.note_idle_schedulers(m, module, made)
     if strategies.is_sharded(module):
         frameworks.call_back(m, module, module, site, before="next")
+
+
+def _optimizers_in(value: Value) -> list[Obj]:
+    return [each for each in flattened([value]) if isinstance(each, Obj) and kinds.is_optimizer(each)]
+
+
+def _in_order(made: Value) -> list[Value] | None:
+    """One value for each place in the list of optimizers. None if branches make different lists."""
+    if not isinstance(made, (Seq, Map)):
+        is_one_place = all(not isinstance(each, (Seq, Map)) for each in options(made))
+        return [] if not _optimizers_in(made) else [made] if is_one_place else None
+    parts = [_in_order(each) for each in structure.inside(made)]
+    return None if None in parts else [each for part in parts for each in part or ()]
 
 
 def _automatic_step(

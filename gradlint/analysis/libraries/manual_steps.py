@@ -17,13 +17,14 @@ from gradlint.analysis.domain.marks import (
     HandedOver,
     Optimizes,
     Scheduled,
+    Skipped,
     Stepped,
     Trainable,
     Unresolved,
     Zeroed,
 )
 from gradlint.analysis.domain.structure import carried, flattened
-from gradlint.analysis.domain.summary import TRAINS
+from gradlint.analysis.domain.summary import TRAINS, Does
 from gradlint.analysis.domain.values import NONE, Func, Graph, Manager, Obj, Value
 from gradlint.analysis.libraries import frameworks, strategies
 from gradlint.analysis.libraries.effects import LibraryCall, effect
@@ -38,6 +39,8 @@ def run(m: Machine, module: Obj, method: Func, args: Arguments, left_to_it: list
     is_helped = a_hook_mentions(module, facts.words("zero-grad", "step"))
     with nullcontext() if is_helped else m.history.repeating(args.site):
         result = strategies.call_step(m, module, method, args)
+    if is_helped and a_hook_mentions(module, facts.words("optimizers")):
+        m.record(Skipped(args.site, m.path, Does.STEP | Does.ZERO))
     done = m.history.kinds(before)
     if not left_to_it or m.history.hides(TRAINS) or done & {Exposed, HandedOver, GradCall, GradRead}:
         return

@@ -89,7 +89,7 @@ def method(m: Machine, receiver: Value, name: str, args: Arguments) -> Value:
             return m.each_option(receiver, lambda each: method(m, each, name, args))
         case Seq() if name in ("send", "__next__"):
             return call(m, Ref("builtins.next"), Arguments(args.site, [receiver]))
-        case Seq() if name in receiver.cells:  # a named tuple
+        case Seq() | Map(is_record=True) if name in receiver.cells:  # a field
             return call(m, receiver.cells[name], args)
         case Seq() | Map():
             return containers.method(m, receiver, name, args)

@@ -268,11 +268,20 @@ def method(m: Machine, holder: Seq | Map, name: str, args: Arguments) -> Value:
         return sequence(holder.items.values, holder.items.exact)
     if name in ("pop", "remove", "clear", "sort", "reverse"):
         values = holder.items.values
-        holder.cells[REST] = items(map(picked, values), holder.items.exact)  # on the other paths, too
+        holder.cells[REST] = items(map(_dropped, values), holder.items.exact)  # on the other paths, too
         kept = [v for v in values if name != "clear" and not (name == "remove" and v in given)]
-        m.state.set(holder.cells, REST, items(map(picked, kept), exact=False))
+        m.state.set(holder.cells, REST, items(map(_dropped, kept), exact=False))
         return picked(join_all(values))
     return unknown()
+
+
+def _dropped(item: Value) -> Value:
+    """An item that may have been taken out, and with it the tensors of a tuple."""
+    if not (isinstance(item, Seq) and structure.carried([item])):
+        return picked(item)
+    changed = sequence(map(picked, item.items.values), item.items.exact)
+    changed.cells.update((name, picked(each)) for name, each in item.cells.items() if isinstance(name, str))
+    return changed
 
 
 def _map_method(m: Machine, holder: Map, name: str, given: list[Value], args: Arguments) -> Value:

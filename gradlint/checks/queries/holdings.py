@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from gradlint.analysis.domain import structure
 from gradlint.analysis.domain.marks import (
     Adopted,
+    BackwardPass,
     By,
     Called,
     Copied,
@@ -14,6 +15,7 @@ from gradlint.analysis.domain.marks import (
     Replaced,
     Reshaped,
     Trainable,
+    Unresolved,
 )
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import NONE, Mark, Obj, Param, Source, options
@@ -45,6 +47,8 @@ def _frozen(t: Training, optimizer: Obj) -> Iterator[tuple[By, Fault]]:
         return
     # A freeze after the backward pass keeps the gradients.
     moments += filter(None, map(t.last_backward, t.steps(optimizer)))
+    later = t.history.after(BackwardPass, settings[0].time) if t.steps(optimizer) else ()
+    moments += (each for each in later if optimizer in t.consumers(each))
     freezes = [[_lasting_freeze(t, each.owner, now) for now in moments] for each in held]
     is_closed = not any(each.tensors or (each.is_open and optimizer.type) for each in settings)
     is_closed = is_closed and not any(t.near(Reshaped, each.owner) for each in held)
@@ -82,7 +86,7 @@ def _outdated(t: Training, setting: Optimizes) -> Iterator[Fault]:
             steps = [each for each in t.steps(setting.optimizer) if each.time > mark.time and may(each, mark)]
             since = module.born if message == "added" else mark.time  # it may get a group before its place
             later = [each.optimizer for each in t.history.after(Optimizes, since)]
-            if steps and t.history.hides(Does.OPTIMIZE, mark.time, steps[0].time):
+            if steps and _may_make_an_optimizer(t, mark.time, steps[0].time):
                 continue
             if steps and may(mark, setting) and not t.held(module, later) and t.trained_after(mark, module):
                 certainty = (mark.certainty if isinstance(mark, Replaced) else None) or SOMETIMES
@@ -94,6 +98,12 @@ def _outdated(t: Training, setting: Optimizes) -> Iterator[Fault]:
                 )
                 if message == "added":
                     return  # one new optimizer would take all the other layers too
+
+
+def _may_make_an_optimizer(t: Training, start: int, end: int) -> bool:
+    """By a call that is not followed, or an unknown method such as Lightning's `setup_optimizers`."""
+    names = (each.name for each in t.history.between(Unresolved, start, end))
+    return t.history.hides(Does.OPTIMIZE, start, end) or any(each.endswith("_optimizers") for each in names)
 
 
 def _may_be_made_anew(t: Training, setting: Optimizes, change: Mark) -> bool:

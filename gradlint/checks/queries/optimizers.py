@@ -153,8 +153,8 @@ class Optimizers(Run):
         return any(self.holds(optimizer, p.owner) or s.is_open for s in settings for p in s.parameters)
 
     def _consumers(self, backward: Differentiation) -> list[Obj]:
-        """The optimizers that may apply what this line computes."""
-        same = [each for each in self.passes if each.site is backward.site]
+        """The optimizers that may apply what this line computes. A helper's line may get several losses."""
+        same = [each for each in self.passes if _places(each) == _places(backward)]
         made = (each for each in self.optimizers if self.may_exist(each, backward))
         found = [each for each in made if same and self._may_step_unseen(each)]
         for step in self.history.every(Stepped):
@@ -169,6 +169,10 @@ class Optimizers(Run):
         return any(
             isinstance(each, HandedOver) or not self.steps(optimizer) for each in self.on(Exposed, optimizer)
         )
+
+
+def _places(backward: Differentiation) -> tuple[object, object]:
+    return backward.site, backward.loss and backward.loss.site
 
 
 def is_selected(parameter: Param) -> bool:

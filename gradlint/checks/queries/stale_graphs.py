@@ -7,7 +7,7 @@ from gradlint.analysis.domain.marks import Altered, BackwardPass, Futile, GradCa
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Node
 from gradlint.checks.faults import ALWAYS, UNSETTLED, Fault, fault
-from gradlint.checks.queries import graph
+from gradlint.checks.queries import graph, updates
 from gradlint.checks.queries.moments import may, must
 from gradlint.checks.queries.optimizers import Holds
 from gradlint.checks.queries.training import Training
@@ -41,7 +41,11 @@ def _freed(t: Training, first: BackwardPass, second: BackwardPass) -> Iterator[F
     may_recur = (
         first.site is second.site and may(first, second) and not any(each.retains for each in t.passes)
     )
-    if first.retains or not (must(first, second) or may_recur):
+    tests = first.path - second.path
+    is_regular = all(updates.is_periodic(claim) for claim, _ in tests) and not updates.counts_batches(
+        second.path - first.path
+    )
+    if first.retains or not (must(first, second) or may_recur or is_regular):
         return
     for node in t.certain.shared(first.loss, second.loss):
         if node.time < first.time and saves_tensors(t, node) and not _may_have_been_off(t, node):
