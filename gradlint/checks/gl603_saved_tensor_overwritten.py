@@ -8,6 +8,7 @@ from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.marks import Altered, Differentiation, Returned
 from gradlint.analysis.domain.summary import Does
 from gradlint.analysis.domain.values import Node
+from gradlint.analysis.libraries import building
 from gradlint.checks.faults import ALWAYS, SOMETIMES, UNSETTLED, Fault, fault
 from gradlint.checks.queries import graph, loss_inputs, stale_graphs
 from gradlint.checks.queries.moments import may, must
@@ -69,10 +70,11 @@ def _saved_by(saver: Node) -> Iterator[Node]:
 
 
 def _needs_its_input(t: Training, saver: Node) -> bool:
-    """A layer does for the gradient of its weights. A norm and an operation do for that of the input."""
-    if saver.effect == "layer" and not facts.has_trait(saver.name, "normalizes"):
-        return t.requires_grad(saver)
-    return t.requires_grad(saver) or _has_a_graph(t, saver)
+    """A layer does for the gradient of its weights, and an operation for that of the input."""
+    if not (layer := saver.source):
+        return any(map(t.requires_grad, t.certain.shared(saver)))
+    is_a_norm = facts.has_trait(layer.type, "normalizes") and building.has_weights(layer)
+    return t.requires_grad(saver) or (is_a_norm and not t.may_be_frozen(layer))
 
 
 def _identity(node: Node) -> object:

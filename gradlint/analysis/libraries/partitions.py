@@ -110,7 +110,8 @@ def use(m: Machine, weight: Param, how: str, site: tree.Node) -> None:
 
 def _has_newer_adapters(m: Machine, module: Obj) -> bool:
     since = max((mark.time for mark in _partitions(m, module)), default=0)
-    return any(mark.kind == "adapter" and mark.time > since for mark in marks_above(m, module, Wrapped))
+    wraps = (mark for mark in marks_above(m, module, Wrapped) if mark.path <= m.path)
+    return any(mark.kind == "adapter" and mark.time > since for mark in wraps)
 
 
 def _is_on_every_rank(m: Machine, module: Obj) -> bool:
