@@ -61,7 +61,8 @@ def _out_of_time(t: Training, read: GradRead, module: Obj) -> Iterator[Fault]:
         covers = covers or is_trainers or bool(is_the_only_one)
         is_hidden = any(zero.time < each.time < read.time for each in t.near(t.exposure, module))
         is_computed = t.history.between(Differentiation, zero.time, read.time)
-        if zero.keeps_tensors and last and _expects_zeros(t, read):
+        is_kept = read.taken is not None and read.taken < zero.time
+        if (last and _expects_zeros(t, read)) if zero.keeps_tensors else is_kept:
             return
         if covers and must(zero, read) and not (is_hidden or is_computed) and t.passes:
             yield fault("cleared", read.site, SOMETIMES, (zero.site, zero.says))

@@ -1,11 +1,23 @@
-"""GL705: a new head is frozen, when the adapters are added or by a test of names."""
+"""GL705: a new head is frozen, when the adapters are added, by a test of names, or with the rest."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from gradlint.analysis.domain import structure
-from gradlint.analysis.domain.marks import Exposed, Filtered, Injected, Loaded, Optimizes, Trainable, Wrapped
+from gradlint.analysis.domain.marks import (
+    Adopted,
+    BackwardPass,
+    By,
+    Exposed,
+    Filtered,
+    Injected,
+    Loaded,
+    Optimizes,
+    Reshaped,
+    Trainable,
+    Wrapped,
+)
 from gradlint.analysis.domain.summary import ANYTHING, Does
 from gradlint.analysis.domain.values import Obj, Source
 from gradlint.checks.faults import SOMETIMES, Fault, fault
@@ -19,7 +31,8 @@ from gradlint.checks.registry import check, in_a_framework
 def head_left_frozen(t: Training) -> Iterator[Fault]:
     for injected, model in injections.trained(t):
         is_thawed = any(each.time > injected.time for each in injections.thaws(t, model))
-        if injected.heads and not (is_thawed or _may_have_been_filled(t, injected, model)):
+        is_renewed = any(e.time > injected.time for kind in (Adopted, Reshaped) for e in t.near(kind, model))
+        if injected.heads and not (is_thawed or is_renewed or _may_have_been_filled(t, injected, model)):
             name, site = injected.heads[0]
             way = (site, "it is made here"), (injected.site, "and frozen here")
             yield fault("head", injected.config or injected.site, SOMETIMES, *way, what=name)
@@ -27,6 +40,8 @@ def head_left_frozen(t: Training) -> Iterator[Fault]:
         for mark, model in t.history.targets(Filtered):
             yield from _passed_over(t, mark, model)
             yield from _caught(t, mark, model)
+        for thaw, part in t.history.targets(Trainable):
+            yield from _not_thawed(t, thaw, part)
 
 
 def _may_have_been_filled(t: Training, injected: Injected, model: Obj) -> bool:
@@ -48,15 +63,44 @@ def _passed_over(t: Training, mark: Filtered, model: Obj) -> Iterator[Fault]:
     if not any(each.source is Source.LOADED for each in structure.below(model)):
         return
     heads = picked.roster.new_heads if not t.near(Loaded, model) else []
-    last = next((each.source for each in graph.predictions(backward.loss) if each.effect == "layer"), None)
-    if last and model in t.above(last):
-        own = [child for _, child in structure.children(last)] if last.source is Source.LOADED else [last]
-        heads = [*heads, *(each for each in own if any(map(t.is_fresh, structure.below(each))))]
-    for head in heads:
-        freeze = t.freeze(head, backward)
-        if freeze and freeze in t.on(Trainable, model) and not _is_named(freeze, head):
+    for head in (*heads, *_own_heads(t, model, backward)):
+        if (freeze := _freeze_for_good(t, head, model, backward)) and not _is_named(freeze, head):
             way = (head.site or model.site, "it is made here"), (freeze.site, "and frozen here")
             yield fault("filter", picked.matches[0].site, SOMETIMES, *way, what=t.name(head))
+
+
+def _not_thawed(t: Training, thaw: Trainable, part: Obj) -> Iterator[Fault]:
+    """All of a model is frozen, and then a pretrained part is let train, but not the random last layer."""
+    model = t.above(part)[-1]
+    if not (thaw.value and thaw.whole and structure.lineage(part)[0].source is Source.LOADED):
+        return
+    if not (backward := t.trained_after(thaw, model)):
+        return
+    for head in _own_heads(t, model, backward):
+        freeze = _freeze_for_good(t, head, model, backward)
+        if freeze and freeze.whole and freeze.by is By.USER and freeze.time < thaw.time:
+            way = (head.site, "it is made here"), (thaw.site, "and only other parts are unfrozen")
+            yield fault("whole", freeze.site, SOMETIMES, *way, what=t.name(head))
+
+
+def _own_heads(t: Training, model: Obj, backward: BackwardPass) -> list[Obj]:
+    """The random layers that the program has given the model, to make its prediction."""
+    last = next((each.source for each in graph.predictions(backward.loss) if each.effect == "layer"), None)
+    if not (last and model in t.above(last)):
+        return []
+    own = [child for _, child in structure.children(last)] if last.source is Source.LOADED else [last]
+    return [each for each in own if any(map(t.is_fresh, structure.below(each)))]
+
+
+def _freeze_for_good(t: Training, head: Obj, model: Obj, backward: BackwardPass) -> Trainable | None:
+    """One of the whole model's, if the head trains in no other phase."""
+    freeze = t.freeze(head, backward)
+    return (
+        freeze
+        if freeze in t.on(Trainable, model)
+        and all(t.freeze(head, each) for each in t.passes if t.reaches(each, model))
+        else None
+    )
 
 
 def _caught(t: Training, mark: Filtered, model: Obj) -> Iterator[Fault]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gradlint.analysis.domain import paths
 from gradlint.analysis.domain.marks import Injection, StrayTarget
 from gradlint.analysis.domain.summary import Does
 from gradlint.checks.faults import ALWAYS, SOMETIMES, UNSETTLED, Fault, fault
@@ -21,7 +22,12 @@ def adapter_target_unmatched(t: Training) -> Iterator[Fault]:
         rivals = [
             each for each in injections if each.site is injection.site
         ]  # for the other models that it may get
+        has_sound_sibling = any(
+            not each.strays and paths.contradicts(each.path, injection.path) for each in injections
+        )
         for stray in injection.strays:
+            if stray.is_default and has_sound_sibling:
+                continue  # that branch is the default model's
             if all(stray.pattern in [other.pattern for other in each.strays] for each in rivals):
                 yield from _judged(stray, injection)
 

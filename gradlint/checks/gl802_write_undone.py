@@ -29,12 +29,18 @@ def write_undone(t: Training) -> Iterator[Fault]:
         elif (
             earlier
             and all(each.setup.zero.stage in (1, 2) for each in earlier)
-            and not t.may_be_frozen(module)
+            and not (t.may_be_frozen(module) or _is_part_of_a_swap(t, write, module))
         ):
             step = next((each for each in t.history.every(Stepped) if each.time > write.time), None)
             if step and t.trained_after(write, module) and earlier[0].setup.certainty is ALWAYS:
                 why = [(each.site, each.message) for each in earlier[0].setup.zero.why]
                 yield fault("step", write.site, SOMETIMES, (step.site, "this step restores it"), *why)
+
+
+def _is_part_of_a_swap(t: Training, write: Written, module: Obj) -> bool:
+    """Other weights are copied in, as an average is for validation, and the old ones are copied back."""
+    copies = {each.site for each in t.on(Written, module) if getattr(each.site, "called", "") == "copy_"}
+    return write.site in copies and len(copies) > 1
 
 
 def _holds_on_rank_zero(claim: object, truth: bool) -> bool:

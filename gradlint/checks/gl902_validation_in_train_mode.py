@@ -8,6 +8,7 @@ from gradlint.analysis.domain.marks import Assessed, Mode
 from gradlint.analysis.domain.values import Node, Obj
 from gradlint.checks.faults import SOMETIMES, Fault, fault
 from gradlint.checks.queries import graph, modes
+from gradlint.checks.queries.moments import must
 from gradlint.checks.queries.training import Training
 from gradlint.checks.registry import check
 from gradlint.core.events import CutKind
@@ -47,7 +48,10 @@ def _never_in_eval_mode(t: Training) -> Iterator[Fault]:
             continue
         run = sides[0][0]
         model = _model(t, run)
-        layers = modes.layers_that_care(model)
+        ran = {each.maker or each.source for each in graph.behind(*score.sides) if each.effect != "given"}
+        layers = [each for each in modes.layers_that_care(model) if not ran.isdisjoint(t.above(each))]
+        if _prepares_a_step(t, score):
+            continue
         if not (layers and run.cut and t.reaches(backward, model) and t.is_in_sight(model)):
             continue
         chosen = modes.settings(t, model)
@@ -61,6 +65,12 @@ def _never_in_eval_mode(t: Training) -> Iterator[Fault]:
             yield fault(
                 "training", score.site, SOMETIMES, *way, model=model.variable[1] if model.variable else ""
             )
+
+
+def _prepares_a_step(t: Training, score: Assessed) -> bool:
+    """Each batch is scored before it trains, as when its hardest samples are picked."""
+    this, backward = t.history.round_of(score.time), t.next_backward(score)
+    return bool(this and backward and t.history.round_of(backward.time) is this and must(score, backward))
 
 
 def _runs_without_gradients(side: Node) -> list[Node]:

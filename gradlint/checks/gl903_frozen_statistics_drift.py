@@ -21,6 +21,8 @@ def frozen_statistics_drift(t: Training) -> Iterator[Fault]:
     for call, norm in t.history.targets(Called):
         if not (modes.keeps_statistics(norm) and t.history.round_of(call.time) and t.next_backward(call)):
             continue
+        if any("train" in each.attrs for each in t.above(norm)):
+            continue  # the method has been replaced, to keep the mode
         freeze = t.freeze(norm, call)
         if (
             not freeze

@@ -26,6 +26,7 @@ def softmax_along_wrong_axis(t: Training) -> Iterator[Fault]:
         if written.has_one_output(scores) and axis == -1:
             yield fault("one", softmax.place, SOMETIMES, way)
         elif written.has_one_output(scores) and axis == 1:  # or it runs over a sequence of scores
-            yield fault("one", softmax.place, UNSETTLED if softmax is not given else SOMETIMES, way)
+            is_sure = softmax is given and loss_inputs.has(loss, "takes-classes")
+            yield fault("one", softmax.place, SOMETIMES if is_sure else UNSETTLED, way)
         elif written.is_linear(scores) and axis == 0:  # or the layer is given one sample
             yield fault("batch", softmax.place, UNSETTLED, way)

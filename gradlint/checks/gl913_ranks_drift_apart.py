@@ -66,7 +66,9 @@ def _is_on_some_ranks(change: Mark, wrap: Wrapped, alike: list[Mark]) -> bool:
 def _may_share(t: Training, since: int) -> bool:
     """Whether the program passes weights or gradients between the ranks itself."""
     calls = t.history.after(Collective, since)
-    return not t.is_whole_program or any(each.is_on_weights or each.name == "broadcast" for each in calls)
+    return not t.is_whole_program or any(
+        each.is_on_weights or each.name.startswith("broadcast") for each in calls
+    )
 
 
 def _outside(t: Training, wrap: Wrapped, model: Obj) -> Iterator[Fault]:

@@ -21,6 +21,11 @@ OWN_ARGUMENTS = re.compile(r"\$\{?[@*]")
 UNFILLED = re.compile(r"\$\{[^}]*[#%/^,\[][^}]*\}|\$\W?$|\$\(.*")  # such as `${NAME%.*}`
 REDIRECTION = re.compile(r"[&|]?[<>]+[&|(]?|\)|\|&")
 QUOTING = re.compile(r"""\\.|'[^']*'|(?<!\S)#.*|"(?:[^"\\]+|\\.)*(?:"|(?P<open>\\?$))""")
+BLOCK_COMMENT = re.compile(
+    r"""^[ \t]*(?::[ \t]+'[^']*'?|(?::[ \t]*)?<<-?[ \t]*['"]?(\w+)['"]?[ \t]*$.*?(?:^[ \t]*\1\s?$|\Z))""",
+    re.MULTILINE | re.DOTALL,
+)
+PRINTERS = frozenset({"echo", "printf"})
 SEPARATORS = frozenset({";", "&", "&&", "||", "|", ";;"})
 PREFIXES = frozenset({"export", "declare", "local", "readonly", "env", "then", "do", "else", "-a"})
 OPENERS = frozenset({"if", "case", "for", "while", "until", "select"})
@@ -89,6 +94,8 @@ def commands(text: str, makefile: bool = False, start: str = "") -> Iterator[Com
             if words[:1] == ["cd"] and len(words) == 2:
                 folder = posixpath.join(folder, variables.expand(words[1]))
                 folder = "" if UNKNOWN in folder or len(folder) > MOST_PATH else folder
+            elif head in PRINTERS and "|" not in line and ">" not in line.replace(">&", ""):
+                pass  # a hint for the reader
             elif filled := variables.words(words):
                 yield Command(row, filled, folder, firm.words(words))
             firm.update(dict.fromkeys(in_doubt, UNKNOWN))
@@ -102,7 +109,7 @@ def arguments(words: tuple[str, ...]) -> tuple[str, ...]:
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
     """Lines joined across backslashes, open quotes and open arrays, each with its first row."""
-    lines = text.split("\n")
+    lines = BLOCK_COMMENT.sub(lambda block: "\n" * block[0].count("\n"), text).split("\n")
     row = 0
     while row < len(lines):
         first, line = row + 1, lines[row]

@@ -248,3 +248,11 @@ def test_gather__ignores_detached_tensors():
     for tensor in (layer.state_dict()["weight"], layer.weight.data, layer.weight.detach()):
         with deepspeed.zero.GatheredParameters([tensor]):
             assert not (hasattr(tensor, "ds_id") or tensor.numel() or layer.weight.numel())
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_engine_queries(fact, stage):
+    engine = start(mlp(), zero_config(stage))
+    assert engine.zero_optimization_stage() == stage
+    assert engine.zero_optimization_partition_weights() == (stage == 3)
+    assert not any(hasattr(engine.module, name) for name in fact.attributes)

@@ -1,3 +1,4 @@
+import deepspeed
 import peft
 import pytest
 import torch
@@ -360,3 +361,17 @@ def test_lora_config__raises_only_if_nothing_at_all_is_targeted(fact):
     )
     with pytest.warns(RuntimeWarning, match="no module was matched"):
         peft.get_peft_model(mlp(), peft.LoraConfig(**{targets: ["absent"], weights: ["0.weight"]}))
+
+
+@on_one_rank
+def test_gather(fact):
+    config = zero_config(3)
+    _in_use = hf.integrations.HfDeepSpeedConfig(config)  # transformers keeps only a weak reference
+    with deepspeed.zero.Init(config_dict_or_path=config):
+        layer = nn.Linear(4, 4)
+    for gather in called(fact).values():
+        with gather(layer.weight):
+            layer.weight.data.zero_()
+        assert layer.weight.numel() == 0
+        with gather(layer.weight, None):
+            assert torch.equal(layer.weight, torch.zeros(4, 4))

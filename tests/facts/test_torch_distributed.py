@@ -152,6 +152,9 @@ def test_collectives(fact):
             if name.endswith("object"):
                 collective(values := [None] * size, value, *rest)
                 value = sum(values)
+            elif name.endswith("object_list"):
+                collective(values := [value], dist.get_rank() if rest else 1, *rest)
+                value, expected = values[0], 2 * X
             elif name.endswith("broadcast"):
                 collective(value, dist.get_rank() if rest else 1, *rest)
                 expected = 2 * X

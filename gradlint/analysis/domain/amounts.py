@@ -25,12 +25,18 @@ def derived(operation: str, operands: list[Value], result: Value, ends_in_a_lite
         result.node.divisor = factors(right)
     if result.graph is Graph.LIVE or result.scalar:
         return result
-    if operation in PRODUCTS:
+    if operation in QUOTIENTS and _is_a_length(right) and any(map(_is_a_length, factors(left))):
+        kept = [each for each in factors(left) if not _is_a_length(each)]  # steps, back in epochs
+    elif operation in PRODUCTS:
         kept = [each for each in operands if not _is_a_share(each)]
     else:
         is_dropped = isinstance(right, Const) and (operation in SUMS or ends_in_a_literal)
         kept = [left] if is_dropped else operands
     return replace(result, factors=tuple(each for operand in kept for each in factors(operand))[:8])
+
+
+def _is_a_length(value: Value) -> bool:
+    return isinstance(value, Obj) and value.label == LENGTH
 
 
 def _is_a_share(value: Value) -> bool:

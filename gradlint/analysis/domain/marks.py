@@ -317,6 +317,7 @@ class GradRead(Mark):
     is_measured: bool = False  # only its norm is taken
     is_constant: bool = False  # of a tensor that is known to have no graph
     is_named: bool = False  # of one weight, not of any member of `parameters()`
+    taken: int | None = None  # when `.grad` was looked up, which may be long before this use
 
 
 @record

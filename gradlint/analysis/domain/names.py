@@ -137,6 +137,8 @@ class Selection(NamedTuple):
         mask = self.roster.mask_of(module)
         if mask and mask & self.passing == mask:
             return True
+        if module is self.roster.module and not self.is_empty:
+            return None  # it may have one of the optional parts
         return False if mask and mask & self.failing == mask else None
 
 

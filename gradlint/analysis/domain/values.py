@@ -200,6 +200,7 @@ class Param(Value):
 class Grad(Value):
     parameter: Param
     site: Site = field(compare=False)
+    time: int = field(default_factory=clock.__next__, compare=False)
 
 
 @immutable

@@ -223,12 +223,17 @@ def _frozen_heads(m: Machine, model: Obj, config: Obj) -> Iterator[tuple[str, Si
         trees = library_models.trees(m, model)
         new = set.intersection(*({*each.architecture.heads} for each in trees)) if trees else set()
         saved = tuple(str(each[0].value).partition(".")[0] for each in named if each)
-        if lost := sorted(head for head in new if not any(word in head for word in saved)):
+        if lost := sorted(
+            head for head in new if not any(word in head for word in saved) and head not in model.attrs
+        ):
             yield f"`{lost[0]}`", model.site
         elif not (kept or trees):
             yield "the classification head", model.site
     children = list(structure.children(model))
-    if not any(kinds.is_pretrained(each) for each in (model, *(child for _, child in children))):
+    is_a_librarys = kinds.effect_of(model.type) == "pretrained"
+    if not (
+        is_a_librarys or any(kinds.is_pretrained(each) for each in (model, *(child for _, child in children)))
+    ):
         return
     for path, child in children:
         layers_in = [each for each in structure.below(child) if facts.has_trait(each.type, "has-weights")]

@@ -12,6 +12,7 @@ from gradlint.analysis.domain.marks import (
     Futile,
     GradRead,
     Loaded,
+    Mode,
     Replaced,
     Reshaped,
     Stored,
@@ -82,6 +83,13 @@ def write(m: Machine, holder: Value, name: str, value: Value, site: tree.Node) -
         tests = freezing.selection(m, holder) if isinstance(holder, Param) else paths.ANYWHERE
         is_selective = any(truth and isinstance(claim, paths.Contains) for claim, truth in tests)
         m.record(Zeroed(site, m.path, None, is_selective=is_selective))
+    if (
+        facts.of_attribute(name) == "training"
+        and isinstance(holder, Obj)
+        and holder.parent
+        and value != Const(False)
+    ):
+        m.mark(holder, Mode(site, m.path))  # as where each layer's mode is put back
     match holder:
         case Param() if name == "requires_grad":
             freezing.set_trainable(m, holder, value, site)
@@ -97,6 +105,8 @@ def write(m: Machine, holder: Value, name: str, value: Value, site: tree.Node) -
                 tensors.released(m, holder, site)
             elif isinstance(site, tree.Attribute):
                 aliases.rebind(m, site.value, holder, tensors.made_leaf(m, holder, site))
+        case Obj(parent=Obj(), is_module=False) if name == "requires_grad" and value != Const(False):
+            freezing.set_trainable(m, holder, value, site)  # it may be a bare parameter, as `cls_token` is
         case Ref() if isinstance(value, (Class, Func)):  # a library's class is patched, and any model with it
             m.record(Reshaped(site, m.path), unknown())
         case Obj(cls=None) if name == "data" and isinstance(value, Param):

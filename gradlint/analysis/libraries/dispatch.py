@@ -119,6 +119,8 @@ def method(m: Machine, receiver: Obj, name: str, args: Arguments) -> Value:
         return result
     if kinds.effect_of(receiver.type) == "trainer" and name in ("evaluate", "predict"):
         frameworks.start_engine(m, receiver, args.site)
+    if facts.of_attribute(name) == "asks-deepspeed" and not args.values:
+        return kinds.about_deepspeed()
     if m.is_training and not (fact or receiver.type or receiver.node):
         m.record(Unresolved(args.site, m.path, name))
     if receiver.is_module and not receiver.cls:

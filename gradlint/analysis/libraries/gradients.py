@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradlint.analysis.domain import paths, structure
-from gradlint.analysis.domain.marks import BackwardPass, Engine, Exposed, GradRead, GradUse, Trainable
+from gradlint.analysis.domain.marks import BackwardPass, Engine, Exposed, GradRead, GradUse, Trainable, Zeroed
 from gradlint.analysis.domain.values import NONE, Grad, Node, Obj, Source, Value, options, unknown
 from gradlint.analysis.libraries import freezing, kinds, partitions
 from gradlint.analysis.python.machine import Machine
@@ -31,7 +31,14 @@ def compared(left: Value, right: Value) -> None:
 def use(m: Machine, grad: Grad, site: tree.Node, bears_none: bool = False, only_clears: bool = False) -> None:
     parameter = grad.parameter
     is_shown, is_measured = bears_none or only_clears, getattr(site, "called", "") == "norm"
-    read = GradRead(site, m.path, is_shown=is_shown, is_measured=is_measured, is_named=bool(parameter.name))
+    read = GradRead(
+        site,
+        m.path,
+        is_shown=is_shown,
+        is_measured=is_measured,
+        is_named=bool(parameter.name),
+        taken=grad.time,
+    )
     m.record(read, parameter.owner)
     passed = freezing.selection(m, parameter)
     known = passed | m.path
@@ -39,7 +46,10 @@ def use(m: Machine, grad: Grad, site: tree.Node, bears_none: bool = False, only_
     freeze, frozen = _freeze(m, parameter.owner)
     bears_none = bears_none or (paths.Guard(parameter.identity, "grad"), True) in known
     cleared_by, cleared = _cleared(m, parameter.owner, passed)
-    if cleared_by and bears_none and (only_clears or m.mentions(facts.words("full-gradient"))):
+    may_be_replaced = bears_none or not grad.site.span().shares_a_row(site.span())
+    if cleared_by and (
+        (bears_none and only_clears) or (may_be_replaced and m.mentions(facts.words("full-gradient")))
+    ):
         return  # it needs no gradient, or has a fallback for DeepSpeed
     is_tested = (paths.Guard(parameter.identity, "requires_grad"), True) in known
     m.record(
@@ -108,6 +118,7 @@ def _freeze(m: Machine, module: Obj) -> tuple[Site | None, Certainty]:
     settings = [(each, mark) for each in family for mark in m.marks(each, Trainable)]
     escapes = [mark for each in family for mark in m.marks(each, Exposed)]
     first_backward = next(iter(m.marks(m.world, BackwardPass)), None)
+    is_filled = _may_be_filled(m)
     found: list[tuple[Site | None, Certainty]] = []
     for frozen, mark in sorted(settings, key=lambda setting: -setting[1].time):
         if mark.value or not (frozen in above or frozen in below):
@@ -122,6 +133,7 @@ def _freeze(m: Machine, module: Obj) -> tuple[Site | None, Certainty]:
             continue
         doubtful = (
             mark.value is None
+            or is_filled
             or any(escape.time > mark.time for escape in escapes)
             or (first_backward is not None and first_backward.time < mark.time)  # an old `.grad` may remain
             or (frozen not in below and (not mark.whole or bool(thaws)))
@@ -130,6 +142,15 @@ def _freeze(m: Machine, module: Obj) -> tuple[Site | None, Certainty]:
         sure = paths.certainty(mark.path, m.path) if mark.whole else Certainty.SOMETIMES
         found.append((mark.site, Certainty.UNSETTLED if doubtful else sure))
     return min(found, key=lambda each: list(Certainty).index(each[1]), default=(None, Certainty.UNSETTLED))
+
+
+def _may_be_filled(m: Machine) -> bool:
+    """Whether a `.grad` has been assigned since the last backward pass, before this loop."""
+    passes = m.marks(m.world, BackwardPass)
+    if not (passes and m.frame.loops):
+        return False
+    since, until = passes[-1].time, m.frame.loops[-1].start.time
+    return any(each.is_by_hand for each in m.history.between(Zeroed, since, until))
 
 
 def _may_be_thawed(frozen: Obj, mark: Trainable, thaws: list[tuple[Obj, Trainable]]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from gradlint.analysis.domain import structure
+from gradlint.analysis.domain import configured, structure
 from gradlint.analysis.domain.joins import sequence
 from gradlint.analysis.domain.marks import Futile, Listed, Loaded, Mode, Replaced, Reshaped, Written
 from gradlint.analysis.domain.names import NAME, Members, Name
@@ -41,6 +41,8 @@ from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.core import facts
 from gradlint.core.events import Certainty
 from gradlint.syntax import tree
+
+IMAGENET_CLASSES = 1000  # for so many, a pretrained model keeps its own head
 
 # Building
 
@@ -144,7 +146,9 @@ def load_model(m: Machine, call: LibraryCall) -> Obj:
 def _pretrained(m: Machine, call: LibraryCall) -> Value:
     model = Obj(Source.LOADED, type=call.name, site=call.site, is_module=True)
     library_models.note_making(model, call)
-    if call.given("head") not in (None, NONE, Const(0)):
+    classes = call.given("head") or NONE
+    classes = (configured.known(classes) or (classes,))[0]
+    if classes not in (NONE, Const(0), Const(IMAGENET_CLASSES)) and not call.is_set("weights"):
         model.attrs[building.NEW_HEAD] = NONE
     return sequence([model, data(), data()]) if "returns-transforms" in call.fact.traits else model
 

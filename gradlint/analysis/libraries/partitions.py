@@ -91,7 +91,7 @@ def may_be_empty(m: Machine, weight: Param) -> bool:
 
 def use(m: Machine, weight: Param, how: str, site: tree.Node) -> None:
     found = emptiness(m, weight.owner, weight.passed)
-    if found is None or (how == "size" and m.mentions(facts.words("partition-metadata"))):
+    if found is None or (how == "size" and _expects_emptiness(m, site)):
         return
     if not weight.name and freezing.selection(m, weight) and _has_newer_adapters(m, weight.owner):
         return  # the test may pick those, which are whole
@@ -106,6 +106,13 @@ def use(m: Machine, weight: Param, how: str, site: tree.Node) -> None:
         return
     can_gather = not (weight.is_detached or m.ambient.in_forward) and _is_on_every_rank(m, weight.owner)
     m.record(WeightUse(site, m.path, how, _subject(m, weight.owner, certainty), certainty, why, can_gather))
+
+
+def _expects_emptiness(m: Machine, site: tree.Node) -> bool:
+    """The code reads the true size too, or gathers, and may count the elements to see whether it must."""
+    if m.mentions(facts.words("partition-metadata")):
+        return True
+    return getattr(site, "called", "") == "numel" and m.mentions(facts.words("gather"))
 
 
 def _has_newer_adapters(m: Machine, module: Obj) -> bool:

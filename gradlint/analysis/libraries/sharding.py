@@ -82,7 +82,8 @@ def _gather(m: Machine, call: LibraryCall) -> Value:
         partitions.use(m, held[0], "gather", call.site)  # it knows a weight by attributes that these lack
     elif any(partitions.is_partitioned(m, each.owner) for each in held):
         m.record(Collective(call.site, m.path, "GatheredParameters"))
-    is_read_only = (call.given("modifier") or NONE) == NONE and not call.args.spread
+    default = data() if "modifies" in call.fact.traits else NONE
+    is_read_only = (call.given("modifier") or default) == NONE and not call.args.spread
     return Manager(gathered=weights, read_only=call.site if is_read_only else None)
 
 

@@ -269,6 +269,9 @@ def combine(
 
 
 def _adds_to_itself(inputs: tuple[Node, ...], site: tree.Node) -> bool:
-    """An entry of a dict whose key is not known may be any of them."""
-    earlier = (each for node in inputs for each in (node.inputs if node.effect == "join" else (node,)))
+    """An entry of a dict whose key is not known may be any of them. An average is scaled first."""
+    decayed = (
+        node.inputs[0] if node.effect == "scale" and len(node.inputs) == 1 else node for node in inputs
+    )
+    earlier = (each for node in decayed for each in (node.inputs if node.effect == "join" else (node,)))
     return any(each.site is site and each.inputs for each in earlier)

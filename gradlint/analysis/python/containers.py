@@ -214,7 +214,7 @@ def store(m: Machine, holder: Value, index: Value, value: Value, site: tree.Node
                 m.state.set(holder.cells, REST, items(values, exact=True))
             else:
                 values.insert(0 if key == 0 else len(values), value)
-                m.state.set(holder.cells, REST, items(map(picked, values), exact=False))
+                m.state.set(holder.cells, REST, items(map(_dropped, values), exact=False))
         case Obj() if contents := structure.contents(holder):
             store(m, contents, index, value, site)
         case Obj() if isinstance(key, str):
@@ -303,6 +303,8 @@ def _map_method(m: Machine, holder: Map, name: str, given: list[Value], args: Ar
                 store(m, holder, index, default[0] if default else NONE, args.site)
             if name == "pop" and isinstance(found, Tensor) and found.graph is Graph.NONE:
                 m.state.set(holder.cells, key_of(index), data())  # it is no term of the rest's sum
+            elif name == "pop" and found and key_of(index) in holder.cells:
+                m.state.set(holder.cells, key_of(index), picked(found))
             return found or (default[0] if default else unknown())
         case "update", _:
             for key, value in [*(entries(m, given[0]).items() if given else ()), *args.keywords.items()]:

@@ -38,6 +38,8 @@ from gradlint.syntax import tree
 from gradlint.syntax.remembering import remembered
 
 MOST_REPEATS = 12  # of one statement, by the loops around it
+SETS_TRAINABLE = frozenset({"requires_grad", "requires_grad_"})
+MEMBERS = ("parameters", "children", "modules")
 
 
 def run(m: Machine, node: tree.Loop, iterable: Value | None = None) -> bool:
@@ -46,6 +48,8 @@ def run(m: Machine, node: tree.Loop, iterable: Value | None = None) -> bool:
     def body(item: Value) -> bool:
         if node.target:
             m.assign(node.target, item)
+        if _freezes_until(node):
+            m.path |= {(data(), True)}  # the loop has not been left before this item
         return m.run(node.body)
 
     _forget_flags(m, node)
@@ -175,6 +179,14 @@ def _rounds(m: Machine, iterable: Value | None, body: Reader, site: tree.Node) -
 def _leaves_early(node: tree.Loop) -> bool:
     inside = tree.descend(node.body)
     return any(isinstance(n, tree.Return) or getattr(n, "kind", "") == "break" for n in inside)
+
+
+@remembered(10_000)
+def _freezes_until(node: tree.Loop) -> bool:
+    """Whether it goes through a model's parameters or parts to set `requires_grad`, and may stop halfway."""
+    if not (node.iterable and tree.mentions(SETS_TRAINABLE, node.body) and _leaves_early(node)):
+        return False
+    return any(getattr(each, "called", "").endswith(MEMBERS) for each in tree.descend([node.iterable]))
 
 
 def _is_part_of_a_step(m: Machine, since: int) -> bool:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from gradlint.analysis.domain import configured, structure
-from gradlint.analysis.domain.values import NONE, Class, Const, Func, Namespace, Obj, Ref, Value
-from gradlint.analysis.python import conditions, imports, instances, members, registries
+from gradlint.analysis.domain.values import NONE, Class, Const, Func, Namespace, Obj, Ref, Tensor, Value
+from gradlint.analysis.python import conditions, containers, imports, instances, members, registries
 from gradlint.analysis.python.machine import Arguments, Machine
 from gradlint.syntax import tree
 
@@ -39,7 +39,16 @@ def call(m: Machine, name: str, args: Arguments) -> Value | None:
             return NONE
         case "setattr", [holder, attribute, _] if not isinstance(attribute, Const):
             configured.note_change(holder)
+            _may_replace_any(m, holder)
     return None
+
+
+def _may_replace_any(m: Machine, holder: Value) -> None:
+    """Each result that it keeps may be gone."""
+    if isinstance(holder, Obj):
+        for name, value in list(holder.attrs.items()):
+            if isinstance(name, str) and isinstance(value, Tensor) and value.node:
+                m.state.set(holder.attrs, name, containers.picked(value))
 
 
 def _definition(m: Machine, text: Value, site: tree.Node) -> Value | None:

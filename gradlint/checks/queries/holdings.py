@@ -167,5 +167,14 @@ def _changes(t: Training, setting: Optimizes, held: Param) -> Iterator[tuple[Mar
         if any(is_filtered(held) or not t.on(Trainable, each) for each in layers):
             yield adopted, adopted.child, "added"
     for thaw, module in t.history.targets_after(Trainable, setting.time):
-        if is_filtered(held) and thaw.value and since(thaw, module) and t.freeze(module, setting):
+        is_passed_over = is_filtered(held) and since(thaw, module)
+        if thaw.value and (is_passed_over or _is_beside(t, held, thaw, module)) and t.freeze(module, setting):
             yield thaw, module, "unfrozen"
+
+
+def _is_beside(t: Training, held: Param, thaw: Trainable, module: Obj) -> bool:
+    """Another part of the same model is thawed, which no optimizer was ever given."""
+    is_of_the_same_model = t.above(module)[-1] is t.above(held.owner)[
+        -1
+    ] and held.owner not in structure.below(module)
+    return is_of_the_same_model and thaw.whole and t.is_whole_program and not t.held(module, t.optimizers)

@@ -26,6 +26,7 @@ from gradlint.analysis.domain.values import Mark, Node, Obj, Source
 from gradlint.analysis.libraries import kinds
 from gradlint.checks.queries import graph
 from gradlint.checks.queries.moments import Moment, may
+from gradlint.core import models
 
 M = TypeVar("M", bound=Mark)
 R = TypeVar("R", bound="Run")
@@ -157,13 +158,21 @@ class Run:
             if is_lost(root) and not (is_older and theirs.source is Source.BUILT and not theirs.parent):
                 return True
             # An attribute that the source does not set, or an unknown index, may lead to any other part.
-            is_vague = any(each.label[:2] in ("()", "[?") for each in inner) or not theirs.parent
+            is_vague = any(each.label[:2] in ("()", "[?") for each in inner) or not (
+                theirs.parent or _is_in_its_tree(root, inner)
+            )
             if inner and is_vague and root in self.above(theirs):
                 return True
         return one.parent is not None and kinds.may_be_same(one, other) and other.parent is not None
 
     def overlap(self, one: Obj, other: Obj) -> bool:
         return one in self.above(other) or other in self.above(one) or self._may_be_alias(one, other)
+
+
+def _is_in_its_tree(root: Obj, inner: list[Obj]) -> bool:
+    """Whether the way to a part begins with a child that the library's model is known to have."""
+    known = models.architectures(root.type) if inner and root.source is Source.LOADED else ()
+    return bool(known) and all(inner[0].label in each.root.children for each in known)
 
 
 def is_lost(root: Obj) -> bool:

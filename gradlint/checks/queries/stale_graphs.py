@@ -127,6 +127,15 @@ def _stepped_since(t: Training, backward: BackwardPass) -> Iterator[Fault]:
             is_deep = not node.name.startswith("torch.nn.") or any(
                 t.requires_grad(each) for earlier in node.inputs for each in t.certain.shared(earlier)
             )
+            is_deep = is_deep or _feeds_its_next_call(t, node, backward)
             if has_gradient and is_deep and t.requires_grad(node) and not _may_be_reset(t, node, backward):
                 way = (node.site, "this call saved the old weights"), (backward.site, "and this needs them")
                 yield fault("stepped", step.site, ALWAYS, *way)
+
+
+def _feeds_its_next_call(t: Training, node: Node, backward: BackwardPass) -> bool:
+    """From the second step on, the input of such a recurrent layer needs a gradient."""
+    later = (
+        each for each in t.certain.shared(backward.loss) if each.site is node.site and each.time > node.time
+    )
+    return any(node in t.certain.shared(each) for each in later)

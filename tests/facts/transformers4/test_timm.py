@@ -222,6 +222,14 @@ def test_initializers(fact):
         assert weight.all() and weight.is_leaf and weight.requires_grad, name
 
 
+def test_create_model__takes_its_head_from_a_checkpoint(fact):
+    saved = timm.create_model("resnet10t", num_classes=3)
+    torch.save(saved.state_dict(), "saved.pt")
+    model = timm.create_model("resnet10t", num_classes=3, **{keyword(fact, "weights"): "saved.pt"})
+    assert torch.equal(model.fc.weight, saved.fc.weight)
+    assert model.pretrained_cfg["num_classes"] == 1000  # only another number replaces a pretrained head
+
+
 def test_create_model(fact):
     with torch.device("meta"):
         model = timm.create_model("resnet10t", **{keyword(fact, "head"): 3})
