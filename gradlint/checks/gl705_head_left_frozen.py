@@ -47,7 +47,7 @@ def head_left_frozen(t: Training) -> Iterator[Fault]:
 def _may_have_been_filled(t: Training, injected: Injected, model: Obj) -> bool:
     """By a checkpoint, an earlier phase, a saved adapter, or unknown code."""
     earlier = [
-        *t.passes,
+        *(each for each in t.passes if each.time > model.born or model.source is Source.LOADED),
         *(each for each in t.on(Wrapped, model) if each.kind == "adapter" and each.site is not injected.site),
         *(each for each in t.on(t.exposure, model) if type(each) is Exposed),
     ]
@@ -95,12 +95,8 @@ def _own_heads(t: Training, model: Obj, backward: BackwardPass) -> list[Obj]:
 def _freeze_for_good(t: Training, head: Obj, model: Obj, backward: BackwardPass) -> Trainable | None:
     """One of the whole model's, if the head trains in no other phase."""
     freeze = t.freeze(head, backward)
-    return (
-        freeze
-        if freeze in t.on(Trainable, model)
-        and all(t.freeze(head, each) for each in t.passes if t.reaches(each, model))
-        else None
-    )
+    has_a_phase = any(t.reaches(each, model) and not t.freeze(head, each) for each in t.passes)
+    return freeze if freeze in t.on(Trainable, model) and not has_a_phase else None
 
 
 def _caught(t: Training, mark: Filtered, model: Obj) -> Iterator[Fault]:

@@ -23,6 +23,7 @@ WITHIN_ONE_FUNCTION = {
     "library_code: a block of the project's is called twice, and its twin never",
     "library_code: a function makes a new tensor of its terms, and sums that",
     "name_filters: a compiled pattern matches no name",
+    "order: a counter picks the batches that call a method which steps, and each is cleared",
     "order: a counter picks the batches that step, and each is clipped",
     "parameters: the loop that makes the groups undoes a freeze",
     "parameters: a spent iterator is one of two values, and goes to an unknown optimizer",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 from contextlib import nullcontext
 
 from gradlint.analysis.domain import structure
@@ -36,10 +37,11 @@ from gradlint.syntax import tree
 def run(m: Machine, module: Obj, method: Func, args: Arguments, left_to_it: list[Obj]) -> None:
     """`left_to_it` has the optimizers that Lightning surely leaves alone."""
     before = len(m.history)
-    is_helped = a_hook_mentions(module, facts.words("zero-grad", "step"))
+    is_handed_on = any(map(_is_a_hook_that_hands_it_on, structure.methods(module)))
+    is_helped = is_handed_on or a_hook_mentions(module, facts.words("zero-grad", "step"))
     with nullcontext() if is_helped else m.history.repeating(args.site):
         result = strategies.call_step(m, module, method, args)
-    if is_helped and a_hook_mentions(module, facts.words("optimizers")):
+    if is_handed_on or (is_helped and a_hook_mentions(module, facts.words("optimizers"))):
         m.record(Skipped(args.site, m.path, Does.STEP | Does.ZERO))
     done = m.history.kinds(before)
     if not left_to_it or m.history.hides(TRAINS) or done & {Exposed, HandedOver, GradCall, GradRead}:
@@ -75,6 +77,17 @@ def _has_callbacks(module: Obj) -> bool:
 
 def a_hook_mentions(module: Obj, words: frozenset[str]) -> bool:
     return any(each.name.startswith("on_") and each.has(words) for each in structure.methods(module))
+
+
+def _is_a_hook_that_hands_it_on(method: tree.FunctionDef) -> bool:
+    """It gives its module to a function, which may fetch the optimizers."""
+    if not (method.name.startswith("on_") and method.parameters):
+        return False
+    return any(
+        not hasattr(builtins, call.called)
+        and any(getattr(each, "id", "") == method.parameters[0].name for each in call.positional)
+        for call in tree.calls(method.body)
+    )
 
 
 def _may_step_elsewhere(module: Obj) -> bool:
